@@ -1,0 +1,185 @@
+//! Rebuilds nesting from entry and exit events.
+//!
+//! A frame is identified by the address of its return-address slot. Stacks grow down, so an event at some slot proves
+//! that every frame below it on the same stack is gone, whether or not its return was seen.
+
+use rustc_hash::FxHashMap;
+
+use crate::{Ending, Identity, Kind, Location, Nanos, Record, SymbolId, TaskId};
+
+/// The most calls that one task can have open. Deeper ones are counted as overruns.
+pub const DEPTH_LIMIT: usize = 256;
+
+/// Which stack a slot lies on. Slots are compared only within one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stack {
+    /// The task's own.
+    Own,
+    /// An interrupt stack, or another task's during a context switch, named by any number unique to it.
+    Other(u64),
+}
+
+/// When and where a probe was hit.
+#[derive(Clone, Copy, Debug)]
+pub struct At {
+    /// The time of the hit.
+    pub time: Nanos,
+    /// The vCPU.
+    pub cpu: u16,
+    /// The running task.
+    pub task: TaskId,
+    /// The stack that holds `slot`.
+    pub stack: Stack,
+    /// The address of the frame's return address.
+    pub slot: u64,
+}
+
+/// A function was entered.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry {
+    /// When and where.
+    pub at: At,
+    /// The function, in whatever terms [`Sink::function`] understands.
+    pub site: u32,
+    /// What the slot holds.
+    pub return_address: u64,
+    /// The task's pid and name, where known.
+    pub identity: Option<Identity>,
+    /// Whether this call is known to be in an interrupt. Its callees inherit that.
+    pub irq: bool,
+    /// Whether the call is kept even when its task is inside no other.
+    pub root: bool,
+    /// Whether the call itself appears in the trace. A hidden root still lets its callees in.
+    pub shown: bool,
+}
+
+/// Takes the records. It is asked for names only for calls that are kept.
+pub trait Sink {
+    /// The function at [`Entry::site`].
+    fn function(&mut self, site: u32) -> SymbolId;
+    /// Where a return address points.
+    fn caller(&mut self, return_address: u64) -> Location;
+    /// Takes the next record.
+    fn push(&mut self, record: Record);
+}
+
+struct Frame {
+    stack: Stack,
+    slot: u64,
+    return_address: u64,
+    irq: bool,
+    shown: bool,
+}
+
+#[derive(Default)]
+struct Task {
+    frames: Vec<Frame>,
+    /// How many of `frames` are shown.
+    depth: usize,
+    /// The identity that the trace last gave.
+    identity: Option<Identity>,
+}
+
+impl Task {
+    /// How many frames outlive an event at `at`, given the test for a frame on the same stack.
+    fn survivors(&self, at: &At, alive: impl Fn(&Frame) -> bool) -> usize {
+        // Running on its own stack, a task has left every other. Any other stack proves nothing about frames that
+        // were opened before the task first got there.
+        let mut keep = if at.stack == Stack::Own { 0 } else { self.frames.len() };
+        for (index, frame) in self.frames.iter().enumerate().rev().filter(|(_, frame)| frame.stack == at.stack) {
+            if alive(frame) {
+                return index + 1;
+            }
+            keep = keep.min(index);
+        }
+        keep
+    }
+
+    fn close(&mut self, keep: usize, at: &At, ending: impl Fn(&Frame) -> Ending, sink: &mut impl Sink) {
+        for frame in self.frames.drain(keep..).rev().filter(|frame| frame.shown) {
+            self.depth -= 1;
+            sink.push(record(at, Kind::Leave(ending(&frame))));
+        }
+    }
+}
+
+fn record(at: &At, kind: Kind) -> Record {
+    Record { time: at.time, cpu: at.cpu, task: at.task, kind }
+}
+
+/// Keeps a return stack per task, and turns events into [`Record`]s.
+pub struct Builder {
+    tasks: FxHashMap<TaskId, Task>,
+    max_depth: usize,
+    open: usize,
+}
+
+impl Builder {
+    /// Calls at `max_depth` and deeper are cut: left out, and not counted as overruns.
+    pub fn new(max_depth: Option<usize>) -> Self {
+        Self { tasks: FxHashMap::default(), max_depth: max_depth.unwrap_or(usize::MAX), open: 0 }
+    }
+
+    /// Whether any task is inside a call.
+    pub fn any_open(&self) -> bool {
+        self.open > 0
+    }
+
+    /// Takes an entry. Returns whether it opened a frame, whose exit is then wanted.
+    pub fn enter(&mut self, entry: &Entry, sink: &mut impl Sink) -> bool {
+        let at = &entry.at;
+        if entry.root {
+            self.tasks.entry(at.task).or_default();
+        }
+        let Some(task) = self.tasks.get_mut(&at.task) else { return false };
+
+        // The same slot with the same return address is a tail call, which nests.
+        let keep = task.survivors(at, |frame| {
+            frame.slot > at.slot || (frame.slot == at.slot && frame.return_address == entry.return_address)
+        });
+        self.open -= task.frames.len() - keep;
+        task.close(keep, at, |_| Ending::Inferred, sink);
+
+        let wanted = if task.frames.is_empty() { entry.root } else { entry.shown };
+        if !wanted || task.depth >= self.max_depth {
+            return false;
+        }
+        if task.depth >= DEPTH_LIMIT {
+            sink.push(record(at, Kind::Overrun));
+            return false;
+        }
+        let irq = entry.irq || task.frames.last().is_some_and(|parent| parent.irq);
+        let Entry { return_address, shown, .. } = *entry;
+        task.frames.push(Frame { stack: at.stack, slot: at.slot, return_address, irq, shown });
+        self.open += 1;
+        if shown {
+            task.depth += 1;
+            if let Some(identity) = entry.identity.filter(|&identity| task.identity != Some(identity)) {
+                task.identity = Some(identity);
+                sink.push(record(at, Kind::Name(identity)));
+            }
+            let (function, caller) = (sink.function(entry.site), sink.caller(return_address));
+            sink.push(record(at, Kind::Enter { function, caller, irq }));
+        }
+        true
+    }
+
+    /// Takes a return, of a traced function or any other.
+    pub fn exit(&mut self, at: &At, sink: &mut impl Sink) {
+        let Some(task) = self.tasks.get_mut(&at.task) else { return };
+        let keep = task.survivors(at, |frame| frame.slot > at.slot);
+        self.open -= task.frames.len() - keep;
+        let ending = |frame: &Frame| {
+            if (frame.stack, frame.slot) == (at.stack, at.slot) { Ending::Returned } else { Ending::Inferred }
+        };
+        task.close(keep, at, ending, sink);
+    }
+
+    /// Frees the return stack of a task that has exited; `at` is its last event.
+    pub fn end_task(&mut self, at: &At, sink: &mut impl Sink) {
+        let Some(mut task) = self.tasks.remove(&at.task) else { return };
+        self.open -= task.frames.len();
+        task.close(0, at, |_| Ending::TaskExited, sink);
+        sink.push(record(at, Kind::TaskExit));
+    }
+}

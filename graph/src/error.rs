@@ -1,0 +1,48 @@
+use std::io;
+use std::path::PathBuf;
+
+/// Why a trace could not be read or shown.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The file could not be opened or read.
+    #[error("cannot read {}: {cause}", path.display())]
+    Read {
+        /// The trace.
+        path: PathBuf,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// The file does not start like a trace.
+    #[error("{} is not a guestgraph trace; `guestgraph record` writes one", .0.display())]
+    NotATrace(PathBuf),
+    /// A later release wrote the file.
+    #[error("{} has trace format {version}, which is newer than this guestgraph; upgrade it", path.display())]
+    Newer {
+        /// The trace.
+        path: PathBuf,
+        /// Its format version.
+        version: u32,
+    },
+    /// A chunk fails its checksum or holds impossible records.
+    #[error("{} is damaged: the chunk at byte {offset} {fault}", path.display())]
+    Damaged {
+        /// The trace.
+        path: PathBuf,
+        /// Where the chunk starts.
+        offset: u64,
+        /// What is wrong with it.
+        fault: &'static str,
+    },
+    /// A pattern names no function that the trace holds.
+    #[error("no function in this trace matches '{pattern}'{hint}")]
+    NoMatch {
+        /// The pattern as typed.
+        pattern: String,
+        /// Near names, ready to append.
+        hint: String,
+    },
+    /// The view could not be written.
+    #[error("cannot write the output: {0}")]
+    Output(#[from] io::Error),
+}

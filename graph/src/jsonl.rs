@@ -1,0 +1,165 @@
+//! One JSON object per call, each task's calls in entry order.
+//!
+//! A call's line needs its end, and comes before the lines of its callees, so those must wait. To keep that wait
+//! short, a first pass notes the ends of the few calls with very many callees; their lines can be written at once.
+
+use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::io::{self, BufWriter, Write};
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::{Call, Close, Ending, Error, Nanos, Note, Selection, Symbols, TaskId, Trace, Visitor, walk};
+
+/// The most lines that one task keeps waiting.
+const WINDOW: u64 = 4096;
+
+/// Writes the selected calls of `trace` to `out`.
+pub fn write(trace: &Trace, selection: &Selection, out: &mut dyn Write) -> Result<(), Error> {
+    let mut large = LargeCalls::default();
+    walk(trace, selection, &mut large)?;
+    let mut lines =
+        Lines { symbols: trace.symbols(), large: large.ends, tasks: FxHashMap::default(), out: BufWriter::new(out) };
+    walk(trace, selection, &mut lines)?;
+    Ok(lines.out.flush()?)
+}
+
+/// Numbers a task's calls in entry order, and knows the numbers of the open ones.
+#[derive(Default)]
+struct Numbering {
+    entered: u64,
+    open: Vec<u64>,
+}
+
+impl Numbering {
+    fn enter(&mut self) {
+        self.open.push(self.entered);
+        self.entered += 1;
+    }
+
+    /// How many calls the one that now ends comprises, itself included.
+    fn leave(&mut self) -> u64 {
+        self.entered - self.open.pop().expect("a walk leaves only what it entered")
+    }
+}
+
+#[derive(Default)]
+struct LargeCalls {
+    tasks: FxHashMap<TaskId, Numbering>,
+    ends: FxHashMap<u64, Close>,
+}
+
+impl Visitor for LargeCalls {
+    fn enter(&mut self, call: &Call) -> io::Result<()> {
+        self.tasks.entry(call.task).or_default().enter();
+        Ok(())
+    }
+
+    fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
+        if self.tasks.entry(call.task).or_default().leave() > WINDOW {
+            self.ends.insert(call.index, *close);
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
+        if let Note::TaskExit(task) = note {
+            self.tasks.remove(&task);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+struct Waiting {
+    numbering: Numbering,
+    /// The task's latest calls, from the first whose end is not known.
+    calls: VecDeque<(Call, Option<Close>)>,
+}
+
+struct Lines<'a> {
+    symbols: &'a Symbols,
+    large: FxHashMap<u64, Close>,
+    tasks: FxHashMap<TaskId, Waiting>,
+    out: BufWriter<&'a mut dyn Write>,
+}
+
+impl Visitor for Lines<'_> {
+    fn enter(&mut self, call: &Call) -> io::Result<()> {
+        let task = self.tasks.entry(call.task).or_default();
+        task.numbering.enter();
+        match self.large.remove(&call.index) {
+            // What encloses a large call is large too, so nothing is waiting ahead of it.
+            Some(close) => return line(&mut self.out, self.symbols, call, &close),
+            None => task.calls.push_back((*call, None)),
+        }
+        Ok(())
+    }
+
+    fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
+        let task = self.tasks.entry(call.task).or_default();
+        if let Some(index) = task.calls.len().checked_sub(task.numbering.leave() as usize) {
+            task.calls[index].1 = Some(*close);
+        }
+        while let Some((call, Some(close))) = task.calls.front() {
+            line(&mut self.out, self.symbols, call, close)?;
+            task.calls.pop_front();
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
+        if let Note::TaskExit(task) = note {
+            self.tasks.remove(&task);
+        }
+        Ok(())
+    }
+}
+
+#[derive(Serialize)]
+struct Object<'a> {
+    r#type: &'static str,
+    r#fn: &'a str,
+    module: Option<&'a str>,
+    caller: String,
+    depth: usize,
+    cpu: u16,
+    task: u32,
+    pid: Option<u32>,
+    comm: Option<Cow<'a, str>>,
+    start_ns: u64,
+    dur_ns: u64,
+    self_ns: u64,
+    irq: bool,
+    open: bool,
+    inferred: bool,
+    source: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    overruns: Option<u64>,
+}
+
+fn line(out: &mut impl Write, symbols: &Symbols, call: &Call, close: &Close) -> io::Result<()> {
+    let function = &symbols[call.function];
+    let object = Object {
+        r#type: "call",
+        r#fn: &function.name,
+        module: function.module.as_deref(),
+        caller: symbols.show(call.caller).to_string(),
+        depth: call.depth,
+        cpu: call.cpu,
+        task: call.task.0,
+        pid: call.identity.map(|identity| identity.pid),
+        comm: call.identity.as_ref().map(|identity| identity.comm.to_text()),
+        start_ns: call.start.0,
+        dur_ns: close.duration.0,
+        self_ns: close.self_time.0,
+        irq: call.irq,
+        open: close.ending == Ending::Open,
+        inferred: matches!(close.ending, Ending::Inferred | Ending::TaskExited),
+        source: "probe",
+        overruns: (close.overruns > 0).then_some(close.overruns),
+    };
+    serde_json::to_writer(&mut *out, &object)?;
+    out.write_all(b"\n")
+}

@@ -1,0 +1,35 @@
+//! Call graphs: from probe events to a trace file, and from a trace file to something to read.
+//!
+//! ```no_run
+//! use guestgraph_graph::{Selection, Trace, replay};
+//!
+//! let trace = Trace::open("guestgraph.trace".as_ref())?;
+//! let selection = Selection { no_irqs: true, ..Selection::default() };
+//! replay::write(&trace, &selection, replay::Style::default(), &mut std::io::stdout())?;
+//! # Ok::<(), guestgraph_graph::Error>(())
+//! ```
+//!
+//! While recording, a [`builder::Builder`] turns entry and exit events into nested [`Record`]s, which a [`Writer`]
+//! stores. Afterwards [`walk`] streams the calls of a [`Trace`] to a view: [`replay`], [`jsonl`] or [`info`].
+
+#![forbid(unsafe_code)]
+
+pub mod builder;
+mod error;
+pub mod info;
+pub mod jsonl;
+pub mod pattern;
+mod record;
+pub mod replay;
+mod selection;
+mod symbols;
+pub mod text;
+mod trace;
+mod walk;
+
+pub use error::Error;
+pub use record::{Comm, Ending, Identity, Kind, Nanos, Record, TaskId};
+pub use selection::Selection;
+pub use symbols::{Location, Symbol, SymbolId, Symbols};
+pub use trace::{End, FORMAT_VERSION, Header, Summary, Trace, Writer};
+pub use walk::{Call, Close, Note, Visitor, walk};

@@ -1,0 +1,115 @@
+//! What a trace is made of.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use crate::{Location, SymbolId};
+
+/// Real time on the host: an instant counted from the guest's first instruction, or a span.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Nanos(pub u64);
+
+impl Nanos {
+    /// The span from `earlier` to this instant; zero if it is not earlier.
+    pub fn since(self, earlier: Self) -> Self {
+        Self(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl From<Duration> for Nanos {
+    fn from(span: Duration) -> Self {
+        Self(span.as_nanos().try_into().unwrap_or(u64::MAX))
+    }
+}
+
+/// Names one task for the whole trace. Pids and kernel stacks are reused, so neither can.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct TaskId(pub u32);
+
+/// A task's name as the guest holds it: any bytes, padded with NULs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Comm([u8; Self::LEN]);
+
+impl Comm {
+    /// Linux's `TASK_COMM_LEN`.
+    pub const LEN: usize = 16;
+
+    /// Takes `bytes` up to the first NUL.
+    pub fn new(bytes: &[u8]) -> Self {
+        let mut name = [0; Self::LEN];
+        name.iter_mut().zip(bytes.iter().take_while(|&&byte| byte != 0)).for_each(|(to, from)| *to = *from);
+        Self(name)
+    }
+
+    /// The name without its padding.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0[..self.0.iter().position(|&byte| byte == 0).unwrap_or(Self::LEN)]
+    }
+
+    /// The name, with U+FFFD for what is not UTF-8.
+    pub fn to_text(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.as_bytes())
+    }
+}
+
+/// What the guest calls a task.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Identity {
+    /// The thread's id.
+    pub pid: u32,
+    /// Its name.
+    pub comm: Comm,
+}
+
+/// How a call came to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// Its return was seen.
+    Returned,
+    /// No return was seen, but a later event shows that its frame is gone.
+    Inferred,
+    /// Its task exited inside it.
+    TaskExited,
+    /// It had not returned when the trace ended.
+    Open,
+}
+
+/// One step of a trace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// When it happened.
+    pub time: Nanos,
+    /// On which vCPU.
+    pub cpu: u16,
+    /// In which task; meaningless for [`Kind::Log`] and [`Kind::Lost`].
+    pub task: TaskId,
+    /// What happened.
+    pub kind: Kind,
+}
+
+/// What a [`Record`] says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Kind {
+    /// A call begins, inside the task's innermost open call.
+    Enter {
+        /// The function called.
+        function: SymbolId,
+        /// Its return address.
+        caller: Location,
+        /// Whether it runs inside a hard or soft interrupt or an NMI.
+        irq: bool,
+    },
+    /// The task's innermost open call ends.
+    Leave(Ending),
+    /// The task has this pid and name from here on.
+    Name(Identity),
+    /// The task is gone, and has no open calls.
+    TaskExit,
+    /// A call past the depth limit was left out.
+    Overrun,
+    /// A probe was hit, but its event could not be recorded.
+    Lost,
+    /// A line on the guest's console.
+    Log(Box<str>),
+}

@@ -1,0 +1,106 @@
+//! What a trace says about its run.
+
+use serde::{Deserialize, Serialize};
+
+/// What is known when a run begins.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Header {
+    /// The probe engine: `breakpoint` or `none`.
+    pub engine: String,
+    /// How returns were seen: `sites` or `swap`.
+    pub returns: Option<String>,
+    /// Where the guest ran: `native` or `emulated`.
+    pub host: String,
+    /// The kernel as the user named it.
+    pub kernel: String,
+    /// What `uname -r` says in the guest.
+    pub kernel_release: Option<String>,
+    /// The kernel's command line.
+    pub cmdline: String,
+    /// The command that ran in the guest, if any.
+    pub command: Vec<String>,
+    /// The filter options, as they would be typed.
+    pub filter: Vec<String>,
+    /// The number of vCPUs.
+    pub cpus: u16,
+    /// The most calls that one task could have open.
+    pub depth_limit: usize,
+}
+
+/// How a run ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum End {
+    /// The command finished.
+    Exit,
+    /// The guest powered off or rebooted.
+    Poweroff,
+    /// The time limit ran out.
+    Timeout,
+    /// The guest's kernel panicked.
+    Panic,
+    /// The guest triple-faulted.
+    Crash,
+    /// The user pressed Ctrl-C, or sent a signal to the same effect.
+    Interrupted,
+    /// The recorder failed, or the trace is cut short.
+    #[default]
+    Unknown,
+}
+
+impl End {
+    /// The word that `info` shows.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Exit => "exit",
+            Self::Poweroff => "poweroff",
+            Self::Timeout => "timeout",
+            Self::Panic => "panic",
+            Self::Crash => "crash",
+            Self::Interrupted => "interrupted",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+/// What is known only once a run is over.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Summary {
+    /// How it ended.
+    pub end: End,
+    /// The command's exit status, or 128 plus the signal that killed it.
+    pub exit_status: Option<u8>,
+    /// When it ended, from the guest's first instruction.
+    pub end_ns: u64,
+    /// When recording began; `None` if the guest never got that far.
+    pub recording_began_ns: Option<u64>,
+    /// The VM exits that tracing caused.
+    pub vm_exits: u64,
+    /// Real time divided by the guest's time, while recording.
+    pub clock_dilation: f64,
+    /// Functions that were wanted, but whose site held bytes that a probe cannot stand in for.
+    pub unprobed: Vec<String>,
+    /// The guest's writes to its guarded text.
+    pub text_writes: u64,
+    /// How many times such a write lifted a probe.
+    pub probes_lifted: u64,
+}
+
+impl Default for Summary {
+    fn default() -> Self {
+        Self {
+            end: End::Unknown,
+            exit_status: None,
+            end_ns: 0,
+            recording_began_ns: None,
+            vm_exits: 0,
+            clock_dilation: 1.0,
+            unprobed: Vec::new(),
+            text_writes: 0,
+            probes_lifted: 0,
+        }
+    }
+}

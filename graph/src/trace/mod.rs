@@ -1,0 +1,17 @@
+//! The trace file. docs/trace-format.md describes it byte by byte.
+
+mod chunk;
+mod codec;
+mod meta;
+mod reader;
+mod writer;
+
+pub use meta::{End, Header, Summary};
+pub use reader::Trace;
+pub use writer::Writer;
+
+/// The format that this release writes.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// Starts every trace. The first byte is not text, so that tools do not take the file for it.
+const MAGIC: [u8; 8] = *b"\x89GGTRACE";

@@ -1,0 +1,93 @@
+//! A kernel's functions, by address and by name.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::symbols::SymbolTable;
+
+/// An index into [`Functions`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct FunctionId(u32);
+
+impl FunctionId {
+    /// A number below [`Functions::count`], for tables with a row per function.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The code from one text symbol to the next.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Function {
+    extent: Range<u64>,
+    names: Vec<String>,
+}
+
+impl Function {
+    /// Where it is.
+    pub fn extent(&self) -> Range<u64> {
+        self.extent.clone()
+    }
+
+    /// The name that the kernel's own tools show.
+    pub fn name(&self) -> &str {
+        &self.names[0]
+    }
+
+    /// That name, and then any others for the same address.
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+}
+
+/// Every function of a kernel, in address order.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Functions(Vec<Function>);
+
+impl Functions {
+    pub(crate) fn new(symbols: &SymbolTable, text: &[Range<u64>]) -> Self {
+        let mut functions = Vec::new();
+        let mut groups = symbols.0.chunk_by(|a, b| a.address == b.address).peekable();
+        while let Some(group) = groups.next() {
+            let start = group[0].address;
+            let Some(text) = text.iter().find(|text| text.contains(&start)) else { continue };
+            let end = groups.peek().map_or(text.end, |next| next[0].address.min(text.end));
+            // These name the padding before a function.
+            let is_padding = |name: &str| name.starts_with("__pfx_") || name.starts_with("__cfi_");
+            if !group.iter().any(|symbol| is_padding(&symbol.name)) {
+                functions.push(Function { extent: start..end, names: group.iter().map(|s| s.name.clone()).collect() });
+            }
+        }
+        Self(functions)
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// All of them.
+    pub fn iter(&self) -> impl Iterator<Item = (FunctionId, &Function)> + Clone {
+        (0..).map(FunctionId).zip(&self.0)
+    }
+
+    /// The one that holds `address`.
+    pub fn at(&self, address: u64) -> Option<FunctionId> {
+        let index = self.0.partition_point(|function| function.extent.start <= address).checked_sub(1)?;
+        self.0[index].extent.contains(&address).then_some(FunctionId(index as u32))
+    }
+
+    /// The first one that has this name.
+    pub fn named(&self, name: &str) -> Option<FunctionId> {
+        self.iter().find(|(_, function)| function.names.iter().any(|known| known == name)).map(|(id, _)| id)
+    }
+}
+
+impl std::ops::Index<FunctionId> for Functions {
+    type Output = Function;
+
+    fn index(&self, id: FunctionId) -> &Function {
+        &self.0[id.index()]
+    }
+}

@@ -1,0 +1,220 @@
+//! Where probes go: the entries of traceable functions, and the places that their returns go through.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::arch::{self, Flow};
+use crate::image::Vmlinux;
+use crate::symbols::SymbolTable;
+use crate::{FunctionId, Functions, linux};
+
+/// Where a function's mcount site is, relative to its prologue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Prologue {
+    /// `-pg -mfentry`: before it. The return address is at `(%rsp)`, with frame pointers or without.
+    Fentry,
+    /// `-pg`: after it. The return address is at `8(%rbp)`.
+    Classic,
+}
+
+/// Five bytes that a probe can replace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Site {
+    /// Where they are.
+    pub address: u64,
+    /// The function that holds them.
+    pub function: FunctionId,
+}
+
+/// A kernel's exit sites, and the jumps that decide which of them a call can leave through.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Exits {
+    sites: Vec<Site>,
+    /// Sorted. A jump to `None` is indirect, and could go anywhere.
+    jumps: Vec<(FunctionId, Option<FunctionId>)>,
+}
+
+impl Exits {
+    /// The sites that calls of `functions` can leave through: their own, and those of all that they can tail-call.
+    pub fn reachable_from(&self, functions: impl IntoIterator<Item = FunctionId>) -> Vec<Site> {
+        let mut pending: Vec<FunctionId> = functions.into_iter().collect();
+        let mut reached = std::collections::HashSet::new();
+        while let Some(function) = pending.pop() {
+            if !reached.insert(function) {
+                continue;
+            }
+            let first = self.jumps.partition_point(|&(from, _)| from < function);
+            for &(_, to) in self.jumps[first..].iter().take_while(|&&(from, _)| from == function) {
+                match to {
+                    Some(to) => pending.push(to),
+                    None => return self.sites.clone(),
+                }
+            }
+        }
+        self.sites.iter().filter(|site| reached.contains(&site.function)).copied().collect()
+    }
+}
+
+/// The parts of an image that sites are found in.
+pub(crate) struct Finder<'a> {
+    pub vmlinux: &'a Vmlinux<'a>,
+    pub symbols: &'a SymbolTable,
+    pub functions: &'a Functions,
+    /// The text that stays after boot.
+    pub text: Range<u64>,
+}
+
+/// What a jump to a function means.
+#[derive(Clone, Copy, PartialEq)]
+enum Target {
+    Ordinary,
+    /// It is a return.
+    ReturnThunk,
+    /// It goes on to a function that is chosen at run time.
+    Dispatch,
+    /// It is never probed, so the jump is the last that is seen of the call.
+    OffLimits,
+}
+
+impl Finder<'_> {
+    fn code(&self, function: FunctionId) -> (&[u8], u64) {
+        let extent = self.functions[function].extent();
+        (self.vmlinux.bytes(extent.clone()), extent.start)
+    }
+
+    fn site(&self, address: u64) -> Option<Site> {
+        let function = self.functions.at(address)?;
+        (address + arch::SITE_LEN <= self.functions[function].extent().end).then_some(Site { address, function })
+    }
+
+    fn in_text(&self) -> impl Iterator<Item = FunctionId> {
+        self.functions.iter().filter(|(_, function)| self.text.contains(&function.extent().start)).map(|(id, _)| id)
+    }
+
+    /// Every mcount site, init text included, in address order.
+    pub fn entries(&self) -> (Vec<Site>, Prologue) {
+        let table = self.symbols.between("__start_mcount_loc", "__stop_mcount_loc").map(|at| self.vmlinux.bytes(at));
+        let mut addresses: Vec<u64> = match table.or_else(|| Some(self.vmlinux.section("__mcount_loc")?.1)) {
+            Some(table) => table.as_chunks().0.iter().map(|&address| u64::from_le_bytes(address)).collect(),
+            None => self.calls_to_mcount(),
+        };
+        addresses.sort_unstable();
+        addresses.dedup();
+        let mut sites: Vec<Site> = (addresses.into_iter())
+            .filter(|&address| arch::is_mcount_site(self.vmlinux.bytes_from(address)))
+            .filter_map(|address| self.site(address))
+            .collect();
+
+        let is_fentry = |site: &Site| {
+            let (code, start) = self.code(site.function);
+            site.address == start + arch::fentry_offset(code)
+        };
+        // The linker keeps the code of an overridden weak function and drops its symbol, so its site seems to be a
+        // later one in the function before.
+        if 2 * sites.iter().filter(|site| is_fentry(site)).count() >= sites.len() {
+            sites.retain(is_fentry);
+            (sites, Prologue::Fentry)
+        } else {
+            sites.dedup_by_key(|site| site.function);
+            (sites, Prologue::Classic)
+        }
+    }
+
+    fn calls_to_mcount(&self) -> Vec<u64> {
+        let stubs: Vec<u64> = ["__fentry__", "mcount"].iter().filter_map(|name| self.symbols.address(name)).collect();
+        let mut calls = Vec::new();
+        for (function, _) in self.functions.iter().filter(|_| !stubs.is_empty()) {
+            let (code, start) = self.code(function);
+            arch::flows(code, start, |at, flow| {
+                calls.extend(matches!(flow, Flow::Call(target) if stubs.contains(&target)).then_some(at));
+            });
+        }
+        calls
+    }
+
+    fn targets(&self) -> Vec<Target> {
+        let section = |(start, end): &(&str, &str)| self.symbols.between(start, end);
+        let off_limits: Vec<_> = linux::NEVER_PROBED.iter().filter_map(section).collect();
+        let classify = |names: &[String], address: u64| {
+            if names.iter().any(|name| linux::is_return_thunk(name)) {
+                Target::ReturnThunk
+            } else if names.iter().any(|name| linux::is_dispatcher(name)) {
+                Target::Dispatch
+            } else if !self.text.contains(&address) || off_limits.iter().any(|range| range.contains(&address)) {
+                Target::OffLimits
+            } else {
+                Target::Ordinary
+            }
+        };
+        self.functions.iter().map(|(_, function)| classify(function.names(), function.extent().start)).collect()
+    }
+
+    /// `None` if the kernel's returns are plain one-byte `ret`s, which have no room for a probe.
+    pub fn exits(&self) -> Option<Exits> {
+        let targets = self.targets();
+        let mut returns = self.listed_returns();
+        let listed = !returns.is_empty();
+        let (mut last_jumps, mut jumps) = (Vec::new(), self.jumps_to_cold_parts());
+        for from in self.in_text().filter(|function| targets[function.index()] == Target::Ordinary) {
+            let ((code, start), extent) = (self.code(from), self.functions[from].extent());
+            arch::flows(code, start, |at, flow| {
+                let address = match flow {
+                    Flow::Jump(address) | Flow::Branch(address) if !extent.contains(&address) => address,
+                    Flow::FallThrough => extent.end,
+                    Flow::Indirect => return jumps.push((from, None)),
+                    _ => return,
+                };
+                let Some(to) = self.functions.at(address) else { return };
+                match (targets[to.index()], flow) {
+                    (Target::Ordinary, _) => jumps.push((from, Some(to))),
+                    (Target::Dispatch, _) => jumps.push((from, None)),
+                    (Target::ReturnThunk, Flow::Jump(_)) if !listed => returns.push(at),
+                    (Target::OffLimits, Flow::Jump(_)) => last_jumps.push(at),
+                    _ => {}
+                }
+            });
+        }
+        if returns.is_empty() {
+            return None;
+        }
+        let sites = returns.into_iter().chain(last_jumps).filter_map(|address| self.site(address));
+        let mut sites: Vec<Site> = sites.filter(|site| targets[site.function.index()] == Target::Ordinary).collect();
+        sites.sort_unstable_by_key(|site| site.address);
+        sites.dedup();
+        jumps.sort_unstable();
+        jumps.dedup();
+        Some(Exits { sites, jumps })
+    }
+
+    /// `.return_sites` holds offsets from each entry's own address.
+    fn listed_returns(&self) -> Vec<u64> {
+        let (address, table) = self.vmlinux.section(".return_sites").unwrap_or_default();
+        let entries = (0..).map(|index| address.wrapping_add(4 * index)).zip(table.as_chunks().0);
+        entries.map(|(entry, &offset)| entry.wrapping_add_signed(i32::from_le_bytes(offset).into())).collect()
+    }
+
+    /// A static key can reach `f.cold` with no jump that the image shows.
+    fn jumps_to_cold_parts(&self) -> Vec<(FunctionId, Option<FunctionId>)> {
+        let mut cold = BTreeMap::<&str, Vec<FunctionId>>::new();
+        for (id, function) in self.functions.iter() {
+            if let Some((name, _)) = function.name().split_once(".cold") {
+                cold.entry(name).or_default().push(id);
+            }
+        }
+        let parts = |(id, function): (FunctionId, &crate::Function)| {
+            cold.get(function.name()).into_iter().flatten().map(move |&part| (id, Some(part)))
+        };
+        self.functions.iter().flat_map(parts).collect()
+    }
+
+    /// Five bytes of text that never run, for the trap that swapped return addresses point at.
+    pub fn spare_text(&self) -> Option<u64> {
+        let targets = self.targets();
+        self.in_text().filter(|function| targets[function.index()] == Target::Ordinary).find_map(|function| {
+            let (code, start) = self.code(function);
+            arch::dead_padding(code, start)
+        })
+    }
+}

@@ -1,0 +1,89 @@
+/* Bringing up the CPUs, and starting the scenario that the command line names. */
+
+#define BOOT_PARAMS_RSDP 0x70
+#define BOOT_PARAMS_CMDLINE 0x228
+
+extern char __per_cpu_start[], trampoline_start[], trampoline_end[];
+
+static char per_cpu_areas[MAX_CPUS][PER_CPU_SIZE] __attribute__((aligned(64)));
+static const struct scenario *scenario = &scenarios[0];
+static volatile int cpus_online;
+
+/* For the next CPU through secondary_startup_64. The boot CPU uses the per-CPU variables where they are linked. */
+void *volatile initial_stack = task_stacks[MAX_TASKS] + STACK_SIZE;
+volatile uint32_t initial_gs;
+
+void parse_cmdline(const char *cmdline)
+{
+	static const char option[] = "scenario=";
+
+	for (const char *word = cmdline; *word; word++) {
+		if (!lib_equal(word, option, sizeof(option) - 1))
+			continue;
+
+		const char *name = word + sizeof(option) - 1;
+		size_t length = lib_strcspn(name, ' ');
+
+		for (scenario = scenarios; !lib_equal(name, scenario->name, length) || scenario->name[length];)
+			if (++scenario == scenarios + ARRAY_SIZE(scenarios))
+				panic("no such scenario");
+	}
+}
+
+void smp_init(void)
+{
+	lib_copy((void *)TRAMPOLINE, trampoline_start, trampoline_end - trampoline_start);
+	for (int cpu = 1; cpu < nr_cpus; cpu++) {
+		initial_stack = task_stacks[MAX_TASKS + cpu] + STACK_SIZE;
+		initial_gs = per_cpu_areas[cpu] - __per_cpu_start;
+		send_ipi(cpu, IPI_INIT);
+		send_ipi(cpu, IPI_STARTUP | TRAMPOLINE >> 12);
+		while (cpus_online == cpu)
+			cpu_relax();
+	}
+}
+
+void cpu_init(int cpu)
+{
+	irq_init_cpu(cpu);
+	apic_init(cpu);
+	if (scenario->ticking)
+		start_tick();
+	cpus_online++;
+}
+
+void kernel_init(void)
+{
+	scenario->run();
+	finish();
+}
+
+void start_kernel(const void *boot_params)
+{
+	acpi_init(pointer_field(boot_params, BOOT_PARAMS_RSDP));
+	parse_cmdline(pointer_field(boot_params, BOOT_PARAMS_CMDLINE));
+	trap_init();
+	cpu_init(0);
+	smp_init();
+	report("cpus", cpus_online);
+	spawn("init", kernel_init, 0);
+	no_tail_call();
+}
+
+/* Becomes the CPU's idle task before it calls anything. */
+notrace noreturn void start_cpu(const void *boot_params)
+{
+	int cpu = cpus_online;
+	struct task_struct *idle = &idle_tasks[cpu];
+
+	this_cpu(cpu_number) = cpu;
+	current = idle;
+	idle->stack = task_stacks[MAX_TASKS + cpu];
+	lib_copy(idle->comm, "swapper/", 8);
+	idle->comm[8] = '0' + cpu;
+	if (cpu)
+		cpu_init(cpu);
+	else
+		start_kernel(boot_params);
+	do_idle();
+}

@@ -1,0 +1,58 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use clap::ColorChoice;
+use guestgraph::graph::{Selection, Trace, replay};
+use guestgraph::{Engine, Filter};
+
+use super::pager;
+use super::record::{self, Tracing};
+
+/// The read, and the worker that serves it.
+const ROOTS: [&str; 2] = ["sys_read", "disk_work"];
+/// The demo needs a fraction of a second, so this only ends one that has hung.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Keep the trace, in this file
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    tracing: Tracing,
+}
+
+pub fn run(args: Args) -> anyhow::Result<u8> {
+    let started = Instant::now();
+    let mut options = args.tracing.options("builtin".into());
+    let Filter { roots, only, .. } = &mut options.filter;
+    let as_designed = roots.is_empty() && only.is_empty() && options.engine != Engine::None;
+    if as_designed {
+        *roots = ROOTS.map(String::from).into();
+    }
+    options.timeout.get_or_insert(TIMEOUT);
+
+    let scratch = tempfile::tempdir()?;
+    let path = args.output.unwrap_or_else(|| scratch.path().join("demo.trace"));
+    let (recording, streams) = record::prepare(&options, &path)?;
+    let outcome = recording.run(streams)?;
+    record::report(&outcome, false);
+    if outcome.summary.end_ns == 0 {
+        return Ok(outcome.exit_status());
+    }
+
+    let mut out = io::stdout().lock();
+    let (calls, seconds) = (outcome.calls, started.elapsed().as_secs_f64());
+    writeln!(out, "# Booted the built-in kernel, and recorded {calls} of its calls from the host, in {seconds:.2} s.")?;
+    if as_designed {
+        writeln!(
+            out,
+            "# A read recurses, tail-calls and sleeps; an interrupt wakes it, and it returns on another CPU."
+        )?;
+    }
+    let style = replay::Style { colour: pager::colour(ColorChoice::Auto), callers: false, log: options.verbose };
+    replay::write(&Trace::open(&path)?, &Selection::default(), style, &mut out)?;
+    writeln!(out, "# Now Linux: guestgraph record -k VMLINUZ -g __x64_sys_mkdir -- mkdir /x && guestgraph replay")?;
+    Ok(outcome.exit_status())
+}

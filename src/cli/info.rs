@@ -1,0 +1,26 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use guestgraph::graph::Trace;
+use guestgraph::graph::info::Info;
+
+use super::DEFAULT_TRACE;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The trace
+    #[arg(default_value = DEFAULT_TRACE)]
+    file: PathBuf,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    /// Add the guest's kernel log
+    #[arg(short, long)]
+    verbose: bool,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let info = Info::of(&Trace::open(&args.file)?, args.verbose)?;
+    let text = if args.json { serde_json::to_string_pretty(&info)? + "\n" } else { info.to_string() };
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}

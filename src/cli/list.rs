@@ -1,0 +1,23 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use guestgraph::graph::text::printable;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A bzImage, an ELF vmlinux, or builtin
+    #[arg(short, long)]
+    kernel: PathBuf,
+    /// Add the functions in init text, which is freed after boot
+    #[arg(long)]
+    boot: bool,
+    /// List only the functions that match
+    #[arg(value_name = "GLOB", value_delimiter = ',')]
+    patterns: Vec<String>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let names = guestgraph::traceable_functions(&args.kernel, &args.patterns, args.boot)?;
+    let text: String = names.iter().flat_map(|name| [printable(name), "\n".into()]).collect();
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}

@@ -1,0 +1,153 @@
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use guestgraph::graph::End;
+use guestgraph::graph::builder::DEPTH_LIMIT;
+use guestgraph::graph::text::printable;
+use guestgraph::{Copied, Engine, HostChoice, Options, Outcome, Recording, Streams};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use super::trace_file::TraceFile;
+use super::{DEFAULT_TRACE, say, terminal, values};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A bzImage, an ELF vmlinux, or builtin[:SCENARIO]
+    #[arg(short, long)]
+    kernel: PathBuf,
+    /// The guest's own initramfs
+    #[arg(long, value_name = "FILE")]
+    initrd: Option<PathBuf>,
+    /// More kernel parameters
+    #[arg(long, value_name = "PARAMETERS", allow_hyphen_values = true)]
+    append: Vec<String>,
+    /// The guest's memory [default: 512M, or more if its files need it]
+    #[arg(short, long, value_name = "SIZE", value_parser = values::size)]
+    memory: Option<u64>,
+    /// Copy a file or directory into the guest, to the same absolute path or to DST
+    #[arg(long, value_name = "SRC[:DST]", value_parser = values::copied())]
+    copy: Vec<Copied>,
+    /// The trace; one that is there already is kept as FILE.old
+    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_TRACE)]
+    output: PathBuf,
+    #[command(flatten)]
+    tracing: Tracing,
+    /// A program of this host's to run in the guest; recording lasts while it runs
+    #[arg(last = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+/// The options that `demo` takes too.
+#[derive(clap::Args)]
+pub struct Tracing {
+    /// Record only these functions and what they call
+    #[arg(short, long, value_name = "GLOB", value_delimiter = ',')]
+    graph: Vec<String>,
+    /// Record only these functions
+    #[arg(short = 'l', long, value_name = "GLOB", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Hide these functions, but keep what they call
+    #[arg(short = 'n', long, value_name = "GLOB", value_delimiter = ',')]
+    hide: Vec<String>,
+    /// Keep only calls whose depth is less than N
+    #[arg(short = 'D', long, value_name = "N")]
+    depth: Option<usize>,
+    /// How calls are observed
+    #[arg(long, value_enum, default_value_t)]
+    engine: Engine,
+    /// The number of vCPUs, from 1 to 8 [default: 1, or 2 for the built-in kernel]
+    #[arg(long, value_name = "N")]
+    cpus: Option<u16>,
+    /// End the run this long after the guest's first instruction
+    #[arg(long, value_name = "TIME", value_parser = values::timeout)]
+    timeout: Option<Duration>,
+    /// Where the guest runs
+    #[arg(long, value_enum, default_value_t)]
+    host: HostChoice,
+    /// The emulated host's own kernel [default: one from scripts/setup, else the guest's]
+    #[arg(long, value_name = "FILE")]
+    host_kernel: Option<PathBuf>,
+    /// Show the guest's kernel log
+    #[arg(short, long)]
+    verbose: bool,
+}
+
+impl Tracing {
+    pub fn options(self, kernel: PathBuf) -> Options {
+        let mut options = Options::new(kernel);
+        let filter = &mut options.filter;
+        (filter.roots, filter.only, filter.hidden, filter.depth) = (self.graph, self.only, self.hide, self.depth);
+        (options.engine, options.cpus, options.timeout) = (self.engine, self.cpus, self.timeout);
+        (options.host, options.host_kernel, options.verbose) = (self.host, self.host_kernel, self.verbose);
+        options
+    }
+}
+
+pub fn run(args: Args) -> anyhow::Result<u8> {
+    let mut options = args.tracing.options(args.kernel);
+    (options.initrd, options.append, options.memory) = (args.initrd, args.append, args.memory);
+    (options.copies, options.command) = (args.copy, args.command);
+
+    let (recording, mut streams) = prepare(&options, &args.output)?;
+    (streams.stdout, streams.stderr) = (Box::new(io::stdout()), Box::new(io::stderr()));
+    let console = options.command.is_empty();
+    let (stdin, restore_terminal) = terminal::input(console);
+    streams.stdin = stdin;
+    let outcome = recording.run(streams);
+    drop(restore_terminal);
+
+    let outcome = outcome?;
+    report(&outcome, console || options.verbose);
+    // No time passed for a guest that never started, and no trace was written.
+    if outcome.summary.end_ns > 0 {
+        say(format_args!("recorded {} calls in {}", outcome.calls, args.output.display()));
+    }
+    Ok(outcome.exit_status())
+}
+
+/// Checks everything that can be checked, and has Ctrl-C and its kin end the run in good order.
+pub fn prepare(options: &Options, output: &Path) -> anyhow::Result<(Recording, Streams)> {
+    let recording = Recording::prepare(options)?;
+    let streams = Streams::new(TraceFile::new(output)?);
+    if let Some(notice) = recording.notice() {
+        say(notice);
+    }
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        signal_hook::flag::register(signal, streams.interrupt.clone())?;
+    }
+    Ok((recording, streams))
+}
+
+/// Says how the run ended, unless that was as expected, and what the trace lacks.
+pub fn report(outcome: &Outcome, console_was_shown: bool) {
+    let Outcome { summary, lost, overruns, .. } = outcome;
+    match summary.end {
+        End::Timeout if summary.recording_began_ns.is_none() => say("the time limit ran out before recording began"),
+        End::Timeout => say("the time limit ran out"),
+        End::Interrupted => say("interrupted"),
+        End::Panic | End::Crash => {
+            let what = if summary.end == End::Panic { "kernel panicked" } else { "triple-faulted" };
+            let lines = outcome.console_tail.iter().filter(|_| !console_was_shown);
+            let tail: String = lines.map(|line| format!("\n  {}", printable(line))).collect();
+            say(format_args!("the guest {what}{}{tail}", if tail.is_empty() { "" } else { "; its log ends:" }));
+            outcome.advice.iter().for_each(say);
+        }
+        _ => {}
+    }
+    if *lost > 0 {
+        say(format_args!("{lost} events were lost, because the guest's stack or current task could not be read"));
+    }
+    if *overruns > 0 {
+        say(format_args!("{overruns} calls were past the depth limit of {DEPTH_LIMIT}, and are only counted"));
+    }
+    if summary.probes_lifted > 0 {
+        let times = summary.probes_lifted;
+        say(format_args!("the guest overwrote a probe {times} times; calls made while one was out are missing"));
+    }
+    if let [first, others @ ..] = summary.unprobed.as_slice() {
+        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        say(format_args!("could not probe {}{others}: the guest has put other code there", printable(first)));
+    }
+}

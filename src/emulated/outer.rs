@@ -1,0 +1,98 @@
+//! Outside the emulated host: connects the recorder inside it to the user's streams.
+
+use std::io::{BufReader, ErrorKind, Read};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel, sync_channel};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use guestgraph_graph::End;
+
+use super::link::{self, Down, Stream, Up};
+use super::qemu::Qemu;
+use crate::{Error, Outcome, Streams};
+
+const POLL: Duration = Duration::from_millis(50);
+/// It takes a few seconds on an idle machine.
+const BOOT_LIMIT: Duration = Duration::from_secs(180);
+/// How long the recorder may be silent once it should be finishing.
+const GRACE: Duration = Duration::from_secs(30);
+
+/// Relays until the recorder is done. `timeout` is the one that the recorder itself keeps.
+pub fn relay(qemu: Qemu, port: UnixStream, streams: Streams, timeout: Option<Duration>) -> Result<Outcome, Error> {
+    let Streams { mut trace, mut stdout, mut stderr, stdin, interrupt } = streams;
+    let (messages, down) = connect(port).map_err(|error| Error::Emulated(format!("cannot reach QEMU: {error}")))?;
+    let want_input = feed(stdin, down.clone());
+
+    let (mut ready, mut interrupted, mut trace_error) = (false, false, None);
+    let mut give_up = Some(Instant::now() + BOOT_LIMIT);
+    loop {
+        if !interrupted && interrupt.load(Ordering::Relaxed) {
+            if !ready {
+                let mut outcome = Outcome::default();
+                outcome.summary.end = End::Interrupted;
+                return Ok(outcome);
+            }
+            _ = down.send(Down::Interrupt);
+            (interrupted, give_up) = (true, Some(Instant::now() + GRACE));
+        }
+        match messages.recv_timeout(POLL) {
+            Ok(Up::Ready) => {
+                ready = true;
+                give_up = timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_add(GRACE)));
+            }
+            Ok(Up::Output(stream, bytes)) => {
+                let to = match stream {
+                    Stream::Trace if trace_error.is_some() => continue,
+                    Stream::Trace => &mut trace,
+                    Stream::Stdout => &mut stdout,
+                    Stream::Stderr => &mut stderr,
+                };
+                if let Err(error) = to.write_all(&bytes).and_then(|()| to.flush()) {
+                    _ = down.send(Down::Closed(stream));
+                    if let Stream::Trace = stream {
+                        trace_error = Some(error);
+                    }
+                }
+                // Time spent waiting for a slow reader is not the recorder's silence.
+                give_up = give_up.map(|at| at.max(Instant::now() + GRACE));
+            }
+            Ok(Up::WantInput(most)) => _ = want_input.send(most),
+            Ok(Up::Done(result)) => {
+                return trace_error.map_or(result.map_err(Error::Emulated), |it| Err(Error::Trace(it)));
+            }
+            Err(RecvTimeoutError::Disconnected) => return Err(qemu.failure("stopped before the run ended")),
+            Err(RecvTimeoutError::Timeout) if give_up.is_some_and(|at| Instant::now() >= at) => {
+                return Err(qemu.failure(if ready { "stopped answering" } else { "did not boot" }));
+            }
+            Err(RecvTimeoutError::Timeout) => {}
+        }
+    }
+}
+
+/// Puts a thread on each direction of the port. They end when QEMU does.
+fn connect(port: UnixStream) -> std::io::Result<(Receiver<Up>, Sender<Down>)> {
+    let mut incoming = BufReader::new(port.try_clone()?);
+    // Bounded, so that a slow disk makes the guest wait.
+    let (up, messages) = sync_channel(4);
+    thread::spawn(move || while link::receive(&mut incoming).is_ok_and(|message| up.send(message).is_ok()) {});
+    let (down, outgoing) = channel();
+    thread::spawn(move || outgoing.iter().try_for_each(|message: Down| link::send(&port, &message)));
+    Ok((messages, down))
+}
+
+/// Answers each request for input, on a thread, since the user may never type anything.
+fn feed(mut stdin: Box<dyn Read + Send>, down: Sender<Down>) -> Sender<usize> {
+    let (want_input, wanted) = channel::<usize>();
+    thread::spawn(move || {
+        wanted.iter().try_for_each(|most| {
+            let mut bytes = vec![0; most.min(64 << 10)];
+            let mut reads = std::iter::repeat_with(|| stdin.read(&mut bytes));
+            let read = reads.find(|read| !read.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted));
+            bytes.truncate(read.and_then(Result::ok).unwrap_or(0));
+            down.send(Down::Input(bytes))
+        })
+    });
+    want_input
+}

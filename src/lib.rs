@@ -1,0 +1,39 @@
+//! Boots an unmodified kernel in a minimal KVM machine, and records its function graph from the host.
+//!
+//! ```no_run
+//! use guestgraph::graph::{Selection, Trace, replay};
+//! use guestgraph::{Options, Recording, Streams};
+//!
+//! guestgraph::serve_emulated_host();
+//!
+//! let mut options = Options::new("builtin:calls");
+//! options.filter.roots.push("hanoi".into());
+//! let streams = Streams::new(std::fs::File::create("hanoi.trace")?);
+//! let outcome = Recording::prepare(&options)?.run(streams)?;
+//! println!("{} calls", outcome.calls);
+//!
+//! let trace = Trace::open("hanoi.trace".as_ref())?;
+//! replay::write(&trace, &Selection::default(), replay::Style::default(), &mut std::io::stdout())?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+pub mod doctor;
+mod emulated;
+mod error;
+mod kernel_file;
+mod options;
+mod plan;
+mod probes;
+mod recording;
+mod session;
+mod tracer;
+
+pub use emulated::serve_emulated_host;
+pub use error::Error;
+pub use guestgraph_graph as graph;
+pub use guestgraph_guest::builtin::{SCENARIOS, Scenario};
+pub use guestgraph_guest::command::Copied;
+pub use guestgraph_vmm::MAX_CPUS;
+pub use kernel_file::traceable_functions;
+pub use options::{Engine, Filter, HostChoice, Options};
+pub use recording::{Outcome, Recording, Streams};

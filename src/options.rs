@@ -1,0 +1,112 @@
+//! What to record.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::Copied;
+
+/// How calls are observed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum Engine {
+    /// The best one that the guest allows
+    #[default]
+    Auto,
+    /// A trap at each site, and two VM exits for each call
+    Breakpoint,
+    /// No probes: not one byte of the guest is changed, and no call is recorded
+    None,
+}
+
+/// Where the guest runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[non_exhaustive]
+pub enum HostChoice {
+    /// Native, unless this machine's KVM is missing or too slow for the guest
+    #[default]
+    Auto,
+    /// On this machine's KVM
+    Native,
+    /// On a KVM inside QEMU
+    Emulated,
+}
+
+/// Which calls are recorded. Each pattern is a glob with `*` and `?`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Filter {
+    /// Only these functions and what they call (`-g`).
+    pub roots: Vec<String>,
+    /// Only these functions (`-l`).
+    pub only: Vec<String>,
+    /// Not these functions, but still what they call (`-n`).
+    pub hidden: Vec<String>,
+    /// Only calls whose depth is less than this (`-D`).
+    pub depth: Option<usize>,
+}
+
+impl Filter {
+    /// The filter as it would be typed.
+    pub(crate) fn words(&self) -> Vec<String> {
+        let lists = [("-g", &self.roots), ("-l", &self.only), ("-n", &self.hidden)];
+        let lists = lists.into_iter().filter(|(_, list)| !list.is_empty()).map(|(flag, list)| (flag, list.join(",")));
+        lists
+            .chain(self.depth.map(|depth| ("-D", depth.to_string())))
+            .flat_map(|(flag, it)| [flag.into(), it])
+            .collect()
+    }
+}
+
+/// A machine, what runs in it, and what is recorded of that.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// A bzImage, an ELF kernel, or `builtin[:SCENARIO]`.
+    pub kernel: PathBuf,
+    /// The guest's own initramfs.
+    pub initrd: Option<PathBuf>,
+    /// More kernel parameters.
+    pub append: Vec<String>,
+    /// By default 2 for the built-in kernel, and 1 for any other.
+    pub cpus: Option<u16>,
+    /// In bytes. By default 512 MiB, or more if the guest's files need it.
+    pub memory: Option<u64>,
+    /// A program of the host's, and its arguments, to run in the guest. Recording lasts while it runs.
+    pub command: Vec<OsString>,
+    /// Files for that program.
+    pub copies: Vec<Copied>,
+    /// Which calls to record.
+    pub filter: Filter,
+    /// How to observe them.
+    pub engine: Engine,
+    /// Where the guest runs.
+    pub host: HostChoice,
+    /// The emulated host's own kernel.
+    pub host_kernel: Option<PathBuf>,
+    /// Ends the run this long after the guest's first instruction.
+    pub timeout: Option<Duration>,
+    /// Copies the guest's console to the error stream while a command runs.
+    pub verbose: bool,
+}
+
+impl Options {
+    /// Records everything that `kernel` does.
+    pub fn new(kernel: impl Into<PathBuf>) -> Self {
+        Self {
+            kernel: kernel.into(),
+            initrd: None,
+            append: Vec::new(),
+            cpus: None,
+            memory: None,
+            command: Vec::new(),
+            copies: Vec::new(),
+            filter: Filter::default(),
+            engine: Engine::Auto,
+            host: HostChoice::Auto,
+            host_kernel: None,
+            timeout: None,
+            verbose: false,
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Choosing a host for a plan, and running it there.
+
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use guestgraph_graph::{End, Summary};
+use guestgraph_vmm::{Host, Speed};
+use serde::{Deserialize, Serialize};
+
+use crate::emulated::EmulatedHost;
+use crate::plan::Plan;
+use crate::{Error, HostChoice, Options, session};
+
+/// What a run is connected to.
+#[non_exhaustive]
+pub struct Streams {
+    /// Takes the trace. Nothing is written to it unless the machine gets as far as starting.
+    pub trace: Box<dyn Write + Send>,
+    /// Takes the command's standard output, or the guest's console if there is no command.
+    pub stdout: Box<dyn Write + Send>,
+    /// Takes the command's standard error.
+    pub stderr: Box<dyn Write + Send>,
+    /// The command's standard input, or what is typed on the console. It is read on a thread of its own, which ends
+    /// when its first read after the run returns.
+    pub stdin: Box<dyn Read + Send>,
+    /// Setting this ends the run, as Ctrl-C does.
+    pub interrupt: Arc<AtomicBool>,
+}
+
+impl Streams {
+    /// Writes the trace to `trace`, drops the guest's output, and gives it no input.
+    pub fn new(trace: impl Write + Send + 'static) -> Self {
+        Self {
+            trace: Box::new(trace),
+            stdout: Box::new(io::sink()),
+            stderr: Box::new(io::sink()),
+            stdin: Box::new(io::empty()),
+            interrupt: Arc::default(),
+        }
+    }
+}
+
+/// How a run went.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// What the trace says of it.
+    pub summary: Summary,
+    /// Calls recorded.
+    pub calls: u64,
+    /// Probe hits that could not be recorded.
+    pub lost: u64,
+    /// Calls past the depth limit.
+    pub overruns: u64,
+    /// The last lines on the guest's console.
+    pub console_tail: Vec<String>,
+    /// What to do about a panic, if the console gave its cause.
+    pub advice: Option<String>,
+}
+
+impl Outcome {
+    /// The status that the `guestgraph` command exits with after such a run.
+    pub fn exit_status(&self) -> u8 {
+        match self.summary.end {
+            End::Exit | End::Poweroff => self.summary.exit_status.unwrap_or(0),
+            End::Timeout => 124,
+            End::Panic | End::Crash => 126,
+            End::Interrupted => 130,
+            _ => 125,
+        }
+    }
+}
+
+enum Place {
+    Native(Host, Speed),
+    Emulated(EmulatedHost),
+}
+
+/// A run that has been checked, and is ready to boot.
+pub struct Recording {
+    plan: Plan,
+    place: Place,
+    notice: Option<String>,
+}
+
+/// Opens this machine's KVM, and times it.
+pub(crate) fn native_host() -> Result<(Host, Speed), Error> {
+    let host = Host::open()?;
+    let speed = host.measure()?;
+    Ok((host, speed))
+}
+
+pub(crate) fn too_slow(speed: Speed) -> String {
+    format!("{} runs guest kernels at {:.1} MIPS, which is too slow for Linux", Host::path().display(), speed.mips)
+}
+
+impl Recording {
+    /// Reads the kernel, resolves the filter, gathers the guest's files and chooses a host. It boots nothing.
+    pub fn prepare(options: &Options) -> Result<Self, Error> {
+        let mut plan = Plan::new(options)?;
+        let emulated = || {
+            let guest = plan.is_linux().then_some(options.kernel.as_path());
+            EmulatedHost::find(options.host_kernel.as_deref(), guest).map(Place::Emulated)
+        };
+        let unfit = |speed: Speed| (plan.is_linux() && !speed.runs_linux()).then(|| too_slow(speed));
+        let instead = |reason: String, native_fix: Option<String>| match emulated() {
+            Ok(place) => Ok((place, Some(format!("{reason}; using the emulated host")))),
+            Err(error) => {
+                let first = native_fix.map_or(reason.clone(), |fix| format!("{reason}; {fix}"));
+                Err(Error::Emulated(format!("{first}\nThe emulated host cannot stand in: {error}")))
+            }
+        };
+        let (place, notice) = match options.host {
+            HostChoice::Emulated => (emulated()?, None),
+            HostChoice::Native => {
+                let (host, speed) = native_host()?;
+                (Place::Native(host, speed), unfit(speed).map(|reason| format!("{reason}; --host emulated is faster")))
+            }
+            HostChoice::Auto => match native_host() {
+                Ok((host, speed)) => match unfit(speed) {
+                    None => (Place::Native(host, speed), None),
+                    Some(reason) => instead(reason, None)?,
+                },
+                Err(error) => {
+                    let (reason, fix) = error.into_reason_and_fix();
+                    instead(reason, fix)?
+                }
+            },
+        };
+        plan.header.host = if matches!(place, Place::Native(..)) { "native" } else { "emulated" }.into();
+        Ok(Self { plan, place, notice })
+    }
+
+    /// One line about the choice of host, if the user should know of it.
+    pub fn notice(&self) -> Option<&str> {
+        self.notice.as_deref()
+    }
+
+    /// Boots the guest, and records until the run ends. However it ends, the trace is finished.
+    pub fn run(self, streams: Streams) -> Result<Outcome, Error> {
+        match self.place {
+            Place::Native(host, speed) => session::run(&self.plan, &host, speed, streams),
+            Place::Emulated(host) => host.run(self.plan, streams),
+        }
+    }
+}

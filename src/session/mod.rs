@@ -1,0 +1,139 @@
+//! One run on a KVM that this process has open, from boot to the finished trace.
+
+mod command;
+mod console;
+mod recorder;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use guestgraph_graph::{End, Writer};
+use guestgraph_guest::command::{REQUEST_PORT, Request};
+use guestgraph_vmm::{self as vmm, Boot, Host, Machine, Monitor, PhysAddr, Speed, Stop, Vcpu, Vm};
+
+use self::command::Command;
+use self::console::Console;
+use self::recorder::Recorder;
+use crate::plan::Plan;
+use crate::{Error, Outcome, Streams};
+
+/// How soon Ctrl-C and the time limit are noticed.
+const POLL: Duration = Duration::from_millis(50);
+
+/// A panic on one thread ends the run, and is passed on when that thread is joined.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+struct Session<'a> {
+    /// One lock for all vCPUs, which puts their events in one order. Nothing that can block on the user's streams
+    /// holds it.
+    recorder: Mutex<Recorder<'a>>,
+    console: Mutex<Console>,
+    command: Option<Command>,
+    deadline: Option<Instant>,
+    interrupt: Arc<AtomicBool>,
+    /// Why we stopped the machine, if we did, and the command's exit status.
+    verdict: OnceLock<(End, Option<u8>)>,
+}
+
+pub fn run(plan: &Plan, host: &Host, speed: Speed, streams: Streams) -> Result<Outcome, Error> {
+    let Streams { trace, stdout, stderr, stdin, interrupt } = streams;
+    let (cmdline, cpus) = (&plan.header.cmdline, plan.header.cpus);
+    let boot = Boot { kernel: &plan.image, initrd: &plan.initrd, cmdline, cpus, memory: plan.memory };
+    let machine = Machine::new(host, &boot)?;
+    let vm = machine.vm();
+    let recorder = Recorder::new(plan, vm, speed, || Writer::new(trace, &plan.header).map_err(Error::Trace))?;
+
+    let (console, command) = if plan.has_command() {
+        let stderr = command::Shared::new(stderr);
+        let copy = plan.verbose.then(|| Box::new(stderr.clone()) as _);
+        (Console::copying_lines(copy), Some(Command::new(vm, stdin, command::Shared::new(stdout), stderr)))
+    } else {
+        (Console::attached(vm, plan.is_linux(), stdin, stdout), None)
+    };
+    let deadline = plan.timeout.and_then(|timeout| recorder.started().checked_add(timeout));
+    let (recorder, console) = (Mutex::new(recorder), Mutex::new(console));
+    let session = Session { recorder, console, command, deadline, interrupt, verdict: OnceLock::new() };
+
+    let stop = machine.run(&session);
+
+    let mut recorder = session.recorder.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let mut console = session.console.into_inner().unwrap_or_else(PoisonError::into_inner);
+    if let Some(line) = console.end_line() {
+        recorder.log(line);
+    }
+    let (end, exit_status) = match stop {
+        Ok(Stop::Requested) => session.verdict.into_inner().unwrap_or_default(),
+        Ok(Stop::Reset | Stop::TripleFault) if console.saw_panic() => (End::Panic, None),
+        Ok(Stop::PowerOff | Stop::Reset) => (End::Poweroff, None),
+        Ok(Stop::TripleFault) => (End::Crash, None),
+        Err(_) => (End::Unknown, None),
+    };
+    let outcome = recorder.finish(end, exit_status);
+    stop?;
+    Ok(console.explain(outcome?))
+}
+
+impl Session<'_> {
+    fn end(&self, vm: &Vm, end: End, exit_status: Option<u8>) {
+        self.verdict.get_or_init(|| (end, exit_status));
+        vm.stop();
+    }
+
+    fn serve(&self, command: &Command, vcpu: &mut Vcpu<'_>) -> Result<(), vmm::Error> {
+        let [what, address, number] = vcpu.arguments();
+        let answer = match Request::decode(what, address, number) {
+            Some(Request::Start) => return lock(&self.recorder).begin(vcpu.vm()),
+            Some(Request::Stop) => {
+                lock(&self.recorder).end(vcpu.vm());
+                None
+            }
+            Some(Request::Exit(status)) => {
+                self.end(vcpu.vm(), End::Exit, Some(status));
+                None
+            }
+            Some(Request::Stdout(buffer)) => command.stdout.relay(vcpu, buffer),
+            Some(Request::Stderr(buffer)) => command.stderr.relay(vcpu, buffer),
+            Some(Request::Stdin(buffer)) => command.supply_input(vcpu, buffer),
+            None => None,
+        };
+        vcpu.set_result(answer.map_or(u64::MAX, |count| count as u64));
+        Ok(())
+    }
+}
+
+impl Monitor for Session<'_> {
+    fn console(&self, byte: u8) {
+        let line = lock(&self.console).put(byte);
+        if let Some(line) = line {
+            lock(&self.recorder).log(line);
+        }
+    }
+
+    fn port_write(&self, vcpu: &mut Vcpu<'_>, port: u16) -> Result<(), vmm::Error> {
+        match &self.command {
+            Some(command) if port == REQUEST_PORT => self.serve(command, vcpu),
+            _ => lock(&self.recorder).port_write(vcpu, port),
+        }
+    }
+
+    fn memory_write(&self, vcpu: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) {
+        lock(&self.recorder).memory_write(vcpu.vm(), address, bytes);
+    }
+
+    fn msr_write(&self, vcpu: &Vcpu<'_>) -> Result<(), vmm::Error> {
+        lock(&self.recorder).look_for_kernel(vcpu)
+    }
+
+    fn tick(&self, vm: &Vm) -> Result<Duration, vmm::Error> {
+        let left = self.deadline.map_or(POLL, |deadline| deadline.saturating_duration_since(Instant::now()));
+        if self.interrupt.load(Ordering::Relaxed) {
+            self.end(vm, End::Interrupted, None);
+        } else if left.is_zero() {
+            self.end(vm, End::Timeout, None);
+        }
+        Ok(lock(&self.recorder).tick(vm)?.unwrap_or(POLL).min(left).min(POLL))
+    }
+}

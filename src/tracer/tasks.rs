@@ -1,0 +1,56 @@
+//! Gives each task a number of its own, though the guest reuses its pids, its `task_struct`s and its stacks.
+
+use guestgraph_graph::TaskId;
+use guestgraph_graph::builder::At;
+use guestgraph_guest::tasks::Whereabouts;
+use rustc_hash::FxHashMap;
+
+/// A task that is on its way out. It makes a few more calls, and is gone once its vCPU runs anything else.
+#[derive(Clone, Copy)]
+pub struct Dying {
+    pub place: Whereabouts,
+    /// Its latest event.
+    pub last: At,
+}
+
+#[derive(Default)]
+pub struct Tasks {
+    live: FxHashMap<u64, TaskId>,
+    seen: u32,
+    /// At most one for each vCPU.
+    dying: Vec<Dying>,
+}
+
+impl Tasks {
+    pub fn known(&self, place: &Whereabouts) -> Option<TaskId> {
+        self.live.get(&place.task).copied()
+    }
+
+    pub fn known_or_new(&mut self, place: &Whereabouts) -> TaskId {
+        *self.live.entry(place.task).or_insert_with(|| {
+            self.seen = self.seen.wrapping_add(1);
+            TaskId(self.seen)
+        })
+    }
+
+    /// Notes an event of a known task, which is its last traceable call if `dies`.
+    pub fn saw(&mut self, place: Whereabouts, at: At, dies: bool) {
+        match self.dying.iter_mut().find(|dying| dying.last.task == at.task) {
+            Some(dying) => dying.last = at,
+            None if dies => self.dying.push(Dying { place, last: at }),
+            None => {}
+        }
+    }
+
+    /// Forgets a task that is shown to be gone by `cpu` running the one at `place`, which is a new one if `born`.
+    pub fn bury(&mut self, cpu: u16, place: &Whereabouts, born: bool) -> Option<Dying> {
+        let gone = |dying: &Dying| if dying.place.task == place.task { born } else { dying.last.cpu == cpu };
+        let dead = self.dying.swap_remove(self.dying.iter().position(gone)?);
+        self.live.remove(&dead.place.task);
+        Some(dead)
+    }
+
+    pub fn into_dying(self) -> Vec<Dying> {
+        self.dying
+    }
+}

@@ -1,0 +1,62 @@
+//! The ACPI tables: the CPUs, the interrupt controllers, and how to power off and reset.
+
+use acpi_tables::facs::FACS;
+use acpi_tables::fadt::{FADTBuilder, Flags};
+use acpi_tables::gas::{AccessSize, AddressSpace, GAS};
+use acpi_tables::madt::{EnabledStatus, IoApic, LocalInterruptController, MADT, ProcessorLocalApic};
+use acpi_tables::rsdp::Rsdp;
+use acpi_tables::sdt::Sdt;
+use acpi_tables::xsdt::XSDT;
+use acpi_tables::{Aml, aml};
+
+use super::layout;
+
+const OEM: [u8; 6] = *b"GGRAPH";
+const OEM_TABLE: [u8; 8] = *b"GGRAPHVM";
+/// The FACS needs this much; the others need less.
+const ALIGNMENT: usize = 64;
+/// No VGA and no CMOS clock. The bit for a keyboard controller is clear too.
+const BOOT_ARCH: u16 = 1 << 2 | 1 << 5;
+
+/// The tables as they lie from [`layout::ACPI_TABLES`] on, the RSDP first.
+pub fn tables(cpus: u8) -> Vec<u8> {
+    let mut bytes = vec![0; Rsdp::len()];
+    let mut place = |table: &dyn Aml| {
+        bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
+        let address = layout::ACPI_TABLES + bytes.len() as u64;
+        table.to_aml_bytes(&mut bytes);
+        address
+    };
+
+    let mut dsdt = Sdt::new(*b"DSDT", 36, 2, OEM, OEM_TABLE, 1);
+    let soft_off = aml::Package::new(vec![&layout::SLEEP_TYPE_OFF, &layout::SLEEP_TYPE_OFF]);
+    aml::Name::new("_S5_".into(), &soft_off).to_aml_bytes(&mut dsdt);
+
+    let mut fadt = FADTBuilder::new(OEM, OEM_TABLE, 1)
+        .dsdt_64(place(&dsdt))
+        .firmware_ctrl_64(place(&FACS::new()))
+        .flag(Flags::PwrButton)
+        .flag(Flags::SlpButton)
+        .flag(Flags::ResetRegSup);
+    fadt.sci_int = layout::SCI_IRQ.into();
+    (fadt.pm1a_evt_blk, fadt.pm1_evt_len) = (u32::from(layout::PM1_EVENT).into(), 4);
+    (fadt.pm1a_cnt_blk, fadt.pm1_cnt_len) = (u32::from(layout::PM1_CONTROL).into(), 2);
+    fadt.reset_reg = GAS::new(AddressSpace::SystemIo, 8, 0, AccessSize::ByteAccess, layout::RESET.into());
+    fadt.reset_value = layout::RESET_VALUE;
+    fadt.iapc_boot_arch = BOOT_ARCH.into();
+
+    let mut madt = MADT::new(OEM, OEM_TABLE, 1, LocalInterruptController::Address(layout::LOCAL_APIC));
+    madt.add_structure(IoApic::new(0, layout::IO_APIC, 0));
+    for cpu in 0..cpus {
+        madt.add_structure(ProcessorLocalApic::new(cpu, cpu, EnabledStatus::Enabled));
+    }
+
+    let mut xsdt = XSDT::new(OEM, OEM_TABLE, 1);
+    xsdt.add_entry(place(&fadt.finalize()));
+    xsdt.add_entry(place(&madt));
+
+    let mut rsdp = Vec::new();
+    Rsdp::new(OEM, place(&xsdt)).to_aml_bytes(&mut rsdp);
+    bytes[..rsdp.len()].copy_from_slice(&rsdp);
+    bytes
+}

@@ -1,0 +1,49 @@
+//! Every fixed address and port of the machine.
+
+pub const PAGE: u64 = 4096;
+
+// What the boot loader leaves in low memory. The guest may reuse it.
+pub const GDT: u64 = 0x500;
+pub const BOOT_PARAMS: u64 = 0x7000;
+/// One top table, one of gigabytes, and four of large pages.
+pub const PAGE_TABLES: u64 = 0x9000;
+pub const CMDLINE: u64 = 0x2_0000;
+/// Linux's `COMMAND_LINE_SIZE`.
+pub const CMDLINE_SIZE: usize = 2048;
+/// A PC's RAM stops here, and resumes at [`HIGH_MEMORY`].
+pub const LOW_MEMORY_END: u64 = 0x9_fc00;
+/// In the BIOS area, where a kernel scans for the RSDP if it does not read `boot_params`.
+pub const ACPI_TABLES: u64 = 0xe_0000;
+/// Where a bzImage is loaded.
+pub const HIGH_MEMORY: u64 = 1 << 20;
+/// Linux's `initrd_addr_max`.
+pub const INITRD_LIMIT: u64 = 2 << 30;
+
+/// The last gigabyte below 4 GiB is kept free of RAM, for the APICs and for devices.
+pub const MMIO_GAP: std::ops::Range<u64> = 3 << 30..4 << 30;
+pub const IO_APIC: u32 = 0xfec0_0000;
+pub const LOCAL_APIC: u32 = 0xfee0_0000;
+/// Three pages that Intel's KVM wants for running real mode.
+pub const KVM_TSS: usize = 0xfffb_d000;
+
+/// COM1.
+pub const SERIAL: std::ops::Range<u16> = 0x3f8..0x400;
+pub const SERIAL_IRQ: u32 = 4;
+/// The keyboard controller's command port, which kernels without ACPI reset the machine through.
+pub const I8042_COMMAND: u16 = 0x64;
+/// ACPI's PM1 status register, and then its enable register.
+pub const PM1_EVENT: u16 = 0x600;
+pub const PM1_ENABLE: u16 = PM1_EVENT + 2;
+pub const PM1_CONTROL: u16 = 0x604;
+/// ACPI's reset register, where PC chipsets have it.
+pub const RESET: u16 = 0xcf9;
+pub const RESET_VALUE: u8 = 6;
+/// The sleep type that the DSDT gives for soft off.
+pub const SLEEP_TYPE_OFF: u8 = 5;
+/// ACPI's interrupt, which never fires.
+pub const SCI_IRQ: u16 = 9;
+
+// A trap's port must fit in its instruction's one-byte operand. No PC device is at these.
+pub const TRIPWIRE_PORT: u8 = 0xe3;
+/// For probes at even addresses; the next port is for those at odd ones.
+pub const PROBE_PORT: u8 = 0xe4;

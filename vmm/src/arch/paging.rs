@@ -1,0 +1,86 @@
+//! The guest's page tables, walked from the host. `KVM_TRANSLATE` would cost an ioctl for each address.
+
+use crate::memory::Ram;
+use crate::{PhysAddr, VirtAddr};
+
+const PRESENT: u64 = 1;
+const LARGE_PAGE: u64 = 1 << 7;
+const FRAME: u64 = 0x000f_ffff_ffff_f000;
+const CR4_LA57: u64 = 1 << 12;
+const EFER_LMA: u64 = 1 << 10;
+
+/// One address space.
+#[derive(Clone, Copy)]
+pub struct PageTables {
+    root: u64,
+    /// None outside long mode.
+    levels: u32,
+}
+
+impl PageTables {
+    pub fn new(cr3: u64, cr4: u64, efer: u64) -> Self {
+        Self { root: cr3 & FRAME, levels: if efer & EFER_LMA == 0 { 0 } else { 4 + u32::from(cr4 & CR4_LA57 != 0) } }
+    }
+
+    pub fn translate(self, ram: &Ram, VirtAddr(address): VirtAddr) -> Option<PhysAddr> {
+        let unused_bits = 64 - (12 + 9 * self.levels);
+        if (address << unused_bits).cast_signed() >> unused_bits != address.cast_signed() {
+            return None;
+        }
+        let mut table = self.root;
+        for level in (0..self.levels).rev() {
+            let shift = 12 + 9 * level;
+            let entry =
+                ram.load(PhysAddr(table + 8 * (address >> shift & 511))).filter(|entry| entry & PRESENT != 0)?;
+            table = entry & FRAME;
+            if level == 0 || (level <= 2 && entry & LARGE_PAGE != 0) {
+                let within = (1 << shift) - 1;
+                return Some(PhysAddr(table & !within | address & within));
+            }
+        }
+        None
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KERNEL: u64 = 0xffff_ffff_8000_0000;
+
+    /// Table `n` is page `n`. Five levels start at page 1, and four at page 2.
+    fn ram() -> Ram {
+        let ram = Ram::new(1 << 20).unwrap();
+        let entries: [(u64, u64, u64); 7] = [
+            (1, 511, 0x2000 | PRESENT),
+            (2, 511, 0x3000 | PRESENT),
+            (3, 510, 0x4000 | PRESENT),
+            (3, 511, 0x4000_0000 | LARGE_PAGE | PRESENT),
+            (4, 0, 0x5000 | PRESENT),
+            // Bit 12 of a large page is a cache attribute, and bit 63 forbids execution.
+            (4, 1, 1 << 63 | 0x60_1000 | LARGE_PAGE | PRESENT),
+            (5, 1, 0x9000 | PRESENT),
+        ];
+        for (table, index, entry) in entries {
+            ram.write(PhysAddr(table * 4096 + 8 * index), &entry.to_le_bytes()).unwrap();
+        }
+        ram
+    }
+
+    #[test]
+    fn every_page_size_translates_with_four_levels_and_five() {
+        for tables in [PageTables::new(0x2001, 0, EFER_LMA), PageTables::new(0x1000, CR4_LA57, EFER_LMA)] {
+            let translate = |address| tables.translate(&ram(), VirtAddr(address)).map(|found| found.0);
+            assert_eq!(translate(KERNEL + 0x1234), Some(0x9234));
+            assert_eq!(translate(KERNEL + 0x20_0456), Some(0x60_0456));
+            assert_eq!(translate(KERNEL + 0x4123_4567), Some(0x4123_4567));
+            assert_eq!(translate(KERNEL + 0x2000), None);
+            assert_eq!(translate((KERNEL + 0x1234) & !(1 << 62)), None, "not canonical");
+        }
+    }
+
+    #[test]
+    fn tables_outside_ram_translate_nothing() {
+        assert_eq!(PageTables::new(1 << 40, 0, EFER_LMA).translate(&ram(), VirtAddr(KERNEL)), None);
+    }
+}

@@ -1,0 +1,65 @@
+//! The parts of a machine that all its threads share.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use kvm_bindings::{KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER, kvm_enable_cap};
+use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
+
+use crate::devices::Devices;
+use crate::gate::Gate;
+use crate::memory::{Ram, Slots};
+use crate::{Error, Paused, Stop};
+
+/// A handle on a machine, for any thread.
+pub struct Vm {
+    pub(crate) fd: VmFd,
+    pub(crate) gate: Gate,
+    pub(crate) ram: Ram,
+    pub(crate) slots: Mutex<Slots>,
+    pub(crate) devices: Mutex<Devices>,
+    pub(crate) cpus: u16,
+}
+
+impl Vm {
+    pub(crate) fn devices(&self) -> MutexGuard<'_, Devices> {
+        self.devices.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gets every vCPU out of the guest, and keeps it out.
+    pub fn pause(&self) -> Paused<'_> {
+        self.gate.pause()
+    }
+
+    /// Ends the run. Returns `false` if it has ended already.
+    pub fn stop(&self) -> bool {
+        self.gate.stop(Stop::Requested)
+    }
+
+    /// Whether the run has ended.
+    pub fn has_stopped(&self) -> bool {
+        self.gate.has_stopped()
+    }
+
+    /// Gives the serial port as many of `bytes` as it has room for, and says how many that was.
+    pub fn type_on_console(&self, bytes: &[u8]) -> usize {
+        self.devices().type_on_console(bytes)
+    }
+
+    /// Whether the guest has asked to be interrupted for console input. A driver drops what was typed before then.
+    pub fn console_is_open(&self) -> bool {
+        self.devices().console_is_open()
+    }
+
+    /// Reports the guest's writes to `msr` to [`crate::Monitor::msr_write`], or stops doing so.
+    pub fn watch_msr(&self, msr: Option<u32>) -> Result<(), Error> {
+        let failed = Error::system("watch the guest's MSR writes, which needs Linux 5.10 on the host");
+        let args = [KVM_MSR_EXIT_REASON_FILTER.into(), 0, 0, 0];
+        self.fd
+            .enable_cap(&kvm_enable_cap { cap: KVM_CAP_X86_USER_SPACE_MSR, args, ..Default::default() })
+            .map_err(&failed)?;
+        // KVM reads the bitmap in whole words.
+        let denied =
+            msr.map(|base| MsrFilterRange { flags: MsrFilterRangeFlags::WRITE, base, msr_count: 1, bitmap: &[0; 8] });
+        self.fd.set_msr_filter(MsrFilterDefaultAction::ALLOW, denied.as_slice()).map_err(failed)
+    }
+}
