@@ -46,9 +46,7 @@ impl EmulatedHost {
         let (initramfs, library_path) = self.initramfs(&plan).map_err(|error| Error::Emulated(error.to_string()))?;
         // The archive, the files from it, and the plan read from those.
         let memory = HOST_MEMORY + plan.memory + 4 * initramfs.len() as u64;
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let cpus = cores.min(usize::from(plan.header.cpus) + 1);
-        let machine = qemu::Machine { kernel: &self.kernel.image, initramfs: &initramfs, library_path, cpus, memory };
+        let machine = qemu::Machine { kernel: &self.kernel.image, initramfs: &initramfs, library_path, memory };
         let (qemu, link) = Qemu::start(&self.qemu, &machine)?;
         let timeout = plan.timeout;
         drop((plan, initramfs, self));

@@ -19,7 +19,7 @@ use crate::Error;
 const PROGRAM: &str = "qemu-system-x86_64";
 
 /// - `mitigations=off`: QEMU does not speculate. The guest's own mitigations are not affected.
-/// - `tsc=reliable`: QEMU's CPUs share one counter, which lets KVM give the guest's vCPUs one clock.
+/// - `tsc=reliable`: KVM gives the guest's vCPUs one clock only if its own kernel trusts the TSC.
 /// - `no_timer_check`, and the TSC's frequency: the kernel's own measurements fail when QEMU is short of CPU.
 const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t mitigations=off tsc=reliable no_timer_check \
                        nowatchdog cryptomgr.notests";
@@ -39,7 +39,6 @@ pub struct Machine<'a> {
     pub initramfs: &'a [u8],
     /// For the program that runs as init.
     pub library_path: Option<String>,
-    pub cpus: usize,
     pub memory: u64,
 }
 
@@ -78,7 +77,9 @@ impl Qemu {
         let mut command = Command::new(program);
         command
             .args(["-nodefaults", "-no-user-config", "-display", "none", "-no-reboot", "-accel", "tcg", "-cpu", "max"])
-            .args(["-smp", &machine.cpus.to_string(), "-m", &format!("{}M", machine.memory >> 20)])
+            // With more CPUs, QEMU 7.2 can keep a stale translation of code that another CPU has just patched. Linux
+            // then spins on an int3 that is no longer there: about one boot in ten did.
+            .args(["-smp", "1", "-m", &format!("{}M", machine.memory >> 20)])
             .args(["-kernel", &path_of(&kernel), "-initrd", &path_of(&initramfs), "-append", &cmdline])
             .args(["-serial", &format!("file:{}", path_of(&console))])
             .args(["-chardev", "stdio,id=link,signal=off", "-device", "virtio-serial-pci"])

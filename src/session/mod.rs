@@ -123,8 +123,8 @@ impl Monitor for Session<'_> {
         lock(&self.recorder).memory_write(vcpu.vm(), address, bytes);
     }
 
-    fn msr_write(&self, vcpu: &Vcpu<'_>) -> Result<(), vmm::Error> {
-        lock(&self.recorder).look_for_kernel(vcpu)
+    fn msr_write(&self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), vmm::Error> {
+        lock(&self.recorder).msr_write(vcpu, index, value)
     }
 
     fn tick(&self, vm: &Vm) -> Result<Duration, vmm::Error> {

@@ -55,8 +55,15 @@ impl<'a> Recorder<'a> {
         self.output.epoch()
     }
 
+    pub fn msr_write(&mut self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), vmm::Error> {
+        match &mut self.tracer {
+            Some(tracer) => tracer.msr_write(vcpu, index, value),
+            None => vcpu.write_msr(index, value).and_then(|()| self.look_for_kernel(vcpu)),
+        }
+    }
+
     /// Checks whether `vcpu` can see Linux where KASLR has put it.
-    pub fn look_for_kernel(&mut self, vcpu: &Vcpu<'_>) -> Result<(), vmm::Error> {
+    fn look_for_kernel(&mut self, vcpu: &Vcpu<'_>) -> Result<(), vmm::Error> {
         let Some(tracing) = self.plan.tracing.as_ref().filter(|_| self.placement.is_none()) else { return Ok(()) };
         let kernel = &tracing.kernel;
         let read = |address, into: &mut [u8]| vcpu.read(VirtAddr(address), into).is_some();

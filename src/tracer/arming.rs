@@ -44,14 +44,20 @@ impl<'a> Arming<'a> {
         Self { probes, waiting, in_the_way: Vec::with_capacity(PATIENCE), watching_patches: false }
     }
 
+    /// Whether [`Self::arm_for_call`] has anything to do.
+    pub fn is_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// A task is entering a recorded call.
+    pub fn arm_for_call(&mut self, engine: &mut Breakpoints, vm: &Vm) {
+        arm(engine, vm, self.waiting.drain(..));
+    }
+
     /// Call after each hit, with whether any task is now inside a recorded call.
     pub fn after_hit(&mut self, engine: &mut Breakpoints, vm: &Vm, id: ProbeId, inside: bool) {
         if inside {
-            self.in_the_way.clear();
-            if !self.waiting.is_empty() {
-                arm(engine, vm, self.waiting.drain(..));
-            }
-            return;
+            return self.in_the_way.clear();
         }
         let probe = &self.probes[id as usize];
         if probe.when == When::Inside && !(self.watching_patches && ends_patch(probe)) {

@@ -98,17 +98,24 @@ impl<'a> Tracer<'a> {
     }
 
     pub fn port_write(&mut self, vcpu: &mut Vcpu<'_>, port: u16, output: &mut Output) -> Result<(), Error> {
-        let now = Instant::now();
         let Some(hit) = self.engine.hit(vcpu, port).filter(|_| !self.stopped) else { return Ok(()) };
         self.totals.vm_exits += 1;
-        let time = (now - output.epoch()).into();
         let (probe, slot, return_address) = match hit {
             Hit::Entry { probe, slot, return_address } => (probe, slot, Some(return_address)),
             Hit::Exit { probe, slot } => (probe, slot, None),
             Hit::Lost => return Ok(output.lost(vcpu.index())),
             Hit::Stale => return Ok(()),
         };
-        if self.record(vcpu, time, probe, slot, return_address, output).is_none() {
+        if self.arming.is_waiting()
+            && matches!(self.tracing.probes[probe as usize].role, Role::Entry { root: true, .. })
+        {
+            // This can take longer than a tick. It must neither count towards the call nor bring an interrupt into it.
+            self.clock.expect_hits(vcpu.vm())?;
+            self.arming.arm_for_call(&mut self.engine, vcpu.vm());
+            self.clock.expect_hits(vcpu.vm())?;
+        }
+        let now = Instant::now();
+        if self.record(vcpu, (now - output.epoch()).into(), probe, slot, return_address, output).is_none() {
             output.lost(vcpu.index());
         }
         if return_address.is_none() && self.patching.take_if(|frame| *frame == slot).is_some() {
@@ -168,6 +175,11 @@ impl<'a> Tracer<'a> {
         if lifted > 0 {
             self.arming.watch_patches(&mut self.engine, vm);
         }
+    }
+
+    pub fn msr_write(&mut self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), Error> {
+        self.totals.vm_exits += u64::from(!self.stopped);
+        self.clock.write_msr(vcpu, index, value)
     }
 
     pub fn tick(&mut self, vm: &Vm) -> Result<Option<Duration>, Error> {

@@ -46,9 +46,9 @@ pub trait Monitor: Sync {
     /// It wrote to guarded text, or to an address with no memory. The write has not landed.
     fn memory_write(&self, vcpu: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) {}
 
-    /// It wrote the MSR given to [`Vm::watch_msr`]. The write has landed.
-    fn msr_write(&self, vcpu: &Vcpu<'_>) -> Result<(), Error> {
-        Ok(())
+    /// It wrote the MSR given to [`Vm::watch_msr`]. The write has not landed.
+    fn msr_write(&self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), Error> {
+        vcpu.write_msr(index, value)
     }
 
     /// Called on the thread of [`Machine::run`], at the start and then at least as soon as it asks to be.

@@ -41,11 +41,7 @@ pub fn run(vm: &Vm, index: u16, mut fd: VcpuFd, monitor: &impl Monitor) -> Resul
                 vcpu.commit();
             }
             Exit::Memory(address, bytes, len) => monitor.memory_write(&vcpu, address, &bytes[..len]),
-            Exit::Msr(index, value) => {
-                let taken = arch::write_msr(vcpu.fd, index, value)?;
-                monitor.msr_write(&vcpu)?;
-                fd.get_kvm_run().__bindgen_anon_1.msr.error = (!taken).into();
-            }
+            Exit::Msr(index, value) => monitor.msr_write(&mut vcpu, index, value)?,
             Exit::Stuck(exit) => return Err(Error::Stuck { cpu: index, rip: vcpu.regs.rip, exit }),
         }
     }
@@ -121,6 +117,13 @@ impl<'a> Vcpu<'a> {
     /// Sets the register of a C function's result.
     pub fn set_result(&mut self, value: u64) {
         (self.regs.rax, self.changed) = (value, true);
+    }
+
+    /// Carries out the write that [`Monitor::msr_write`] reported. If the MSR refuses it, the guest takes a fault.
+    pub fn write_msr(&mut self, index: u32, value: u64) -> Result<(), Error> {
+        let taken = arch::write_msr(self.fd, index, value)?;
+        self.fd.get_kvm_run().__bindgen_anon_1.msr.error = (!taken).into();
+        Ok(())
     }
 
     /// The tops of the stacks that its TSS names; zeros if that cannot be read.

@@ -35,13 +35,14 @@ pub fn write(trace: &Trace, selection: &Selection, style: Style, out: &mut dyn W
         held: Vec::new(),
         running: FxHashMap::default(),
         tasks: FxHashMap::default(),
+        ended: false,
     };
     view.line.heading();
     let walked = walk(trace, selection, &mut view);
     // What came before a damaged chunk is good, and is still shown.
     if matches!(walked, Ok(()) | Err(Error::Damaged { .. })) {
         if trace.summary().is_none() {
-            view.line.remark("the trace is truncated here")?;
+            view.line.remark("the trace is truncated")?;
         }
         view.line.flush()?;
     }
@@ -69,6 +70,8 @@ struct Replay<'a> {
     /// The task that each vCPU's last line showed, and its label.
     running: FxHashMap<u16, (TaskId, String)>,
     tasks: FxHashMap<TaskId, Task>,
+    /// Whether the trace has ended, and only its open calls are left to list.
+    ended: bool,
 }
 
 impl Replay<'_> {
@@ -97,7 +100,7 @@ impl Replay<'_> {
         let (_, label) = task.label.get_or_insert_with(|| (identity, columns::task_label(call.task, identity)));
 
         let (last, last_label) = self.running.entry(cpu).or_insert_with(|| (call.task, label.clone()));
-        if *last != call.task {
+        if *last != call.task && !self.ended {
             self.line.banner(cpu, last_label, label)?;
         }
         if *last != call.task || task.cpu != cpu {
@@ -107,7 +110,7 @@ impl Replay<'_> {
             *last = call.task;
             last_label.clone_from(label);
         }
-        if task.in_irq != call.irq {
+        if task.in_irq != call.irq && !self.ended {
             self.line.arrow(cpu, label, call.irq)?;
         }
         (task.cpu, task.depth, task.in_irq) = (cpu, depth_after, call.irq);
@@ -138,8 +141,13 @@ impl Visitor for Replay<'_> {
             Ending::Returned => None,
             Ending::Inferred => Some("return inferred"),
             Ending::TaskExited => Some("never returned, the task exited"),
-            Ending::Open => Some("still open at the end"),
+            Ending::Open => Some("still open"),
         };
+        if close.ending == Ending::Open && !self.ended {
+            self.release(|_| true)?;
+            self.line.remark("the trace ends here; the durations below run to its end")?;
+            self.ended = true;
+        }
         let plain = caveat.is_none() && close.overruns == 0;
         let leaf = self.held.iter().position(|held| plain && held.index == call.index && held.cpu == close.cpu);
         if let Some(index) = leaf {

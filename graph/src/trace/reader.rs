@@ -34,7 +34,7 @@ impl Trace {
         }
         let [magic @ .., a, b, c, d] = start;
         let version = u32::from_le_bytes([a, b, c, d]);
-        if magic != MAGIC {
+        if magic != MAGIC || version == 0 {
             return Err(Error::NotATrace(path.into()));
         }
         if version > FORMAT_VERSION {

@@ -1,6 +1,6 @@
 //! The CPU that the guest sees: the host's, as one package with a core per vCPU.
 
-use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2};
+use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_xcrs};
 use kvm_ioctls::{Cap, Kvm, VcpuFd};
 
 use super::write_msr;
@@ -64,6 +64,13 @@ pub fn configure(kvm: &Kvm, vcpu: &VcpuFd, index: u16, cpus: u16) -> Result<(), 
     vcpu.set_cpuid2(&cpuid).map_err(Error::system("set a vCPU's CPUID"))?;
 
     // A CPU that refuses these does without them.
+    if let Some(xsave) = leaves.iter().find(|leaf| (leaf.function, leaf.index) == (0xd, 0)) {
+        // The guest will enable every state component itself, but QEMU's emulated SVM hides its XSETBV from KVM.
+        // KVM would then report the wrong XSAVE size, and Linux would warn and give up AVX.
+        let mut xcrs = kvm_xcrs { nr_xcrs: 1, ..Default::default() };
+        xcrs.xcrs[0].value = u64::from(xsave.edx) << 32 | u64::from(xsave.eax);
+        _ = vcpu.set_xcrs(&xcrs);
+    }
     write_msr(vcpu, MSR_MISC_ENABLE, FAST_STRINGS)?;
     write_msr(vcpu, MSR_MTRR_DEF_TYPE, MTRRS_ON_WRITE_BACK)?;
     Ok(())

@@ -1,0 +1,157 @@
+//! Events in, views out, always through a real trace file.
+
+mod file;
+mod programs;
+mod rules;
+mod views;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use guestgraph_graph::builder::{At, Builder, Entry, Sink, Stack};
+use guestgraph_graph::{
+    Comm, Header, Identity, Location, Nanos, Record, Selection, Summary, Symbol, SymbolId, TaskId, Trace, Writer,
+    jsonl, replay,
+};
+use serde_json::Value;
+
+struct Names {
+    writer: Writer,
+    ids: HashMap<String, SymbolId>,
+}
+
+impl Sink for Names {
+    fn function(&mut self, site: u32) -> SymbolId {
+        SymbolId(site)
+    }
+
+    fn caller(&mut self, return_address: u64) -> Location {
+        Location { symbol: None, offset: return_address }
+    }
+
+    fn push(&mut self, record: Record) {
+        self.writer.push(&record);
+    }
+}
+
+/// A guest that does what a test says. Each event takes a microsecond, and the fields hold until they are changed.
+struct Guest {
+    builder: Builder,
+    names: Names,
+    directory: tempfile::TempDir,
+    time: u64,
+    cpu: u16,
+    task: u32,
+    comm: &'static [u8],
+    stack: Stack,
+    irq: bool,
+    /// If not empty, only these functions are roots.
+    roots: Vec<&'static str>,
+    hidden: Vec<&'static str>,
+}
+
+impl Guest {
+    fn new() -> Self {
+        Self::with_depth(None)
+    }
+
+    fn with_depth(max_depth: Option<usize>) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let file = std::fs::File::create(directory.path().join("trace")).unwrap();
+        let writer = Writer::new(file, &Header { cpus: 4, ..Header::default() }).unwrap();
+        Self {
+            builder: Builder::new(max_depth),
+            names: Names { writer, ids: HashMap::new() },
+            directory,
+            time: 0,
+            cpu: 0,
+            task: 1,
+            comm: b"sh",
+            stack: Stack::Own,
+            irq: false,
+            roots: Vec::new(),
+            hidden: Vec::new(),
+        }
+    }
+
+    fn at(&mut self, slot: u64) -> At {
+        self.time += 1000;
+        At { time: Nanos(self.time), cpu: self.cpu, task: TaskId(self.task), stack: self.stack, slot }
+    }
+
+    fn enter(&mut self, name: &str, slot: u64, return_address: u64) {
+        let Names { writer, ids } = &mut self.names;
+        let symbol = Symbol { name: name.into(), aliases: vec![format!("{name}_alias")], module: None, address: 0 };
+        let site = ids.entry(name.into()).or_insert_with(|| writer.define(symbol)).0;
+        let entry = Entry {
+            at: self.at(slot),
+            site,
+            return_address,
+            identity: Some(Identity { pid: 100 + self.task, comm: Comm::new(self.comm) }),
+            irq: self.irq,
+            root: self.roots.is_empty() || self.roots.contains(&name),
+            shown: !self.hidden.contains(&name),
+        };
+        self.builder.enter(&entry, &mut self.names);
+    }
+
+    fn exit(&mut self, slot: u64) {
+        let at = self.at(slot);
+        self.builder.exit(&at, &mut self.names);
+    }
+
+    fn leaf(&mut self, name: &str, slot: u64) {
+        self.enter(name, slot, slot);
+        self.exit(slot);
+    }
+
+    fn die(&mut self) {
+        let at = self.at(0);
+        self.builder.end_task(&at, &mut self.names);
+    }
+
+    fn finish(self) -> Saved {
+        self.names.writer.finish(&Summary { end_ns: self.time + 1000, ..Summary::default() }).unwrap();
+        Saved { path: self.directory.path().join("trace"), _directory: self.directory }
+    }
+}
+
+struct Saved {
+    path: PathBuf,
+    _directory: tempfile::TempDir,
+}
+
+impl Saved {
+    fn open(&self) -> Trace {
+        Trace::open(&self.path).unwrap()
+    }
+
+    fn selected(&self, selection: &Selection) -> Vec<Value> {
+        let mut out = Vec::new();
+        jsonl::write(&self.open(), selection, &mut out).unwrap();
+        String::from_utf8(out).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn calls(&self) -> Vec<Value> {
+        self.selected(&Selection::default())
+    }
+
+    /// Each call as its name after a dot for each level, with `?` if its end was inferred and `+` if it is open.
+    fn outline_of(&self, selection: &Selection) -> String {
+        let line = |call: &Value| {
+            let mark = if call["inferred"] == true { "?" } else { ["", "+"][usize::from(call["open"] == true)] };
+            format!("{}{}{mark}", ".".repeat(call["depth"].as_u64().unwrap() as usize), call["fn"].as_str().unwrap())
+        };
+        self.selected(selection).iter().map(line).collect::<Vec<_>>().join(" ")
+    }
+
+    fn outline(&self) -> String {
+        self.outline_of(&Selection::default())
+    }
+
+    fn replay(&self, style: replay::Style) -> String {
+        let mut out = Vec::new();
+        replay::write(&self.open(), &Selection::default(), style, &mut out).unwrap();
+        String::from_utf8(out).unwrap()
+    }
+}

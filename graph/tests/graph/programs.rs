@@ -1,0 +1,171 @@
+//! Random programs, run on a model of x86 stacks, must rebuild to the trees that made them.
+
+use guestgraph_graph::builder::Stack;
+use guestgraph_graph::replay::Style;
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use crate::Guest;
+
+/// Every task's stack is at the same addresses, and the others overlap it, so nothing can lean on their order.
+const STACK_TOP: u64 = 1 << 20;
+
+#[derive(Clone, Debug)]
+struct Function {
+    /// `None` for one with no site.
+    name: Option<u8>,
+    locals: u64,
+    body: Vec<Action>,
+    tail_call: Option<Box<Function>>,
+}
+
+#[derive(Clone, Debug)]
+enum Action {
+    /// From one of a few call sites, so that loops happen.
+    Call(u64, Function),
+    /// On the task's own stack, or from this address on a stack of the interrupt's own.
+    Interrupt(Option<u64>, Function),
+    /// A traced call in the middle of a context switch, at this address on the next task's stack.
+    Switch(u64),
+}
+
+fn function() -> impl Strategy<Value = Function> {
+    let name = || prop::option::weighted(0.8, 0..4u8);
+    let leaf = name().prop_map(|name| Function { name, locals: 0, body: Vec::new(), tail_call: None });
+    leaf.prop_recursive(6, 60, 4, move |inner| {
+        let elsewhere = || STACK_TOP - 400..STACK_TOP + 400;
+        let action = prop_oneof![
+            6 => (0..2u64, inner.clone()).prop_map(|(site, callee)| Action::Call(site, callee)),
+            1 => (prop::option::of(elsewhere()), inner.clone()).prop_map(|(top, handler)| Action::Interrupt(top, handler)),
+            1 => elsewhere().prop_map(Action::Switch),
+        ];
+        (name(), 0..64u64, vec(action, 0..4), prop::option::weighted(0.3, inner.prop_map(Box::new)))
+            .prop_map(|(name, locals, body, tail_call)| Function { name, locals, body, tail_call })
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Context {
+    stack: Stack,
+    depth: u64,
+    /// How many interrupts deep it is. Each level has a stack of its own.
+    nesting: u64,
+    irq: bool,
+    /// Whether no traced frame has told the builder about the interrupt yet.
+    announce_irq: bool,
+}
+
+enum Event {
+    Enter { name: String, context: Context, slot: u64, return_address: u64 },
+    Exit(Stack, u64),
+}
+
+/// A call's name, depth, caller, and whether it is in an interrupt.
+type Expected = (String, u64, String, bool);
+
+#[derive(Default)]
+struct Run {
+    events: Vec<Event>,
+    expected: Vec<Expected>,
+}
+
+impl Run {
+    fn call(&mut self, function: &Function, mut context: Context, slot: u64, return_address: u64) {
+        if let Some(name) = function.name.map(|name| format!("f{name}")) {
+            self.expected.push((name.clone(), context.depth, format!("{return_address:#x}"), context.irq));
+            self.events.push(Event::Enter { name, context, slot, return_address });
+            context = Context { depth: context.depth + 1, announce_irq: false, ..context };
+        }
+        let below = slot - 8 - function.locals;
+        for action in &function.body {
+            match action {
+                Action::Call(site, callee) => self.call(callee, context, below, *site),
+                Action::Interrupt(top, handler) => {
+                    let nesting = context.nesting + 1;
+                    let stack = if top.is_some() { Stack::Other(nesting) } else { context.stack };
+                    let inside = Context { stack, nesting, irq: true, announce_irq: true, ..context };
+                    self.call(handler, inside, top.unwrap_or(below - 168), 0xe0);
+                }
+                Action::Switch(at) => {
+                    let helper = Function { name: Some(9), locals: 0, body: Vec::new(), tail_call: None };
+                    self.call(&helper, Context { stack: Stack::Other(u64::MAX), ..context }, *at, 0x5c);
+                }
+            }
+        }
+        match &function.tail_call {
+            Some(callee) => self.call(callee, context, slot, return_address),
+            None => self.events.push(Event::Exit(context.stack, slot)),
+        }
+    }
+}
+
+/// Names and depths from `replay`'s text, by pid, going by its braces and checking its indentation.
+fn parse_replay(text: &str, pid: u32) -> Vec<(String, u64)> {
+    let (mut calls, mut depth) = (Vec::new(), 0);
+    for line in
+        text.lines().filter(|line| line.contains(&format!("sh-{pid}")) && !line.contains("==") && !line.contains("=>"))
+    {
+        let column = line.splitn(3, '|').nth(2).unwrap();
+        depth -= u64::from(column.trim().starts_with('}'));
+        assert_eq!(column.len() - column.trim_start().len(), 2 + 2 * depth as usize, "{line}");
+        calls.extend(column.trim().split_once("()").map(|(name, _)| (name.into(), depth)));
+        depth += u64::from(column.ends_with('{'));
+    }
+    assert_eq!(depth, 0);
+    calls
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn interleaved_tasks_rebuild_to_their_own_trees(
+        tasks in vec(vec(function(), 1..4), 1..5),
+        slices in vec((0..4usize, 0..4u16, 1..12usize), 1..40),
+    ) {
+        let start = Context { stack: Stack::Own, depth: 0, nesting: 0, irq: false, announce_irq: false };
+        let (mut expected, mut queues) = (Vec::new(), Vec::new());
+        for syscalls in &tasks {
+            let mut run = Run::default();
+            syscalls.iter().for_each(|syscall| run.call(syscall, start, STACK_TOP, 0x55));
+            expected.push(run.expected);
+            queues.push(run.events.into_iter());
+        }
+
+        let mut guest = Guest::new();
+        let to_the_end = (0..tasks.len()).map(|task| (task, 0, usize::MAX));
+        for (task, cpu, events) in slices.iter().cycle().take(200).copied().chain(to_the_end) {
+            (guest.task, guest.cpu) = ((task % tasks.len()) as u32, cpu);
+            for event in queues[task % tasks.len()].by_ref().take(events) {
+                match event {
+                    Event::Enter { name, context, slot, return_address } => {
+                        (guest.stack, guest.irq) = (context.stack, context.announce_irq);
+                        guest.enter(&name, slot, return_address);
+                    }
+                    Event::Exit(stack, slot) => {
+                        guest.stack = stack;
+                        guest.exit(slot);
+                    }
+                }
+            }
+        }
+        prop_assert!(!guest.builder.any_open());
+
+        let saved = guest.finish();
+        let (calls, text) = (saved.calls(), saved.replay(Style::default()));
+        prop_assert!(calls.iter().all(|call| call["inferred"] == false && call["open"] == false));
+        for (task, expected) in (0..).zip(expected) {
+            let own = || calls.iter().filter(|call| call["task"] == task);
+            let number = |call: &serde_json::Value, field: &str| call[field].as_u64().unwrap();
+            let string = |call: &serde_json::Value, field: &str| call[field].as_str().unwrap().to_owned();
+            let found: Vec<Expected> =
+                own().map(|it| (string(it, "fn"), number(it, "depth"), string(it, "caller"), it["irq"] == true)).collect();
+            prop_assert_eq!(&found, &expected);
+            prop_assert_eq!(parse_replay(&text, 100 + task), Vec::from_iter(expected.into_iter().map(|it| (it.0, it.1))));
+
+            let outermost: u64 = own().filter(|call| call["depth"] == 0).map(|call| number(call, "dur_ns")).sum();
+            prop_assert_eq!(own().map(|call| number(call, "self_ns")).sum::<u64>(), outermost);
+        }
+    }
+}

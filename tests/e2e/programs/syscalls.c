@@ -1,0 +1,53 @@
+/*
+ * Repeats a few system calls. Usage: syscalls ROUNDS
+ *
+ * The kernel's path through a call depends on the time: on whether a timestamp is current, on which timer is next, on
+ * how much of its slice the task has used. The pauses and the real-time policy here make the answers the same whether
+ * the guest is running fast or slowly.
+ */
+#define _GNU_SOURCE
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/utsname.h>
+#include <time.h>
+#include <unistd.h>
+
+#define REPEAT(failed) \
+	for (int round = 0; round < rounds; round++) \
+		if (failed) \
+			return __LINE__
+
+static const struct timespec two_ticks = { 0, 8000000 };
+
+/* By a system call that is not among those compared. */
+static int pause_for(const struct timespec *time)
+{
+	return syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, time, NULL);
+}
+
+int main(int argc, char **argv)
+{
+	int rounds = argc > 1 ? atoi(argv[1]) : 1;
+	char long_path[512] = "/a";
+	struct sched_param priority = { .sched_priority = 1 };
+	struct utsname name;
+	struct stat status;
+
+	for (int turn = 0; turn < 20; turn++)
+		strcat(long_path, "/b/..");
+	if (mkdir("/a", 0755) || mkdir("/a/b", 0755) || sched_setscheduler(0, SCHED_FIFO, &priority))
+		return __LINE__;
+	prctl(PR_SET_NAME, "measured");
+	REPEAT(syscall(SYS_nanosleep, &two_ticks, NULL));
+	REPEAT(syscall(SYS_getpgid, 1) < 0);
+	REPEAT(syscall(SYS_uname, &name));
+	REPEAT(syscall(SYS_stat, long_path, &status));
+	REPEAT(pause_for(&two_ticks) || syscall(SYS_chmod, "/a", 0700));
+	REPEAT(pause_for(&two_ticks) || syscall(SYS_mkdir, "/a/b/x", 0755) || pause_for(&two_ticks) ||
+	       syscall(SYS_rmdir, "/a/b/x"));
+	return 0;
+}

@@ -1,0 +1,193 @@
+//! Slows the guest's clock while the guest is paying for probe hits.
+//!
+//! A timer tick makes hundreds of calls. Where those cost more than the time between ticks, the guest does nothing
+//! else, and then reports lockups. So while hits come thick, its kvmclock is made to run slower and its timers are
+//! pushed back to match. When they thin out the clock runs at the real rate again, so that sleeps take their usual
+//! time. The guest's time never jumps or goes back.
+
+mod timer;
+
+use std::time::{Duration, Instant};
+
+use kvm_ioctls::VcpuFd;
+
+use self::timer::Timer;
+use crate::arch::pvclock::{Line, MSR_SYSTEM_TIME};
+use crate::arch::{MSR_TSC, MSR_TSC_DEADLINE, read_msrs, write_msr};
+use crate::{Error, Paused, PhysAddr, Speed, Vcpu, Vm};
+
+/// The clock is slowed until a hit takes no more than this of the guest's time.
+const HIT_AS_SEEN: Duration = Duration::from_nanos(300);
+/// The clock is slowed once hits have cost this much within [`BUSY_WINDOW`], which is the usual tick.
+const BUSY: Duration = Duration::from_millis(1);
+const BUSY_WINDOW: Duration = Duration::from_millis(4);
+/// It is let go once they cost less than twice that within this. A shorter lull may be only the host's doing, and an
+/// interrupt handler that it caught halfway would find the next tick overdue.
+const QUIET_WINDOW: Duration = Duration::from_millis(16);
+/// While timers are polled: how often on a vCPU that is hitting probes, and how often on one that has stopped.
+const TIMER_CHECK: Duration = Duration::from_micros(400);
+const TIMER_SWEEP: Duration = Duration::from_millis(1);
+
+#[derive(Clone, Copy)]
+struct Cpu {
+    /// Its kvmclock record, once that has been taken over from KVM.
+    record: Option<PhysAddr>,
+    timer: Timer,
+    hit_since_check: bool,
+}
+
+/// How the guest's new deadlines are learnt of.
+#[derive(Clone, Copy, PartialEq)]
+enum Deadlines {
+    /// They are not, because the clock has never been slowed.
+    Ignored,
+    /// An MSR filter is on, but has yet to report one. It may never: some hosts have a fast path that it does not see.
+    Polled,
+    Reported,
+}
+
+/// Governs one machine's clock. It does nothing to a guest that does not use kvmclock.
+pub struct SlowClock {
+    /// The clock is slowed by 2 to this power.
+    shift: u8,
+    exit: Duration,
+    /// So many hits cost [`BUSY`].
+    busy_hits: u32,
+    window: Instant,
+    hits: u32,
+    slowed_since: Option<Instant>,
+    slowed_for: Duration,
+    deadlines: Deadlines,
+    cpus: Vec<Cpu>,
+}
+
+impl SlowClock {
+    /// For a machine on a host of this speed. The clock starts at the real rate.
+    pub fn new(vm: &Vm, speed: Speed) -> Self {
+        let exit = speed.exit.as_nanos().max(1);
+        Self {
+            shift: exit.div_ceil(HIT_AS_SEEN.as_nanos()).next_power_of_two().ilog2().min(12) as u8,
+            exit: speed.exit,
+            busy_hits: (BUSY.as_nanos() / exit).max(4) as u32,
+            window: Instant::now(),
+            hits: 0,
+            slowed_since: None,
+            slowed_for: Duration::ZERO,
+            deadlines: Deadlines::Ignored,
+            cpus: vec![Cpu { record: None, timer: Timer::new(), hit_since_check: false }; vm.cpus.into()],
+        }
+    }
+
+    /// How much less time the guest has seen than has passed.
+    pub fn withheld(&self) -> Duration {
+        let slowed = self.slowed_for + self.slowed_since.map_or(Duration::ZERO, |since| since.elapsed());
+        slowed - slowed / (1 << self.shift)
+    }
+
+    /// Counts a hit that `vcpu` made at `now`.
+    pub fn hit(&mut self, vcpu: &Vcpu<'_>, now: Instant) -> Result<(), Error> {
+        if self.slowed_since.is_none() && now - self.window > BUSY_WINDOW {
+            (self.window, self.hits) = (now, 0);
+        }
+        self.hits = self.hits.saturating_add(1);
+        if self.slowed_since.is_none() {
+            return if self.hits >= self.busy_hits { self.expect_hits(vcpu.vm()) } else { Ok(()) };
+        }
+        let cpu = &mut self.cpus[usize::from(vcpu.index())];
+        cpu.hit_since_check = self.deadlines == Deadlines::Polled;
+        if cpu.hit_since_check && cpu.timer.unchecked_for(now) >= TIMER_CHECK {
+            cpu.poll(vcpu.fd, self.shift)?;
+        }
+        Ok(())
+    }
+
+    /// Slows the clock at once, for work that the guest should not see the time of, and counts the load afresh.
+    pub fn expect_hits(&mut self, vm: &Vm) -> Result<(), Error> {
+        if self.slowed_since.is_none() && self.shift > 0 {
+            let paused = vm.pause();
+            self.set_slowed(vm, &paused, true)?;
+            if self.slowed_since.is_some() && self.deadlines == Deadlines::Ignored {
+                vm.watch_msr(Some(MSR_TSC_DEADLINE))?;
+                self.deadlines = Deadlines::Polled;
+            }
+            vm.gate.nudge();
+        }
+        (self.window, self.hits) = (Instant::now(), 0);
+        Ok(())
+    }
+
+    /// Call from [`crate::Monitor::msr_write`], in place of [`Vcpu::write_msr`].
+    pub fn write_msr(&mut self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), Error> {
+        if index == MSR_TSC_DEADLINE {
+            self.deadlines = Deadlines::Reported;
+            // Zero stops the timer.
+            if self.slowed_since.is_some() && value != 0 {
+                let timer = &mut self.cpus[usize::from(vcpu.index())].timer;
+                return timer.set_stretched(vcpu.fd, value, 2 * self.exit, self.shift);
+            }
+        }
+        vcpu.write_msr(index, value)
+    }
+
+    /// Call from [`crate::Monitor::tick`]. Says how soon it needs the next call, if it needs one.
+    pub fn tick(&mut self, vm: &Vm) -> Result<Option<Duration>, Error> {
+        if self.slowed_since.is_none() {
+            return Ok(None);
+        }
+        let now = Instant::now();
+        if now - self.window >= QUIET_WINDOW {
+            if self.hits < 2 * self.busy_hits {
+                return self.set_slowed(vm, &vm.pause(), false).map(|()| None);
+            }
+            (self.window, self.hits) = (now, 0);
+        }
+        if self.deadlines == Deadlines::Reported {
+            return Ok(Some(QUIET_WINDOW - (now - self.window)));
+        }
+        // A vCPU may set its timer and then halt, with no hit after that to notice it at.
+        for (index, cpu) in self.cpus.iter_mut().enumerate() {
+            if cpu.hit_since_check && cpu.timer.unchecked_for(now) >= 2 * TIMER_CHECK {
+                vm.pause().with_vcpu(index, |fd| cpu.poll(fd, self.shift))?;
+            }
+        }
+        Ok(Some(TIMER_SWEEP))
+    }
+
+    fn set_slowed(&mut self, vm: &Vm, paused: &Paused<'_>, slowed: bool) -> Result<(), Error> {
+        let steeper = if slowed { -self.shift.cast_signed() } else { self.shift.cast_signed() };
+        let mut shared = None;
+        for (index, cpu) in self.cpus.iter_mut().enumerate() {
+            paused.with_vcpu(index, |fd| {
+                let [registered, tsc] = read_msrs(fd, [MSR_SYSTEM_TIME, MSR_TSC])?;
+                if registered & 1 != 0 {
+                    write_msr(fd, MSR_SYSTEM_TIME, 0)?;
+                    cpu.record = Some(PhysAddr(registered & !1));
+                }
+                let Some(record) = cpu.record else { return Ok(()) };
+                if let Some(line) = shared.or_else(|| Line::read(&vm.ram, record).map(|line| line.bent(tsc, steeper))) {
+                    line.write(&vm.ram, record);
+                    shared = line.is_shared().then_some(line);
+                }
+                if !slowed && self.deadlines == Deadlines::Polled {
+                    cpu.poll(fd, self.shift)?;
+                }
+                cpu.timer.rescale(fd, -steeper)
+            })?;
+        }
+        let now = Instant::now();
+        (self.window, self.hits) = (now, 0);
+        if self.cpus.iter().all(|cpu| cpu.record.is_none()) {
+            self.shift = 0;
+        } else if let Some(since) = std::mem::replace(&mut self.slowed_since, slowed.then_some(now)) {
+            self.slowed_for += now - since;
+        }
+        Ok(())
+    }
+}
+
+impl Cpu {
+    fn poll(&mut self, fd: &VcpuFd, shift: u8) -> Result<(), Error> {
+        self.hit_since_check = false;
+        self.timer.catch_up(fd, 2 * TIMER_SWEEP, shift)
+    }
+}
