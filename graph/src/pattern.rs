@@ -40,19 +40,20 @@ impl Pattern {
         const MOST: usize = 3;
         let typed = self.function.replace('*', "").to_lowercase();
         let reach = (typed.len() / 4).clamp(1, 3);
-        let mut near: Vec<(usize, &str)> = names
+        let mut near: Vec<((usize, usize), &str)> = names
             .filter_map(|name| {
                 let extra = name.len().abs_diff(typed.len());
                 let edits = (extra <= reach).then(|| strsim::osa_distance(&typed, name)).filter(|&n| n <= reach);
-                // A missing prefix (`__x64_`) or suffix (`.isra.0`) ranks behind every typo.
-                let longer = || (typed.len() >= 4 && name.contains(&typed)).then_some(reach + extra);
-                edits.or_else(longer).map(|distance| (distance, name))
+                // A missing prefix (`__x64_`) or suffix (`.isra.0`) ranks behind a slip of one letter only.
+                let longer = (typed.len() >= 4 && name.contains(&typed)).then_some((1, extra));
+                let rank = edits.map(|edits| (edits, 0)).into_iter().chain(longer).min();
+                rank.map(|rank| (rank, name))
             })
             .collect();
         near.sort_unstable();
         near.dedup();
-        let Some(&(best, _)) = near.first() else { return String::new() };
-        near.retain(|&(distance, _)| best > reach || distance == best);
+        let Some(&((best, _), _)) = near.first() else { return String::new() };
+        near.retain(|&((edits, _), _)| edits == best);
         let names: Vec<&str> = near.iter().take(MOST).map(|&(_, name)| name).collect();
         format!(" (did you mean {}?)", crate::text::printable(&names.join(", ")))
     }
@@ -111,7 +112,7 @@ mod tests {
 
     #[test]
     fn suggestions_cover_typos_prefixes_and_suffixes() {
-        let names = ["vfs_read", "vfs_readv", "__x64_sys_mkdir", "getname.part.0", "schedule"];
+        let names = ["vfs_read", "vfs_readv", "vfs_mkdir", "__x64_sys_mkdir", "getname.part.0", "schedule"];
         let suggest = |typed| Pattern::new(typed).suggest(names.into_iter());
         assert_eq!(suggest("vfs_raed"), " (did you mean vfs_read?)");
         assert_eq!(suggest("sys_mkdir"), " (did you mean __x64_sys_mkdir?)");

@@ -17,7 +17,7 @@ pub(crate) const IRQ_TEXT: &[(&str, &str)] =
 /// Functions that are called just before the first user process starts, best first.
 pub(crate) const BEFORE_INIT: &[&str] = &["run_init_process", "rcu_end_inkernel_boot", "kernel_execve"];
 
-/// A task's last traceable call.
+/// A task's last traceable call. It is made with preemption off, so the task's next context switch is its last.
 pub const TASK_DEATH: &str = "do_task_dead";
 /// A new task's first.
 pub const TASK_BIRTH: &str = "schedule_tail";

@@ -106,17 +106,7 @@ impl Layout {
         }
     }
 
-    /// Whether tasks have pids and names, which takes BTF. If not, they are told apart by their stacks.
-    pub fn names_tasks(&self) -> bool {
-        self.task.is_some()
-    }
-
-    /// The size of a task's stack.
-    pub fn stack_size(&self) -> u64 {
-        self.stack_size
-    }
-
-    /// The running task, and the stack that `slot` is on.
+    /// The running task, and the stack that `slot` is on. Without BTF, tasks are told apart by their stacks.
     pub fn locate(&self, cpu: &impl Cpu, slot: u64) -> Option<Whereabouts> {
         let stack_of = |address: u64| address & !(self.stack_size - 1);
         if let Some(fields) = self.task {

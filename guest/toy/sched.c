@@ -152,8 +152,10 @@ noreturn void do_task_dead(void)
 	panic("a dead task ran");
 }
 
+/* As in Linux, a task cannot be preempted once it is in do_task_dead. */
 noreturn void do_exit(void)
 {
+	irq_disable();
 	do_task_dead();
 }
 

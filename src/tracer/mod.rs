@@ -147,14 +147,17 @@ impl<'a> Tracer<'a> {
 
         let place = self.layout.locate(&state, slot.0)?;
         while let Some(dead) = self.tasks.bury(cpu, &place, hook == Some(Hook::Birth)) {
-            self.builder.end_task(&dead.last, sink);
-            let stack = VirtAddr(dead.place.task_stack);
-            self.engine.forget_stack(stack..stack + self.layout.stack_size());
+            self.builder.end_task(&dead, sink);
+        }
+        if hook == Some(Hook::Birth) && place.other_stack.is_none() {
+            // What the stack's last owner left. Its death is only inferred, and to forget a live frame would crash the
+            // guest; but nothing below a running frame is live.
+            self.engine.forget_stack(VirtAddr(place.task_stack)..slot);
         }
         let known = if root { Some(self.tasks.known_or_new(&place)) } else { self.tasks.known(&place) };
         let Some(task) = known else { return Some(()) };
         let at = At { time, cpu, task, stack: place.other_stack.map_or(Stack::Own, Stack::Other), slot: slot.0 };
-        self.tasks.saw(place, at, hook == Some(Hook::Death));
+        self.tasks.saw(&place, at, hook == Some(Hook::Death));
 
         let Some(VirtAddr(return_address)) = return_address else { return Some(self.builder.exit(&at, sink)) };
         let kernel = &self.tracing.kernel;
@@ -209,7 +212,7 @@ impl<'a> Tracer<'a> {
     pub fn finish(mut self, output: &mut Output, summary: &mut Summary) {
         self.take_stock();
         for dead in self.tasks.into_dying() {
-            self.builder.end_task(&dead.last, &mut output.sink(self.tracing, self.slide));
+            self.builder.end_task(&dead, &mut output.sink(self.tracing, self.slide));
         }
         let Summary { end, exit_status, end_ns, recording_began_ns, .. } = *summary;
         *summary = Summary { end, exit_status, end_ns, recording_began_ns, ..self.totals };

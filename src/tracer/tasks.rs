@@ -6,11 +6,10 @@ use guestgraph_guest::tasks::Whereabouts;
 use rustc_hash::FxHashMap;
 
 /// A task that is on its way out. It makes a few more calls, and is gone once its vCPU runs anything else.
-#[derive(Clone, Copy)]
-pub struct Dying {
-    pub place: Whereabouts,
+struct Dying {
+    key: u64,
     /// Its latest event.
-    pub last: At,
+    last: At,
 }
 
 #[derive(Default)]
@@ -34,23 +33,25 @@ impl Tasks {
     }
 
     /// Notes an event of a known task, which is its last traceable call if `dies`.
-    pub fn saw(&mut self, place: Whereabouts, at: At, dies: bool) {
+    pub fn saw(&mut self, place: &Whereabouts, at: At, dies: bool) {
         match self.dying.iter_mut().find(|dying| dying.last.task == at.task) {
             Some(dying) => dying.last = at,
-            None if dies => self.dying.push(Dying { place, last: at }),
+            None if dies => self.dying.push(Dying { key: place.task, last: at }),
             None => {}
         }
     }
 
     /// Forgets a task that is shown to be gone by `cpu` running the one at `place`, which is a new one if `born`.
-    pub fn bury(&mut self, cpu: u16, place: &Whereabouts, born: bool) -> Option<Dying> {
-        let gone = |dying: &Dying| if dying.place.task == place.task { born } else { dying.last.cpu == cpu };
+    /// Returns its last event.
+    pub fn bury(&mut self, cpu: u16, place: &Whereabouts, born: bool) -> Option<At> {
+        let gone = |dying: &Dying| if dying.key == place.task { born } else { dying.last.cpu == cpu };
         let dead = self.dying.swap_remove(self.dying.iter().position(gone)?);
-        self.live.remove(&dead.place.task);
-        Some(dead)
+        self.live.remove(&dead.key);
+        Some(dead.last)
     }
 
-    pub fn into_dying(self) -> Vec<Dying> {
-        self.dying
+    /// The last events of the tasks that were dying when the run ended.
+    pub fn into_dying(self) -> impl Iterator<Item = At> {
+        self.dying.into_iter().map(|dying| dying.last)
     }
 }

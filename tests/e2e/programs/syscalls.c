@@ -6,7 +6,9 @@
  * the guest is running fast or slowly.
  */
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <sched.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -16,6 +18,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#define MAX_ROUNDS 200
 #define REPEAT(failed) \
 	for (int round = 0; round < rounds; round++) \
 		if (failed) \
@@ -29,6 +32,14 @@ static int pause_for(const struct timespec *time)
 	return syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, time, NULL);
 }
 
+static const char *path_for(int round, const char *rest)
+{
+	static char path[32];
+
+	snprintf(path, sizeof(path), "/a/%03d%s", round, rest);
+	return path;
+}
+
 int main(int argc, char **argv)
 {
 	int rounds = argc > 1 ? atoi(argv[1]) : 1;
@@ -39,15 +50,20 @@ int main(int argc, char **argv)
 
 	for (int turn = 0; turn < 20; turn++)
 		strcat(long_path, "/b/..");
-	if (mkdir("/a", 0755) || mkdir("/a/b", 0755) || sched_setscheduler(0, SCHED_FIFO, &priority))
+	if (mkdirat(AT_FDCWD, "/a", 0755) || mkdirat(AT_FDCWD, "/a/b", 0755) ||
+	    sched_setscheduler(0, SCHED_FIFO, &priority))
 		return __LINE__;
+	/* Each mkdir gets an empty parent. So many of them also use up the half-empty slabs that boot has left. */
+	for (int round = 0; round < MAX_ROUNDS; round++)
+		if (mkdirat(AT_FDCWD, path_for(round, ""), 0755))
+			return __LINE__;
 	prctl(PR_SET_NAME, "measured");
 	REPEAT(syscall(SYS_nanosleep, &two_ticks, NULL));
 	REPEAT(syscall(SYS_getpgid, 1) < 0);
 	REPEAT(syscall(SYS_uname, &name));
 	REPEAT(syscall(SYS_stat, long_path, &status));
 	REPEAT(pause_for(&two_ticks) || syscall(SYS_chmod, "/a", 0700));
-	REPEAT(pause_for(&two_ticks) || syscall(SYS_mkdir, "/a/b/x", 0755) || pause_for(&two_ticks) ||
-	       syscall(SYS_rmdir, "/a/b/x"));
+	REPEAT(pause_for(&two_ticks) || syscall(SYS_mkdir, path_for(round, "/x"), 0755));
+	REPEAT(pause_for(&two_ticks) || syscall(SYS_rmdir, path_for(round, "/x")));
 	return 0;
 }

@@ -1,0 +1,215 @@
+//! Debian's kernels, in whole runs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::process::Stdio;
+
+use serde_json::Value;
+
+use crate::graph::{Call, assert_times_nest, by_task, named};
+use crate::harness::{Desk, Running, debian, run};
+
+fn log(info: &Value) -> Vec<&str> {
+    info["log"].as_array().unwrap().iter().map(|line| line.as_str().unwrap()).collect()
+}
+
+fn assert_healthy(info: &Value) {
+    assert!(log(info)[0].contains("Linux version"));
+    for line in log(info) {
+        assert!(
+            !["lockup", " stall", "WARNING:", "BUG:", "blocked for more"].iter().any(|it| line.contains(it)),
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn the_readmes_example() {
+    let desk = Desk::new();
+    desk.record(&debian("6.12"), "-g __x64_sys_mkdir -- mkdir /x").exits(0);
+    let text = desk.run("replay --no-irqs").exits(0).stdout;
+    let lines: Vec<&str> = text.lines().filter(|line| line.contains("mkdir-")).collect();
+    assert!(lines[0].ends_with("|  __x64_sys_mkdir() {") && lines[lines.len() - 1].contains("|  }"), "{text}");
+
+    let (calls, info) = (desk.calls(), desk.ended("exit"));
+    assert_eq!(calls.iter().filter(|call| call.depth == 0).count(), 1);
+    assert_eq!(named(&calls, "vfs_mkdir")[0].calling_function(), "do_mkdirat");
+    assert!(calls.iter().all(|call| call.comm.as_deref() == Some("mkdir") && !call.inferred && !call.open));
+    assert!(info["kernel_release"].as_str().unwrap().starts_with("6.12."));
+    assert_healthy(&info);
+}
+
+fn sleeping_and_migrating_calls_balance(series: &str) {
+    const TASKS: usize = 3;
+    const ROUNDS: usize = 20;
+    let desk = Desk::new();
+    desk.compile("migrate", "-o migrate");
+    let options = format!("--cpus 2 -g __x64_sys_nanosleep,__x64_sys_sched_setaffinity -- ./migrate {TASKS} {ROUNDS}");
+    let pids = desk.record(&debian(series), &options).exits(0).stdout;
+    let calls = desk.calls();
+    assert_healthy(&desk.ended("exit"));
+    assert!(calls.iter().all(|call| !call.inferred && !call.open));
+    assert_times_nest(&calls);
+
+    let tasks = by_task(&calls);
+    assert_eq!(
+        BTreeSet::from_iter(tasks.values().map(|task| task[0].pid.unwrap().to_string())),
+        pids.lines().map(String::from).collect()
+    );
+    assert_eq!(tasks.len(), TASKS);
+    for task in tasks.values() {
+        let syscalls: Vec<&[&Call]> = task.chunk_by(|_, next| next.depth > 0).collect();
+        assert_eq!(syscalls.len(), 2 * ROUNDS);
+        for (round, pair) in (0..).zip(syscalls.chunks(2)) {
+            let (moving, sleeping) = (pair[0], pair[1]);
+            assert_eq!([&moving[0].name, &sleeping[0].name], ["__x64_sys_sched_setaffinity", "__x64_sys_nanosleep"]);
+            // The program says where it is. From the second round on, it gets there inside the call.
+            assert_eq!((moving[moving.len() - 1].cpu, sleeping[0].cpu), (round % 2, round % 2));
+            assert!(round == 0 || moving[0].cpu != round % 2);
+            assert!(round == 0 || moving.iter().any(|call| call.name.starts_with("finish_task_switch")));
+        }
+    }
+}
+
+#[test]
+fn linux_6_1_sleeping_and_migrating_calls_balance() {
+    sleeping_and_migrating_calls_balance("6.1");
+}
+
+#[test]
+fn linux_6_12_sleeping_and_migrating_calls_balance() {
+    sleeping_and_migrating_calls_balance("6.12");
+}
+
+const FORKING: &str = "ls / >/dev/null; sleep 0.2; mkdir /x; true";
+
+/// What holds of an unfiltered trace of [`FORKING`], whether or not tasks have names.
+fn assert_whole_and_mostly_work(desk: &Desk) -> Vec<Call> {
+    let (calls, info) = (desk.calls(), desk.ended("exit"));
+    assert_healthy(&info);
+    assert_times_nest(&calls);
+    assert!(calls.len() > 20_000 && 2 * calls.iter().filter(|call| !call.irq).count() >= calls.len());
+    assert_eq!((&info["overruns"], &info["unprobed"]), (&0.into(), &Value::Array(Vec::new())));
+    assert!(named(&calls, "hrtimer_interrupt").iter().chain(&named(&calls, "irq_enter_rcu")).all(|call| call.irq));
+    assert_eq!(named(&calls, "__x64_sys_mkdir").iter().map(|call| call.irq).collect::<Vec<_>>(), [false]);
+
+    // Only the calls that a task exits in have no return.
+    let never_return = ["x64_sys_call", "__x64_sys_exit_group", "do_group_exit", "do_exit", "do_task_dead"];
+    assert_eq!(
+        calls.iter().find(|call| call.inferred && !never_return.contains(&&*call.name)).map(|it| &it.name),
+        None
+    );
+    assert!(named(&calls, "do_exit").iter().filter(|call| call.inferred).count() >= 3);
+    for task in by_task(&calls).into_values() {
+        let count = |name| task.iter().filter(|call| call.name == name).count();
+        assert!(count("schedule_tail") <= 1 && count("do_exit") <= 1, "two tasks were taken for one");
+    }
+    calls
+}
+
+fn unfiltered_guest_finishes(series: &str, cpus: u16) {
+    let desk = Desk::new();
+    run(desk.recorder(&debian(series), &format!("--cpus {cpus} -- busybox sh -c")).arg(FORKING)).exits(0);
+    let calls = assert_whole_and_mostly_work(&desk);
+
+    let mut tasks_of_pid = BTreeMap::<_, BTreeSet<_>>::new();
+    calls.iter().for_each(|call| _ = tasks_of_pid.entry(call.pid.unwrap()).or_default().insert(call.task));
+    assert!(tasks_of_pid.iter().all(|(&pid, tasks)| tasks.len() == 1 || (pid == 0 && tasks.len() <= cpus.into())));
+    // A task keeps its frames across exec, and takes the new name.
+    let exec = named(&calls, "__x64_sys_execve")[0];
+    assert_eq!((exec.comm.as_deref(), exec.open, exec.inferred), (Some("init"), false, false));
+    assert!(calls.iter().any(|call| call.task == exec.task && call.comm.as_deref() == Some("busybox")));
+    // A forked child starts with an empty stack.
+    assert!(named(&calls, "schedule_tail").iter().all(|call| call.depth == usize::from(series != "6.1")));
+}
+
+#[test]
+fn linux_6_1_unfiltered_guest_finishes() {
+    unfiltered_guest_finishes("6.1", 1);
+}
+
+#[test]
+fn linux_6_12_unfiltered_guest_finishes() {
+    unfiltered_guest_finishes("6.12", 2);
+}
+
+#[test]
+fn elf_kernel_without_btf_or_a_table_of_returns_is_traced() {
+    let desk = Desk::new();
+    let image = guestgraph_guest::Image::parse(std::fs::read(debian("6.12")).unwrap()).unwrap();
+    let mut vmlinux = image.into_qemu_bootable().unwrap();
+    // The last of each name is the one in the table of section names.
+    for name in [&b"\0.BTF\0"[..], b"\0.return_sites\0"] {
+        let at = vmlinux.windows(name.len()).rposition(|bytes| bytes == name).unwrap();
+        vmlinux[at + 2] = b'-';
+    }
+    desk.write("vmlinux", vmlinux);
+    run(desk.recorder("vmlinux", "--cpus 2 -- busybox sh -c").arg(FORKING)).exits(0);
+    assert!(assert_whole_and_mostly_work(&desk).iter().all(|call| call.pid.is_none() && call.comm.is_none()));
+}
+
+/// An initramfs of the user's own, whose init is a shell on the console.
+fn own_initramfs(desk: &Desk) {
+    desk.script("root/init", "#!/bin/busybox sh\n/bin/busybox --install -s /bin\nmkdir /first\nexec sh\n");
+    desk.shell(
+        "mkdir root/bin; cp $(command -v busybox) root/bin; cd root; find . | cpio -o -H newc | gzip >../initrd",
+    );
+}
+
+#[test]
+fn own_initramfs_is_recorded_from_its_first_process_until_it_powers_off_or_reboots() {
+    for (series, ending) in [("6.1", "poweroff"), ("6.12", "reboot")] {
+        let desk = Desk::new();
+        own_initramfs(&desk);
+        desk.write("keys", format!("mkdir /second; echo $((6 * 7)); {ending} -f\n"));
+        let keys = Stdio::from(std::fs::File::open(desk.path("keys")).unwrap());
+        let mut recorder =
+            desk.recorder(&debian(series), "--initrd initrd -l __x64_sys_mkdir,run_init_process,kernel_execve");
+        let console = Running::with(&mut recorder, |it| it.stdin(keys)).finish().exits(0).stdout;
+        assert!(console.contains("Linux version") && console.contains("\n42\r\n"), "{console}");
+        assert_healthy(&desk.ended("poweroff"));
+        let calls = desk.calls();
+        assert_eq!((&*calls[0].name, calls[0].pid), ("kernel_execve", Some(1)));
+        assert_eq!(named(&calls, "__x64_sys_mkdir").len(), 2);
+    }
+}
+
+#[test]
+fn panic_ends_the_run_with_the_log_and_the_output_so_far() {
+    let desk = Desk::new();
+    let mut recorder = desk.recorder(&debian("6.1"), "-l panic -- sh -c");
+    let finished =
+        run(recorder.arg("echo before; echo c >/proc/sysrq-trigger")).exits(126).says("sysrq triggered crash");
+    assert_eq!(finished.stdout, "before\n");
+    desk.ended("panic");
+    assert!(desk.calls()[0].open);
+}
+
+#[test]
+fn eight_vcpus_come_up_with_kaslr_and_mitigations_on() {
+    let desk = Desk::new();
+    let script = "nproc; hexdump -s 0x211 -n 1 -e '\"%d\\n\"' /sys/kernel/boot_params/data; cat /sys/devices/system/cpu/vulnerabilities/spectre_v1";
+    let output =
+        run(desk.recorder(&debian("6.12"), "--cpus 8 -l __x64_sys_execve -- sh -c").arg(script)).exits(0).stdout;
+    let [cpus, loadflags, spectre] = output.lines().collect::<Vec<_>>()[..] else { panic!("{output}") };
+    // The decompressor sets this flag when it has randomised the kernel.
+    assert_eq!((cpus, loadflags.parse::<u8>().unwrap() & 2), ("8", 2));
+    assert!(spectre.starts_with("Mitigation"));
+    assert_healthy(&desk.ended("exit"));
+}
+
+#[test]
+fn guest_kernel_serves_as_the_host_kernel_when_none_is_cached() {
+    let desk = Desk::new();
+    let mut recorder = desk.recorder(&debian("6.12"), "--host emulated -g __x64_sys_getpid -- sh -c true");
+    run(recorder.env("XDG_CACHE_HOME", "/absent")).exits(0);
+    // The pattern names an alias, and the trace has the name that the kernel itself shows.
+    assert_eq!(desk.calls()[0].name, "__do_sys_getpid");
+}
+
+#[test]
+fn the_least_memory_that_is_accepted_is_enough() {
+    let (desk, kernel) = (Desk::new(), debian("6.12"));
+    let refusal = desk.record(&kernel, "-m 16M -- true").exits(125).stderr;
+    let least = refusal.split_once("use -m ").unwrap().1.split(' ').next().unwrap();
+    desk.record(&kernel, &format!("-m {least} -l __x64_sys_execve -- true")).exits(0).says("recorded 1 calls");
+}

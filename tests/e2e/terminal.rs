@@ -1,0 +1,106 @@
+//! On a real pseudo-terminal.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::tcgetattr;
+
+use crate::harness::{Desk, Running, wait_for};
+
+struct Terminal {
+    keyboard: File,
+    line: File,
+    screen: String,
+}
+
+impl Terminal {
+    fn new() -> Self {
+        let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        pty::unlockpt(&master).unwrap();
+        let name = pty::ptsname(&master, Vec::new()).unwrap();
+        let line = rustix::fs::open(&name, OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC, Mode::empty()).unwrap();
+        rustix::fs::fcntl_setfl(&master, OFlags::NONBLOCK).unwrap();
+        Self { keyboard: master.into(), line: line.into(), screen: String::new() }
+    }
+
+    /// Runs `command` in the foreground of this terminal.
+    fn start(&self, command: &mut Command) -> Running {
+        let line = self.line.try_clone().unwrap();
+        let take_terminal = move || {
+            rustix::process::setsid()?;
+            Ok(rustix::process::ioctl_tiocsctty(&line)?)
+        };
+        // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
+        let command = unsafe { command.pre_exec(take_terminal) };
+        Running::with(command, |it| it.stdin(self.line.try_clone().unwrap()).stdout(self.line.try_clone().unwrap()))
+    }
+
+    fn await_text(&mut self, text: &str) {
+        wait_for(text, || {
+            let mut bytes = Vec::new();
+            _ = self.keyboard.read_to_end(&mut bytes);
+            self.screen += &String::from_utf8_lossy(&bytes);
+            self.screen.contains(text).then_some(())
+        });
+    }
+
+    fn modes(&self) -> String {
+        format!("{:?}", tcgetattr(&self.line).unwrap())
+    }
+}
+
+#[test]
+fn console_takes_keys_as_typed_and_every_ending_restores_the_terminal() {
+    let desk = Desk::new();
+    for (options, last_key, status, end) in
+        [("", "q", 0, "poweroff"), ("", "\x03", 130, "interrupted"), ("--host emulated", "\x03", 130, "interrupted")]
+    {
+        let mut terminal = Terminal::new();
+        let before = terminal.modes();
+        let recorder = terminal.start(&mut desk.recorder("builtin:echo", &format!("-l echo_key {options}")));
+        terminal.await_text("q to quit");
+        assert_ne!(terminal.modes(), before);
+        // No newline, and Ctrl-] arrives as Ctrl-C.
+        terminal.keyboard.write_all(b"ab\x1a\x1d").unwrap();
+        terminal.await_text("\nab\x1a\x03");
+        terminal.keyboard.write_all(last_key.as_bytes()).unwrap();
+        recorder.finish().exits(status);
+        assert_eq!(terminal.modes(), before);
+        assert_eq!(desk.ended(end)["calls"], 4);
+    }
+    for (kernel, options, status) in
+        [("builtin:forever", "--timeout 1", 124), ("builtin:reboot", "", 0), ("builtin", "-o /dev/full", 125)]
+    {
+        let terminal = Terminal::new();
+        let before = terminal.modes();
+        terminal.start(&mut desk.recorder(kernel, options)).finish().exits(status);
+        assert_eq!(terminal.modes(), before);
+    }
+}
+
+#[test]
+fn replay_has_colour_and_a_pager_on_a_terminal_only() {
+    let desk = Desk::new();
+    desk.record("builtin", "-g walk_path").exits(0);
+    let screen = |options: &str, variables: &[(&str, &str)]| {
+        let (mut terminal, mut command) = (Terminal::new(), desk.command(&format!("replay {options}")));
+        command
+            .env("TERM", "xterm")
+            .env_remove("NO_COLOR")
+            .env("PAGER", "sed s/^/paged:/")
+            .envs(variables.iter().copied());
+        terminal.start(&mut command).finish().exits(0);
+        terminal.await_text("|  }");
+        (terminal.screen.contains("\x1b["), terminal.screen.contains("paged:"))
+    };
+    assert_eq!(screen("", &[]), (true, true));
+    assert_eq!(screen("--no-pager", &[("NO_COLOR", "1")]), (false, false));
+    assert_eq!(screen("--color never", &[("PAGER", "no-such-pager")]), (false, false));
+
+    let piped = crate::harness::run(desk.command("replay").env("PAGER", "sed s/^/paged:/")).stdout;
+    assert!(piped.starts_with("# tracer: function_graph\n") && !piped.contains('\x1b'));
+}
