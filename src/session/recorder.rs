@@ -37,7 +37,7 @@ impl<'a> Recorder<'a> {
         let (mut placement, mut tracer) = (None, None);
         match &plan.tracing {
             // Linux sets this on each CPU as soon as it runs at its final address, and no byte has to change to see it.
-            Some(_) if plan.is_linux() => vm.watch_msr(Some(MSR_GS_BASE))?,
+            Some(_) if plan.is_linux() => vm.watch_msrs(&[MSR_GS_BASE])?,
             // Any other kernel stays where it was loaded, and is recorded from its first instruction.
             Some(tracing) => {
                 let loaded = Placement { slide: 0, text: PhysAddr(tracing.kernel.text_physical()) };
@@ -74,7 +74,7 @@ impl<'a> Recorder<'a> {
         if let Some(address) = kernel.before_init().filter(|_| !self.plan.has_command()) {
             self.tripwire = Tripwire::set(vcpu, &vcpu.vm().pause(), VirtAddr(address) + slide);
         }
-        vcpu.vm().watch_msr(None)
+        vcpu.vm().watch_msrs(&[])
     }
 
     /// Starts recording, unless that has been done.

@@ -103,7 +103,10 @@ impl<'a> Tracer<'a> {
         let (probe, slot, return_address) = match hit {
             Hit::Entry { probe, slot, return_address } => (probe, slot, Some(return_address)),
             Hit::Exit { probe, slot } => (probe, slot, None),
-            Hit::Lost => return Ok(output.lost(vcpu.index())),
+            Hit::Lost => {
+                output.lost(vcpu.index());
+                return Ok(());
+            }
             Hit::Stale => return Ok(()),
         };
         if self.arming.is_waiting()
@@ -159,7 +162,10 @@ impl<'a> Tracer<'a> {
         let at = At { time, cpu, task, stack: place.other_stack.map_or(Stack::Own, Stack::Other), slot: slot.0 };
         self.tasks.saw(&place, at, hook == Some(Hook::Death));
 
-        let Some(VirtAddr(return_address)) = return_address else { return Some(self.builder.exit(&at, sink)) };
+        let Some(VirtAddr(return_address)) = return_address else {
+            self.builder.exit(&at, sink);
+            return Some(());
+        };
         let kernel = &self.tracing.kernel;
         let irq = self.layout.in_interrupt(&state)
             || kernel.is_irq_text(site.address)

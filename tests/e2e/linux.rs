@@ -198,6 +198,19 @@ fn eight_vcpus_come_up_with_kaslr_and_mitigations_on() {
 }
 
 #[test]
+fn cpu_that_comes_online_under_a_slowed_clock_shares_the_guests_time() {
+    let desk = Desk::new();
+    let switch = "/sys/devices/system/cpu/cpu1/online";
+    let script = format!("echo 0 >{switch}; echo 1 >{switch}; taskset 2 cat /proc/uptime; taskset 1 cat /proc/uptime");
+    let output = run(desk.recorder(&debian("6.12"), "--cpus 2 -- busybox sh -c").arg(script)).exits(0).stdout;
+    let uptimes: Vec<f64> = output.lines().map(|line| line.split(' ').next().unwrap().parse().unwrap()).collect();
+    assert!(uptimes[0] <= uptimes[1], "{uptimes:?}");
+    let info = desk.ended("exit");
+    assert_healthy(&info);
+    assert!(info["clock_dilation"].as_f64().unwrap() >= 1.0);
+}
+
+#[test]
 fn guest_kernel_serves_as_the_host_kernel_when_none_is_cached() {
     let desk = Desk::new();
     let mut recorder = desk.recorder(&debian("6.12"), "--host emulated -g __x64_sys_getpid -- sh -c true");

@@ -46,7 +46,7 @@ pub trait Monitor: Sync {
     /// It wrote to guarded text, or to an address with no memory. The write has not landed.
     fn memory_write(&self, vcpu: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) {}
 
-    /// It wrote the MSR given to [`Vm::watch_msr`]. The write has not landed.
+    /// It wrote an MSR given to [`Vm::watch_msrs`]. The write has not landed.
     fn msr_write(&self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), Error> {
         vcpu.write_msr(index, value)
     }

@@ -50,16 +50,17 @@ impl Vm {
         self.devices().console_is_open()
     }
 
-    /// Reports the guest's writes to `msr` to [`crate::Monitor::msr_write`], or stops doing so.
-    pub fn watch_msr(&self, msr: Option<u32>) -> Result<(), Error> {
+    /// Reports the guest's writes to these MSRs, and no longer to any others, to [`crate::Monitor::msr_write`].
+    pub fn watch_msrs(&self, msrs: &[u32]) -> Result<(), Error> {
         let failed = Error::system("watch the guest's MSR writes, which needs Linux 5.10 on the host");
         let args = [KVM_MSR_EXIT_REASON_FILTER.into(), 0, 0, 0];
         self.fd
             .enable_cap(&kvm_enable_cap { cap: KVM_CAP_X86_USER_SPACE_MSR, args, ..Default::default() })
             .map_err(&failed)?;
         // KVM reads the bitmap in whole words.
-        let denied =
-            msr.map(|base| MsrFilterRange { flags: MsrFilterRangeFlags::WRITE, base, msr_count: 1, bitmap: &[0; 8] });
-        self.fd.set_msr_filter(MsrFilterDefaultAction::ALLOW, denied.as_slice()).map_err(failed)
+        let deny = |&base| MsrFilterRange { flags: MsrFilterRangeFlags::WRITE, base, msr_count: 1, bitmap: &[0; 8] };
+        self.fd
+            .set_msr_filter(MsrFilterDefaultAction::ALLOW, &msrs.iter().map(deny).collect::<Vec<_>>())
+            .map_err(failed)
     }
 }

@@ -8,7 +8,7 @@ use linux_loader::loader::bootparam::{boot_e820_entry, boot_params};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use vm_memory::{ByteValued, GuestAddress};
 
-use super::{acpi, layout};
+use super::{acpi, layout, mptable};
 use crate::memory::Ram;
 use crate::{Boot, Error, PhysAddr};
 
@@ -68,6 +68,7 @@ pub fn load(ram: &Ram, boot: &Boot<'_>) -> Result<PhysAddr, Error> {
         params.e820_entries += 1;
     }
     put(ram, layout::BOOT_PARAMS, params.as_slice())?;
+    put(ram, layout::MP_TABLES, &mptable::tables(boot.cpus as u8))?;
     put(ram, layout::ACPI_TABLES, &acpi::tables(boot.cpus as u8))?;
     Ok(PhysAddr(kernel.kernel_load.0 + if is_elf { 0 } else { STARTUP_64 }))
 }

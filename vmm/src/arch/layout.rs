@@ -12,6 +12,8 @@ pub const CMDLINE: u64 = 0x2_0000;
 pub const CMDLINE_SIZE: usize = 2048;
 /// A PC's RAM stops here, and resumes at [`HIGH_MEMORY`].
 pub const LOW_MEMORY_END: u64 = 0x9_fc00;
+/// The last KiB of low memory, where a kernel scans for them.
+pub const MP_TABLES: u64 = LOW_MEMORY_END;
 /// In the BIOS area, where a kernel scans for the RSDP if it does not read `boot_params`.
 pub const ACPI_TABLES: u64 = 0xe_0000;
 /// Where a bzImage is loaded.

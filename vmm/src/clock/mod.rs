@@ -58,6 +58,8 @@ pub struct SlowClock {
     slowed_since: Option<Instant>,
     slowed_for: Duration,
     deadlines: Deadlines,
+    /// The guest's time, once that is ours to keep.
+    line: Option<Line>,
     cpus: Vec<Cpu>,
 }
 
@@ -74,6 +76,7 @@ impl SlowClock {
             slowed_since: None,
             slowed_for: Duration::ZERO,
             deadlines: Deadlines::Ignored,
+            line: None,
             cpus: vec![Cpu { record: None, timer: Timer::new(), hit_since_check: false }; vm.cpus.into()],
         }
     }
@@ -107,7 +110,7 @@ impl SlowClock {
             let paused = vm.pause();
             self.set_slowed(vm, &paused, true)?;
             if self.slowed_since.is_some() && self.deadlines == Deadlines::Ignored {
-                vm.watch_msr(Some(MSR_TSC_DEADLINE))?;
+                vm.watch_msrs(&[MSR_TSC_DEADLINE, MSR_SYSTEM_TIME])?;
                 self.deadlines = Deadlines::Polled;
             }
             vm.gate.nudge();
@@ -118,6 +121,11 @@ impl SlowClock {
 
     /// Call from [`crate::Monitor::msr_write`], in place of [`Vcpu::write_msr`].
     pub fn write_msr(&mut self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), Error> {
+        // A CPU that comes online later must join the others' time, which is behind KVM's.
+        if let Some(line) = self.line.filter(|_| index == MSR_SYSTEM_TIME && value & 1 != 0) {
+            line.write(&vcpu.vm().ram, *self.cpus[usize::from(vcpu.index())].record.insert(PhysAddr(value & !1)));
+            return Ok(());
+        }
         if index == MSR_TSC_DEADLINE {
             self.deadlines = Deadlines::Reported;
             // Zero stops the timer.
@@ -166,7 +174,7 @@ impl SlowClock {
                 let Some(record) = cpu.record else { return Ok(()) };
                 if let Some(line) = shared.or_else(|| Line::read(&vm.ram, record).map(|line| line.bent(tsc, steeper))) {
                     line.write(&vm.ram, record);
-                    shared = line.is_shared().then_some(line);
+                    (self.line, shared) = (Some(line), line.is_shared().then_some(line));
                 }
                 if !slowed && self.deadlines == Deadlines::Polled {
                     cpu.poll(fd, self.shift)?;
