@@ -14,8 +14,9 @@ use crate::Outcome;
 
 /// Longer lines are split. Linux's own are at most this long.
 const MAX_LINE: usize = 1024;
-/// Enough for a panic's message and its backtrace.
+/// The lines kept up to a panic's message, which is enough for an oops, and with the backtrace that follows it.
 const TAIL_LINES: usize = 40;
+const TAIL_LINES_IN_PANIC: usize = 200;
 const RETRY_INPUT: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
@@ -77,7 +78,7 @@ impl Console {
         self.copy.take_if(|copy| copy.write_all(format!("{}\n", printable(&line)).as_bytes()).is_err());
         self.panicked = (self.panicked || linux::announces_panic(&line)) && !linux::announces_reboot(&line);
         self.advice = self.advice.or(linux::advice(&line));
-        if self.tail.len() == TAIL_LINES {
+        if self.tail.len() >= if self.panicked { TAIL_LINES_IN_PANIC } else { TAIL_LINES } {
             self.tail.pop_front();
         }
         self.tail.push_back(line.clone());
@@ -108,4 +109,17 @@ pub fn read_in_background(mut input: Box<dyn Read + Send>, mut take: impl FnMut(
         }
         take(&[]);
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn long_backtrace_does_not_push_the_panics_message_out_of_the_tail() {
+        let mut console = Console::default();
+        let log = "boot\n".repeat(100) + "Kernel panic - not syncing: why\n" + &" ? frame\n".repeat(100);
+        log.bytes().for_each(|byte| _ = console.put(byte));
+        assert_eq!(console.explain(Outcome::default()).console_tail[TAIL_LINES], "Kernel panic - not syncing: why");
+    }
 }

@@ -63,7 +63,8 @@ int main(int argc, char **argv)
 	REPEAT(syscall(SYS_uname, &name));
 	REPEAT(syscall(SYS_stat, long_path, &status));
 	REPEAT(pause_for(&two_ticks) || syscall(SYS_chmod, "/a", 0700));
-	REPEAT(pause_for(&two_ticks) || syscall(SYS_mkdir, path_for(round, "/x"), 0755));
-	REPEAT(pause_for(&two_ticks) || syscall(SYS_rmdir, path_for(round, "/x")));
+	/* In turns, so that what rmdir frees nearly always goes back to the slab that the CPU is still using. */
+	REPEAT(pause_for(&two_ticks) || syscall(SYS_mkdir, path_for(round, "/x"), 0755) ||
+	       pause_for(&two_ticks) || syscall(SYS_rmdir, path_for(round, "/x")));
 	return 0;
 }
