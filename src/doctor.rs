@@ -4,11 +4,13 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use guestgraph_bts::Source;
 use guestgraph_graph::End;
 use guestgraph_guest::initramfs::find_in_path;
 use guestgraph_vmm::Host;
 use serde::Serialize;
 
+use crate::branches::trial;
 use crate::emulated::{HostKernel, find_qemu};
 use crate::recording::{native_host, too_slow};
 use crate::{Error, HostChoice, Options, Recording, Streams};
@@ -40,13 +42,18 @@ impl Check {
 /// Runs every trial, each when the iterator gets to it. The last boots the emulated host, which takes some seconds.
 pub fn checks(host_kernel: Option<&Path>) -> impl Iterator<Item = Check> {
     type Trial = fn(Option<&Path>) -> Result<String, Error>;
-    let trials: [(&str, Trial); 7] = [
+    let trials: [(&str, Trial); 12] = [
         ("kvm", |_| {
             native_host()
                 .map(|(_, speed)| format!("{} works; a VM exit takes {:.1?}", Host::path().display(), speed.exit))
         }),
         ("breakpoint", |_| trace_builtin(HostChoice::Native, None)),
         ("native_linux", |_| native_linux()),
+        ("step", |_| branches(Source::Step)),
+        ("lbr", |_| branches(Source::Lbr)),
+        ("pt", |_| branches(Source::Pt)),
+        ("bts", |_| branches(Source::Bts)),
+        ("host-lbr", |_| branches(Source::HostLbr)),
         ("busybox", |_| busybox()),
         ("qemu", |_| find_qemu().map(|path| path.display().to_string())),
         ("host_kernel", |given| HostKernel::find(given, None).map(|kernel| kernel.path.display().to_string())),
@@ -62,6 +69,10 @@ fn native_linux() -> Result<String, Error> {
     }
     let fix = "nothing, if the emulated host works; for full speed use a machine with VT-x or AMD-V";
     Err(Error::lacking(too_slow(speed), fix))
+}
+
+fn branches(source: Source) -> Result<String, Error> {
+    native_host().and_then(|(host, speed)| trial::record_pattern(source, &host, speed))
 }
 
 fn busybox() -> Result<String, Error> {

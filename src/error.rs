@@ -51,6 +51,12 @@ pub enum Error {
     /// The emulated host failed, or the recorder inside it did.
     #[error("{0}")]
     Emulated(String),
+    /// A branch tracer could not be had.
+    #[error(transparent)]
+    Branches(guestgraph_bts::Error),
+    /// A run could not do what its controller asked.
+    #[error("{0}")]
+    Control(String),
     /// The trace could not be written.
     #[error("cannot write the trace: {0}")]
     Trace(io::Error),
@@ -70,11 +76,31 @@ impl Error {
         Self::Lacking { reason: reason.to_string(), fix: fix.to_string() }
     }
 
+    pub(crate) fn no_vcpu(cpu: u16, cpus: u16) -> Self {
+        Self::Usage(format!("there is no vCPU {cpu}: the guest has {cpus}, numbered from 0"))
+    }
+
+    pub(crate) fn lbr_needs_breakpoints() -> Self {
+        Self::lacking(
+            "lbr is read at each breakpoint hit, and this engine has none",
+            "use --engine breakpoint, or step",
+        )
+    }
+
     /// What is wrong, and how to put it right if that is known.
     pub(crate) fn into_reason_and_fix(self) -> (String, Option<String>) {
         match self {
             Self::Lacking { reason, fix } => (reason, Some(fix)),
             other => (other.to_string(), None),
+        }
+    }
+}
+
+impl From<guestgraph_bts::Error> for Error {
+    fn from(error: guestgraph_bts::Error) -> Self {
+        match error {
+            guestgraph_bts::Error::Unavailable { reason, fix } => Self::Lacking { reason, fix },
+            other => Self::Branches(other),
         }
     }
 }

@@ -7,7 +7,7 @@ use guestgraph_guest::builtin::{self, SCENARIOS, Scenario};
 use guestgraph_guest::{Image, Kernel};
 
 use crate::Error;
-use crate::probes::matching;
+use crate::matching::Candidates;
 
 /// A vmlinux with full debug information is about a third of this.
 const MAX_FILE: u64 = 2 << 30;
@@ -41,13 +41,20 @@ impl KernelFile {
         Ok(Self { path: path.into(), image, scenario })
     }
 
-    /// Reads its symbols and sites. It is an error if it has none.
+    fn unfit(&self, cause: guestgraph_guest::Error) -> Error {
+        Error::Kernel { path: self.path.clone(), cause }
+    }
+
+    /// Reads its symbols, and any sites.
+    pub fn symbols(&self) -> Result<Kernel, Error> {
+        Kernel::read(&self.image).map_err(|cause| self.unfit(cause))
+    }
+
+    /// The same, but it is an error if it has no sites.
     pub fn traceable(&self) -> Result<Kernel, Error> {
-        Kernel::read(&self.image)
-            .and_then(
-                |kernel| if kernel.sites().is_empty() { Err(guestgraph_guest::Error::NoSites) } else { Ok(kernel) },
-            )
-            .map_err(|cause| Error::Kernel { path: self.path.clone(), cause })
+        Some(self.symbols()?)
+            .filter(|it| !it.sites().is_empty())
+            .ok_or_else(|| self.unfit(guestgraph_guest::Error::NoSites))
     }
 }
 
@@ -63,7 +70,7 @@ fn scenario(name: &str) -> Result<&'static Scenario, Error> {
 pub fn traceable_functions(kernel: &Path, patterns: &[String], with_init: bool) -> Result<Vec<String>, Error> {
     let kernel = KernelFile::open(kernel)?.traceable()?;
     let sites = [kernel.sites(), if with_init { kernel.init_sites() } else { &[] }].concat();
-    let matched = matching(&kernel, &sites, patterns)?;
-    let listed = sites.iter().zip(matched).filter(|&(_, matched)| matched || patterns.is_empty());
-    Ok(listed.map(|(site, _)| kernel.functions()[site.function].name().into()).collect())
+    let matched = Candidates::new(&kernel, sites.iter().map(|site| site.function).collect()).matching(patterns)?;
+    let listed = sites.iter().filter(|site| patterns.is_empty() || matched.contains(&site.function));
+    Ok(listed.map(|site| kernel.functions()[site.function].name().into()).collect())
 }

@@ -17,10 +17,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+mod branches;
+pub mod control;
 pub mod doctor;
 mod emulated;
 mod error;
 mod kernel_file;
+mod matching;
 mod options;
 mod plan;
 mod probes;
@@ -30,10 +33,11 @@ mod tracer;
 
 pub use emulated::serve_emulated_host;
 pub use error::Error;
+pub use guestgraph_bts as bts;
 pub use guestgraph_graph as graph;
 pub use guestgraph_guest::builtin::{SCENARIOS, Scenario};
 pub use guestgraph_guest::command::Copied;
 pub use guestgraph_vmm::MAX_CPUS;
 pub use kernel_file::traceable_functions;
-pub use options::{Engine, Filter, HostChoice, Options};
+pub use options::{Branches, Engine, Filter, HostChoice, Options};
 pub use recording::{Outcome, Recording, Streams};

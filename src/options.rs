@@ -4,7 +4,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use guestgraph_bts::Source;
+use serde::{Deserialize, Serialize};
+
 use crate::Copied;
+use crate::control::Control;
 
 /// How calls are observed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -15,7 +19,7 @@ pub enum Engine {
     Auto,
     /// A trap at each site, and two VM exits for each call
     Breakpoint,
-    /// No probes: not one byte of the guest is changed, and no call is recorded
+    /// No probes: not one byte of the guest is changed, and only a branch tracer can see calls
     None,
 }
 
@@ -33,7 +37,7 @@ pub enum HostChoice {
 }
 
 /// Which calls are recorded. Each pattern is a glob with `*` and `?`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Filter {
     /// Only these functions and what they call (`-g`).
@@ -47,6 +51,16 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// Adds the patterns of `other` that it lacks.
+    pub(crate) fn extend(&mut self, other: Self) {
+        for (ours, theirs) in
+            [(&mut self.roots, other.roots), (&mut self.only, other.only), (&mut self.hidden, other.hidden)]
+        {
+            let mut known: std::collections::HashSet<String> = ours.iter().cloned().collect();
+            ours.extend(theirs.into_iter().filter(|pattern| known.insert(pattern.clone())));
+        }
+    }
+
     /// The filter as it would be typed.
     pub(crate) fn words(&self) -> Vec<String> {
         let lists = [("-g", &self.roots), ("-l", &self.only), ("-n", &self.hidden)];
@@ -56,6 +70,16 @@ impl Filter {
             .flat_map(|(flag, it)| [flag.into(), it])
             .collect()
     }
+}
+
+/// The branch tracers that a run starts with.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Branches {
+    /// By default the first of `pt`, `lbr` and `step` that works.
+    pub source: Option<Source>,
+    /// By default all.
+    pub vcpus: Vec<u16>,
 }
 
 /// A machine, what runs in it, and what is recorded of that.
@@ -80,6 +104,14 @@ pub struct Options {
     pub filter: Filter,
     /// How to observe them.
     pub engine: Engine,
+    /// Branch tracers to attach as recording begins.
+    pub branches: Option<Branches>,
+    /// The size in bytes of each branch tracer's buffer, and of the hardware's.
+    pub branch_buffer: usize,
+    /// Lets the run be controlled while it lasts.
+    pub control: Option<Control>,
+    /// Stops the guest where recording begins, until [`Control::go`].
+    pub hold: bool,
     /// Where the guest runs.
     pub host: HostChoice,
     /// The emulated host's own kernel.
@@ -103,6 +135,10 @@ impl Options {
             copies: Vec::new(),
             filter: Filter::default(),
             engine: Engine::Auto,
+            branches: None,
+            branch_buffer: 4 << 20,
+            control: None,
+            hold: false,
             host: HostChoice::Auto,
             host_kernel: None,
             timeout: None,

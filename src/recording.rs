@@ -8,6 +8,7 @@ use guestgraph_graph::{End, Summary};
 use guestgraph_vmm::{Host, Speed};
 use serde::{Deserialize, Serialize};
 
+use crate::control::{Control, Inbox};
 use crate::emulated::EmulatedHost;
 use crate::plan::Plan;
 use crate::{Error, HostChoice, Options, session};
@@ -21,6 +22,8 @@ pub struct Streams {
     pub stdout: Box<dyn Write + Send>,
     /// Takes the command's standard error.
     pub stderr: Box<dyn Write + Send>,
+    /// Takes what guestgraph has to say while the run starts, a whole line at a time.
+    pub notices: Box<dyn Write + Send>,
     /// The command's standard input, or what is typed on the console. It is read on a thread of its own, which ends
     /// when its first read after the run returns.
     pub stdin: Box<dyn Read + Send>,
@@ -35,6 +38,7 @@ impl Streams {
             trace: Box::new(trace),
             stdout: Box::new(io::sink()),
             stderr: Box::new(io::sink()),
+            notices: Box::new(io::sink()),
             stdin: Box::new(io::empty()),
             interrupt: Arc::default(),
         }
@@ -53,6 +57,10 @@ pub struct Outcome {
     pub lost: u64,
     /// Calls past the depth limit.
     pub overruns: u64,
+    /// Branches recorded.
+    pub branches: u64,
+    /// Places where branches are missing.
+    pub branch_gaps: u64,
     /// The last lines on the guest's console.
     pub console_tail: Vec<String>,
     /// What to do about a panic, if the console gave its cause.
@@ -63,7 +71,7 @@ impl Outcome {
     /// The status that the `guestgraph` command exits with after such a run.
     pub fn exit_status(&self) -> u8 {
         match self.summary.end {
-            End::Exit | End::Poweroff => self.summary.exit_status.unwrap_or(0),
+            End::Exit | End::Poweroff | End::Stopped => self.summary.exit_status.unwrap_or(0),
             End::Timeout => 124,
             End::Panic | End::Crash => 126,
             End::Interrupted => 130,
@@ -82,6 +90,7 @@ pub struct Recording {
     plan: Plan,
     place: Place,
     notice: Option<String>,
+    inbox: Option<Inbox>,
 }
 
 /// Opens this machine's KVM, and times it.
@@ -98,6 +107,8 @@ pub(crate) fn too_slow(speed: Speed) -> String {
 impl Recording {
     /// Reads the kernel, resolves the filter, gathers the guest's files and chooses a host. It boots nothing.
     pub fn prepare(options: &Options) -> Result<Self, Error> {
+        // First, so that whoever waits on the control hears of a failure.
+        let inbox = options.control.as_ref().map(Control::take_inbox).transpose()?;
         let mut plan = Plan::new(options)?;
         let emulated = || {
             let guest = plan.is_linux().then_some(options.kernel.as_path());
@@ -129,7 +140,7 @@ impl Recording {
             },
         };
         plan.header.host = if matches!(place, Place::Native(..)) { "native" } else { "emulated" }.into();
-        Ok(Self { plan, place, notice })
+        Ok(Self { plan, place, notice, inbox })
     }
 
     /// One line about the choice of host, if the user should know of it.
@@ -140,8 +151,8 @@ impl Recording {
     /// Boots the guest, and records until the run ends. However it ends, the trace is finished.
     pub fn run(self, streams: Streams) -> Result<Outcome, Error> {
         match self.place {
-            Place::Native(host, speed) => session::run(&self.plan, &host, speed, streams),
-            Place::Emulated(host) => host.run(self.plan, streams),
+            Place::Native(host, speed) => session::run(&self.plan, &host, speed, streams, self.inbox.as_ref()),
+            Place::Emulated(host) => host.run(self.plan, streams, self.inbox.as_ref()),
         }
     }
 }

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Ending, Identity, Kind, Location, Nanos, Record, SymbolId, TaskId};
+use crate::{Ending, Identity, Kind, Location, Nanos, Origin, Record, SymbolId, TaskId};
 
 /// The most calls that one task can have open. Deeper ones are counted as overruns.
 pub const DEPTH_LIMIT: usize = 256;
@@ -51,6 +51,8 @@ pub struct Entry {
     pub root: bool,
     /// Whether the call itself appears in the trace. A hidden root still lets its callees in.
     pub shown: bool,
+    /// How it was seen.
+    pub origin: Origin,
 }
 
 /// Takes the records. It is asked for names only for calls that are kept.
@@ -67,8 +69,23 @@ struct Frame {
     stack: Stack,
     slot: u64,
     return_address: u64,
+    site: u32,
     irq: bool,
     shown: bool,
+    /// Whether it is a root, or inside one. All frames are, until the roots are changed.
+    in_root: bool,
+    sight: Sight,
+    /// Whether a probe has seen it set out to return.
+    leaving: bool,
+}
+
+/// What will show a frame's return.
+#[derive(Clone, Copy, PartialEq)]
+enum Sight {
+    Probe,
+    Branch,
+    /// Nothing, perhaps: branches have gone missing since it was opened by one.
+    Lost,
 }
 
 #[derive(Default)]
@@ -95,11 +112,16 @@ impl Task {
         keep
     }
 
-    fn close(&mut self, keep: usize, at: &At, ending: impl Fn(&Frame) -> Ending, sink: &mut impl Sink) {
+    /// Closes all but `keep` frames, and says how many that was.
+    fn close(&mut self, mut keep: usize, at: &At, ending: impl Fn(&Frame) -> Ending, sink: &mut impl Sink) -> usize {
+        // Once no live frame vouches for it, a frame that could return unseen would take in its caller's later calls.
+        keep -= self.frames[..keep].iter().rev().take_while(|frame| frame.sight == Sight::Lost).count();
+        let closed = self.frames.len() - keep;
         for frame in self.frames.drain(keep..).rev().filter(|frame| frame.shown) {
             self.depth -= 1;
-            sink.push(record(at, Kind::Leave(ending(&frame))));
+            sink.push(record(at, Kind::Leave(if frame.leaving { Ending::Returned } else { ending(&frame) })));
         }
+        closed
     }
 }
 
@@ -137,10 +159,9 @@ impl Builder {
         let keep = task.survivors(at, |frame| {
             frame.slot > at.slot || (frame.slot == at.slot && frame.return_address == entry.return_address)
         });
-        self.open -= task.frames.len() - keep;
-        task.close(keep, at, |_| Ending::Inferred, sink);
+        self.open -= task.close(keep, at, |_| Ending::Inferred, sink);
 
-        let wanted = if task.frames.is_empty() { entry.root } else { entry.shown };
+        let wanted = if task.frames.last().is_some_and(|parent| parent.in_root) { entry.shown } else { entry.root };
         if !wanted || task.depth >= self.max_depth {
             return false;
         }
@@ -149,8 +170,10 @@ impl Builder {
             return false;
         }
         let irq = entry.irq || task.frames.last().is_some_and(|parent| parent.irq);
-        let Entry { return_address, shown, .. } = *entry;
-        task.frames.push(Frame { stack: at.stack, slot: at.slot, return_address, irq, shown });
+        let Entry { return_address, site, shown, origin, .. } = *entry;
+        let sight = if origin == Origin::Probe { Sight::Probe } else { Sight::Branch };
+        let At { stack, slot, .. } = *at;
+        task.frames.push(Frame { stack, slot, return_address, site, irq, shown, in_root: true, sight, leaving: false });
         self.open += 1;
         if shown {
             task.depth += 1;
@@ -158,8 +181,8 @@ impl Builder {
                 task.identity = Some(identity);
                 sink.push(record(at, Kind::Name(identity)));
             }
-            let (function, caller) = (sink.function(entry.site), sink.caller(return_address));
-            sink.push(record(at, Kind::Enter { function, caller, irq }));
+            let (function, caller) = (sink.function(site), sink.caller(return_address));
+            sink.push(record(at, Kind::Enter { function, caller, irq, origin }));
         }
         true
     }
@@ -168,18 +191,64 @@ impl Builder {
     pub fn exit(&mut self, at: &At, sink: &mut impl Sink) {
         let Some(task) = self.tasks.get_mut(&at.task) else { return };
         let keep = task.survivors(at, |frame| frame.slot > at.slot);
-        self.open -= task.frames.len() - keep;
         let ending = |frame: &Frame| {
             if (frame.stack, frame.slot) == (at.stack, at.slot) { Ending::Returned } else { Ending::Inferred }
         };
-        task.close(keep, at, ending, sink);
+        self.open -= task.close(keep, at, ending, sink);
+    }
+
+    /// Takes an exit whose return a branch is about to show. Until then the frames stay open, since the way out may be
+    /// a tail call.
+    pub fn begin_exit(&mut self, at: &At) {
+        let frames = self.tasks.get_mut(&at.task).into_iter().flat_map(|task| task.frames.iter_mut().rev());
+        for frame in frames.take_while(|frame| (frame.stack, frame.slot) == (at.stack, at.slot)) {
+            (frame.sight, frame.leaving) = (Sight::Branch, true);
+        }
+    }
+
+    /// Some of the branches of `at.task` have gone unseen. Its frames that branches opened are closed as inferred, each
+    /// as soon as no probed call is open inside it.
+    pub fn lose_branches(&mut self, at: &At, sink: &mut impl Sink) {
+        let Some(task) = self.tasks.get_mut(&at.task) else { return };
+        task.frames.iter_mut().filter(|frame| frame.sight == Sight::Branch).for_each(|it| it.sight = Sight::Lost);
+        self.open -= task.close(task.frames.len(), at, |_| Ending::Inferred, sink);
+    }
+
+    /// The stack and slot of a task's innermost open frame.
+    pub fn innermost(&self, task: TaskId) -> Option<(Stack, u64)> {
+        self.tasks.get(&task)?.frames.last().map(|frame| (frame.stack, frame.slot))
+    }
+
+    /// Whether a task's calls are being taken in.
+    pub fn is_inside_root(&self, task: TaskId) -> bool {
+        self.tasks.get(&task).and_then(|task| task.frames.last()).is_some_and(|frame| frame.in_root)
+    }
+
+    /// The tasks that are inside a call.
+    pub fn busy_tasks(&self) -> impl Iterator<Item = TaskId> {
+        self.tasks.iter().filter(|(_, task)| !task.frames.is_empty()).map(|(&id, _)| id)
+    }
+
+    /// The site of every open frame.
+    pub fn open_sites(&self) -> impl Iterator<Item = u32> {
+        self.tasks.values().flat_map(|task| &task.frames).map(|frame| frame.site)
+    }
+
+    /// The roots have changed. Open frames stay open, but take in further calls only inside one that `is_root`.
+    pub fn change_roots(&mut self, is_root: impl Fn(u32) -> bool) {
+        for task in self.tasks.values_mut() {
+            let mut in_root = false;
+            for frame in &mut task.frames {
+                in_root |= is_root(frame.site);
+                frame.in_root = in_root;
+            }
+        }
     }
 
     /// Frees the return stack of a task that has exited; `at` is its last event.
     pub fn end_task(&mut self, at: &At, sink: &mut impl Sink) {
         let Some(mut task) = self.tasks.remove(&at.task) else { return };
-        self.open -= task.frames.len();
-        task.close(0, at, |_| Ending::TaskExited, sink);
+        self.open -= task.close(0, at, |_| Ending::TaskExited, sink);
         sink.push(record(at, Kind::TaskExit));
     }
 }

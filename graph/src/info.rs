@@ -1,13 +1,16 @@
 //! What a trace holds, in numbers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::{fmt, io};
 
 use rustc_hash::FxHashSet;
 use serde::Serialize;
 
+use crate::branch::{Seen, Source};
 use crate::text::printable;
-use crate::{Call, Close, Ending, Error, Header, Nanos, Note, Selection, Summary, TaskId, Trace, Visitor, walk};
+use crate::{
+    Branch, Call, Close, Ending, Error, Header, Nanos, Note, Origin, Selection, Summary, TaskId, Trace, Visitor, walk,
+};
 
 /// The calls of one task that were past the depth limit.
 #[derive(Clone, Debug, Serialize)]
@@ -45,6 +48,14 @@ pub struct Counts {
     pub overruns_by_task: Vec<TaskOverruns>,
     /// Tasks that made a recorded call.
     pub tasks: u64,
+    /// Calls that were seen in branch records, and by no probe.
+    pub branch_calls: u64,
+    /// Branches recorded.
+    pub branches: u64,
+    /// Places where branches are missing.
+    pub branch_gaps: u64,
+    /// The sources that they came from.
+    pub branch_sources: BTreeSet<Source>,
 }
 
 /// Everything that `guestgraph info` shows. It serialises to the `--json` form, and displays as the text form.
@@ -84,6 +95,7 @@ impl Visitor for Tally {
         self.counts.calls += 1;
         self.counts.events += 1;
         self.counts.irq_calls += u64::from(call.irq);
+        self.counts.branch_calls += u64::from(call.origin == Origin::Branch);
         self.counts.tasks += u64::from(call.depth == 0 && self.live.insert(call.task));
         Ok(())
     }
@@ -107,9 +119,19 @@ impl Visitor for Tally {
         Ok(())
     }
 
+    fn branch(&mut self, branch: &Branch, _: Option<&Call>) -> io::Result<()> {
+        self.counts.branch_sources.insert(branch.source);
+        *match branch.seen {
+            Seen::Branch { .. } => &mut self.counts.branches,
+            Seen::Gap(_) => &mut self.counts.branch_gaps,
+        } += 1;
+        Ok(())
+    }
+
     fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
         match note {
             Note::Log(line) => self.log.iter_mut().for_each(|log| log.push(line.into())),
+            Note::Change(_) => {}
             Note::Lost(_) => self.counts.lost += 1,
             Note::TaskExit(task) => _ = self.live.remove(&task),
         }
@@ -156,6 +178,11 @@ impl fmt::Display for Info {
             row("recorded", format!("{:.3} s", summary.end_ns.saturating_sub(began) as f64 / 1e9))?;
         }
         row("calls", format!("{} ({} in interrupts)", counts.calls, counts.irq_calls))?;
+        if !counts.branch_sources.is_empty() {
+            let sources = counts.branch_sources.iter().map(|source| source.name()).collect::<Vec<_>>().join(", ");
+            row("branches", format!("{} from {sources}, with {} gaps", counts.branches, counts.branch_gaps))?;
+            row("", format!("{} calls were seen only there", counts.branch_calls))?;
+        }
         row("tasks", counts.tasks.to_string())?;
         row("open", counts.open.to_string())?;
         row("inferred", counts.inferred.to_string())?;

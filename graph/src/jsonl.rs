@@ -10,7 +10,7 @@ use std::io::{self, BufWriter, Write};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use crate::{Call, Close, Ending, Error, Nanos, Note, Selection, Symbols, TaskId, Trace, Visitor, walk};
+use crate::{Call, Close, Ending, Error, Nanos, Note, Origin, Selection, Symbols, TaskId, Trace, Visitor, walk};
 
 /// The most lines that one task keeps waiting.
 const WINDOW: u64 = 4096;
@@ -134,7 +134,7 @@ struct Object<'a> {
     irq: bool,
     open: bool,
     inferred: bool,
-    source: &'static str,
+    source: Origin,
     #[serde(skip_serializing_if = "Option::is_none")]
     overruns: Option<u64>,
 }
@@ -157,7 +157,7 @@ fn line(out: &mut impl Write, symbols: &Symbols, call: &Call, close: &Close) -> 
         irq: call.irq,
         open: close.ending == Ending::Open,
         inferred: matches!(close.ending, Ending::Inferred | Ending::TaskExited),
-        source: "probe",
+        source: call.origin,
         overruns: (close.overruns > 0).then_some(close.overruns),
     };
     serde_json::to_writer(&mut *out, &object)?;

@@ -10,10 +10,13 @@
 //! ```
 //!
 //! While recording, a [`builder::Builder`] turns entry and exit events into nested [`Record`]s, which a [`Writer`]
-//! stores. Afterwards [`walk`] streams the calls of a [`Trace`] to a view: [`replay`], [`jsonl`] or [`info`].
+//! stores. Afterwards [`walk`] streams the calls of a [`Trace`] to a view: [`replay`], [`jsonl`],
+//! [`branch_list`] or [`info`].
 
 #![forbid(unsafe_code)]
 
+pub mod branch;
+pub mod branch_list;
 pub mod builder;
 mod error;
 pub mod info;
@@ -28,8 +31,8 @@ mod trace;
 mod walk;
 
 pub use error::Error;
-pub use record::{Comm, Ending, Identity, Kind, Nanos, Record, TaskId};
+pub use record::{Comm, Ending, Identity, Kind, Nanos, Origin, Record, TaskId};
 pub use selection::Selection;
 pub use symbols::{Location, Symbol, SymbolId, Symbols};
 pub use trace::{End, FORMAT_VERSION, Header, Summary, Trace, Writer};
-pub use walk::{Call, Close, Note, Visitor, walk};
+pub use walk::{Branch, Call, Close, Note, Visitor, walk};

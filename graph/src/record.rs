@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::time::Duration;
 
+use crate::branch::{Seen, Source};
 use crate::{Location, SymbolId};
 
 /// Real time on the host: an instant counted from the guest's first instruction, or a span.
@@ -61,12 +62,22 @@ pub struct Identity {
     pub comm: Comm,
 }
 
+/// How a call was seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Origin {
+    /// By a probe at its mcount site.
+    Probe,
+    /// In a branch tracer's records.
+    Branch,
+}
+
 /// How a call came to its end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     /// Its return was seen.
     Returned,
-    /// No return was seen, but a later event shows that its frame is gone.
+    /// No return was seen: a later event shows that its frame is gone, or the branches that would show it are missing.
     Inferred,
     /// Its task exited inside it.
     TaskExited,
@@ -81,7 +92,7 @@ pub struct Record {
     pub time: Nanos,
     /// On which vCPU.
     pub cpu: u16,
-    /// In which task; meaningless for [`Kind::Log`] and [`Kind::Lost`].
+    /// In which task; 0 for none, or for one that has made no recorded call.
     pub task: TaskId,
     /// What happened.
     pub kind: Kind,
@@ -99,6 +110,8 @@ pub enum Kind {
         caller: Location,
         /// Whether it runs inside a hard or soft interrupt or an NMI.
         irq: bool,
+        /// How it was seen.
+        origin: Origin,
     },
     /// The task's innermost open call ends.
     Leave(Ending),
@@ -112,4 +125,8 @@ pub enum Kind {
     Lost,
     /// A line on the guest's console.
     Log(Box<str>),
+    /// A branch, or a gap in the branches.
+    Branch(Source, Seen),
+    /// What is recorded changes from here on, as these words say.
+    Change(Box<str>),
 }

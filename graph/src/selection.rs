@@ -55,9 +55,18 @@ impl Selection {
             && (self.comms.is_empty() || identity.is_some_and(named))
     }
 
+    pub(crate) fn admits_cpu(&self, cpu: u16) -> bool {
+        self.cpus.is_empty() || self.cpus.contains(&cpu)
+    }
+
+    /// Whether it picks among a task's calls, so that a branch outside them is not wanted.
+    pub(crate) fn goes_by_calls(&self) -> bool {
+        self.no_irqs || self.min_duration > Nanos(0) || self.max_depth.is_some() || !self.roots.is_empty()
+    }
+
     pub(crate) fn admits_call(&self, call: &Call) -> bool {
         !(self.no_irqs && call.irq)
-            && (self.cpus.is_empty() || self.cpus.contains(&call.cpu))
+            && self.admits_cpu(call.cpu)
             && self.max_depth.is_none_or(|limit| call.depth < limit)
     }
 }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SymbolId(pub u32);
 
-/// A function of the guest.
+/// A function of the guest, or of the host for a host-side branch.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Symbol {
     /// The name that the guest's own tools show.
@@ -40,6 +40,11 @@ impl Symbols {
     /// The symbols, in the order of their ids.
     pub fn iter(&self) -> std::slice::Iter<'_, Symbol> {
         self.0.iter()
+    }
+
+    /// The address that `location` stands for.
+    pub fn address(&self, location: Location) -> u64 {
+        location.symbol.map_or(0, |id| self[id].address).wrapping_add(location.offset)
     }
 
     /// Shows `location` as `name+0x1f`, or as a bare address.

@@ -4,7 +4,8 @@ use std::io;
 
 use rustc_hash::FxHashMap;
 
-use crate::{Ending, Error, Identity, Kind, Location, Nanos, Record, Selection, SymbolId, TaskId, Trace};
+use crate::branch::{Seen, Source};
+use crate::{Ending, Error, Identity, Kind, Location, Nanos, Origin, Record, Selection, SymbolId, TaskId, Trace};
 
 /// A call, as known at its entry.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +29,22 @@ pub struct Call {
     pub start: Nanos,
     /// Whether it ran inside a hard or soft interrupt or an NMI.
     pub irq: bool,
+    /// How it was seen.
+    pub origin: Origin,
+}
+
+/// A branch, or a gap in the branches.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Branch {
+    /// The vCPU.
+    pub cpu: u16,
+    /// The source that recorded it.
+    pub source: Source,
+    /// When it was taken, as nearly as its source knows.
+    pub time: Nanos,
+    /// What it is.
+    pub seen: Seen,
 }
 
 /// What the end of a call adds.
@@ -54,6 +71,8 @@ pub struct Close {
 pub enum Note<'a> {
     /// A line on the guest's console.
     Log(&'a str),
+    /// What is recorded changes from here on.
+    Change(&'a str),
     /// An event that this vCPU could not record.
     Lost(u16),
     /// The task will make no more calls.
@@ -66,6 +85,10 @@ pub trait Visitor {
     fn enter(&mut self, call: &Call) -> io::Result<()>;
     /// The innermost open call of `call.task` ends.
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()>;
+    /// A branch is taken, directly `inside` a shown call or else outside any.
+    fn branch(&mut self, _branch: &Branch, _inside: Option<&Call>) -> io::Result<()> {
+        Ok(())
+    }
     /// Something else happened.
     fn note(&mut self, _time: Nanos, _note: Note<'_>) -> io::Result<()> {
         Ok(())
@@ -127,11 +150,12 @@ impl<V: Visitor> Walker<'_, V> {
         let selection = self.selection;
         let new = || Task { frames: Vec::new(), identity: None, admitted: selection.admits_task(None), cpu };
         match kind {
-            Kind::Enter { function, caller, irq } => {
+            Kind::Enter { function, caller, irq, origin } => {
                 let task = tasks.entry(id).or_insert_with(new);
                 let (index, identity) = (self.calls, task.identity);
                 self.calls += 1;
-                let call = Call { index, function, caller, depth: 0, cpu, task: id, identity, start: time, irq };
+                let call =
+                    Call { index, function, caller, depth: 0, cpu, task: id, identity, start: time, irq, origin };
                 self.enter(task, call)?;
             }
             Kind::Leave(ending) => {
@@ -154,6 +178,21 @@ impl<V: Visitor> Walker<'_, V> {
                 }
                 self.visitor.note(time, Note::TaskExit(id))?;
             }
+            Kind::Branch(source, seen) => {
+                let task = tasks.get(&id);
+                let frame = task.and_then(|task| task.frames.last());
+                let inside = frame.filter(|frame| frame.state == State::Shown).map(|frame| &frame.call);
+                let admitted = || task.map_or_else(|| selection.admits_task(None), |task| task.admitted);
+                let wanted = match seen {
+                    Seen::Gap(_) => true,
+                    Seen::Branch { .. } if selection.goes_by_calls() => inside.is_some(),
+                    Seen::Branch { .. } => admitted(),
+                };
+                if wanted && selection.admits_cpu(cpu) {
+                    self.visitor.branch(&Branch { cpu, source, time, seen }, inside)?;
+                }
+            }
+            Kind::Change(words) => self.visitor.note(time, Note::Change(&words))?,
             Kind::Lost => self.visitor.note(time, Note::Lost(cpu))?,
             Kind::Log(line) => self.visitor.note(time, Note::Log(&line))?,
         }

@@ -8,6 +8,16 @@ pub const SITE_LEN: u64 = 5;
 const ENDBR64: &[u8] = b"\xf3\x0f\x1e\xfa";
 const NOP5: &[u8] = b"\x0f\x1f\x44\x00\x00";
 const CALL: u8 = 0xe8;
+/// A near return.
+pub const RETURN: u8 = 0xc3;
+
+/// Whether a call ends where these bytes do, so that what comes after them could be a return address.
+pub fn follows_call(before: &[u8; 8]) -> bool {
+    (0..before.len()).map(|start| &before[start..]).any(|code| {
+        let found = decode(code, 0).decode();
+        found.len() == code.len() && (found.is_call_near() || found.is_call_near_indirect())
+    })
+}
 
 /// Whether `code` starts with what a compiler puts at an mcount site.
 pub fn is_mcount_site(code: &[u8]) -> bool {

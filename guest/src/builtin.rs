@@ -28,6 +28,7 @@ pub const SCENARIOS: &[Scenario] = &[
     Scenario { name: "deep", about: "recursion past the depth limit" },
     Scenario { name: "unwind", about: "a longjmp past two frames" },
     Scenario { name: "patch", about: "rewrites one of its own mcount sites three times" },
+    Scenario { name: "pattern", about: "a fixed pattern of branches, with interrupts off" },
     Scenario { name: "echo", about: "echoes the console until it reads a q" },
     Scenario { name: "reboot", about: "resets the machine" },
     Scenario { name: "panic", about: "panics" },

@@ -8,7 +8,7 @@ use crate::symbols::SymbolTable;
 
 /// An index into [`Functions`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct FunctionId(u32);
+pub struct FunctionId(pub u32);
 
 impl FunctionId {
     /// A number below [`Functions::count`], for tables with a row per function.

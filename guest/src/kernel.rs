@@ -8,7 +8,7 @@ use crate::image::Vmlinux;
 use crate::linux::{self, Banner};
 use crate::sites::Finder;
 use crate::symbols::SymbolTable;
-use crate::{Error, Exits, Functions, Image, Prologue, Site, arch, kallsyms, tasks};
+use crate::{Error, Exits, FunctionId, Functions, Image, Plumbing, Prologue, Site, arch, kallsyms, plumbing, tasks};
 
 /// What a tracer needs to know about a kernel. It holds none of the image's bytes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -17,6 +17,7 @@ pub struct Kernel {
     text: Range<u64>,
     text_physical: u64,
     functions: Functions,
+    plumbing: Vec<Option<Plumbing>>,
     /// Those in `text` come first.
     sites: Vec<Site>,
     prologue: Prologue,
@@ -40,7 +41,14 @@ impl Kernel {
 
         let init_text = symbols.between("_sinittext", "_einittext");
         let functions = Functions::new(&symbols, &Vec::from_iter([text.clone()].into_iter().chain(init_text)));
-        let finder = Finder { vmlinux: &vmlinux, symbols: &symbols, functions: &functions, text: text.clone() };
+        let plumbing = plumbing::classify(&symbols, &functions);
+        let finder = Finder {
+            vmlinux: &vmlinux,
+            symbols: &symbols,
+            functions: &functions,
+            plumbing: &plumbing,
+            text: text.clone(),
+        };
         let (mut sites, prologue) = finder.entries();
         sites.sort_by_key(|site| !text.contains(&site.address));
         let exits = finder.exits();
@@ -62,6 +70,7 @@ impl Kernel {
             irq_text: irq_entries.map(|(_, entry)| entry.extent()).chain(irq_sections).collect(),
             tasks: tasks::Layout::read(&vmlinux, &symbols, &functions),
             functions,
+            plumbing,
         })
     }
 
@@ -88,6 +97,11 @@ impl Kernel {
     /// Its functions, those in init text included.
     pub fn functions(&self) -> &Functions {
         &self.functions
+    }
+
+    /// What one of those is, if not a real function.
+    pub fn plumbing(&self, function: FunctionId) -> Option<Plumbing> {
+        self.plumbing[function.index()]
     }
 
     /// The mcount sites in [`Self::text`], in address order.

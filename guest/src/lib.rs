@@ -26,12 +26,15 @@ mod kallsyms;
 mod kernel;
 pub mod linux;
 pub mod modules;
+mod plumbing;
 mod sites;
 mod symbols;
 pub mod tasks;
 
+pub use arch::{RETURN, follows_call};
 pub use error::Error;
 pub use functions::{Function, FunctionId, Functions};
 pub use image::Image;
 pub use kernel::Kernel;
+pub use plumbing::Plumbing;
 pub use sites::{Exits, Prologue, Site};

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) const ENTRY_TEXT: (&str, &str) = ("__entry_text_start", "__entry_text_end");
 /// Text that runs with the user's page tables or `%gs`, or that the kernel checks byte for byte when it patches it.
 pub(crate) const NEVER_PROBED: &[(&str, &str)] = &[
-    ("__entry_text_start", "__entry_text_end"),
+    ENTRY_TEXT,
     ("__noinstr_text_start", "__noinstr_text_end"),
     ("__static_call_text_start", "__static_call_text_end"),
     ("__indirect_thunk_start", "__indirect_thunk_end"),
@@ -21,6 +22,11 @@ pub(crate) const BEFORE_INIT: &[&str] = &["run_init_process", "rcu_end_inkernel_
 pub const TASK_DEATH: &str = "do_task_dead";
 /// A new task's first.
 pub const TASK_BIRTH: &str = "schedule_tail";
+/// What a task calls first each time that it is switched to. The compiler may add a suffix.
+pub const TASK_RESUMES: &str = "finish_task_switch";
+pub(crate) const CONTEXT_SWITCH: &[&str] = &["__switch_to_asm", "__switch_to"];
+/// What an mcount site calls until it is made a NOP.
+pub(crate) const MCOUNT: &[&str] = &["__fentry__", "mcount"];
 /// Functions that write text, and have checked the result by the time that they return.
 pub const PATCHERS: &[&str] = &["text_poke", "__text_poke"];
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::arch::{self, Flow};
 use crate::image::Vmlinux;
 use crate::symbols::SymbolTable;
-use crate::{FunctionId, Functions, linux};
+use crate::{FunctionId, Functions, Plumbing, linux};
 
 /// Where a function's mcount site is, relative to its prologue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +37,11 @@ pub struct Exits {
 }
 
 impl Exits {
+    /// All of them, in address order.
+    pub fn sites(&self) -> &[Site] {
+        &self.sites
+    }
+
     /// The sites that calls of `functions` can leave through: their own, and those of all that they can tail-call.
     pub fn reachable_from(&self, functions: impl IntoIterator<Item = FunctionId>) -> Vec<Site> {
         let mut pending: Vec<FunctionId> = functions.into_iter().collect();
@@ -62,6 +67,7 @@ pub(crate) struct Finder<'a> {
     pub vmlinux: &'a Vmlinux<'a>,
     pub symbols: &'a SymbolTable,
     pub functions: &'a Functions,
+    pub plumbing: &'a [Option<Plumbing>],
     /// The text that stays after boot.
     pub text: Range<u64>,
 }
@@ -123,7 +129,7 @@ impl Finder<'_> {
     }
 
     fn calls_to_mcount(&self) -> Vec<u64> {
-        let stubs: Vec<u64> = ["__fentry__", "mcount"].iter().filter_map(|name| self.symbols.address(name)).collect();
+        let stubs: Vec<u64> = linux::MCOUNT.iter().filter_map(|name| self.symbols.address(name)).collect();
         let mut calls = Vec::new();
         for (function, _) in self.functions.iter().filter(|_| !stubs.is_empty()) {
             let (code, start) = self.code(function);
@@ -137,10 +143,10 @@ impl Finder<'_> {
     fn targets(&self) -> Vec<Target> {
         let section = |(start, end): &(&str, &str)| self.symbols.between(start, end);
         let off_limits: Vec<_> = linux::NEVER_PROBED.iter().filter_map(section).collect();
-        let classify = |names: &[String], address: u64| {
-            if names.iter().any(|name| linux::is_return_thunk(name)) {
+        let classify = |plumbing: Option<Plumbing>, address: u64| {
+            if plumbing == Some(Plumbing::ReturnThunk) {
                 Target::ReturnThunk
-            } else if names.iter().any(|name| linux::is_dispatcher(name)) {
+            } else if plumbing == Some(Plumbing::Dispatcher) {
                 Target::Dispatch
             } else if !self.text.contains(&address) || off_limits.iter().any(|range| range.contains(&address)) {
                 Target::OffLimits
@@ -148,7 +154,10 @@ impl Finder<'_> {
                 Target::Ordinary
             }
         };
-        self.functions.iter().map(|(_, function)| classify(function.names(), function.extent().start)).collect()
+        self.functions
+            .iter()
+            .map(|(id, function)| classify(self.plumbing[id.index()], function.extent().start))
+            .collect()
     }
 
     /// `None` if the kernel's returns are plain one-byte `ret`s, which have no room for a probe.

@@ -138,6 +138,11 @@ impl Layout {
         })
     }
 
+    /// Whether tasks' pids and names can be read.
+    pub fn has_identities(&self) -> bool {
+        self.task.is_some()
+    }
+
     /// The pid and name of a task that [`Self::locate`] gave.
     pub fn identity(&self, cpu: &impl Cpu, task: u64) -> Option<(u32, [u8; 16])> {
         let fields = self.task?;

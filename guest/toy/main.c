@@ -34,8 +34,14 @@ void smp_init(void)
 {
 	lib_copy((void *)TRAMPOLINE, trampoline_start, trampoline_end - trampoline_start);
 	for (int cpu = 1; cpu < nr_cpus; cpu++) {
-		initial_stack = task_stacks[MAX_TASKS + cpu] + STACK_SIZE;
+		struct task_struct *idle = &idle_tasks[cpu];
+
+		idle->stack = task_stacks[MAX_TASKS + cpu];
+		lib_copy(idle->comm, "swapper/", 8);
+		idle->comm[8] = '0' + cpu;
+		initial_stack = idle->stack + STACK_SIZE;
 		initial_gs = per_cpu_areas[cpu] - __per_cpu_start;
+		*(struct task_struct *volatile *)((uintptr_t)&current_task + initial_gs) = idle;
 		send_ipi(cpu, IPI_INIT);
 		send_ipi(cpu, IPI_STARTUP | TRAMPOLINE >> 12);
 		while (cpus_online == cpu)
@@ -70,17 +76,11 @@ void start_kernel(const void *boot_params)
 	no_tail_call();
 }
 
-/* Becomes the CPU's idle task before it calls anything. */
 notrace noreturn void start_cpu(const void *boot_params)
 {
 	int cpu = cpus_online;
-	struct task_struct *idle = &idle_tasks[cpu];
 
 	this_cpu(cpu_number) = cpu;
-	current = idle;
-	idle->stack = task_stacks[MAX_TASKS + cpu];
-	lib_copy(idle->comm, "swapper/", 8);
-	idle->comm[8] = '0' + cpu;
 	if (cpu)
 		cpu_init(cpu);
 	else

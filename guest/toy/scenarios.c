@@ -220,6 +220,38 @@ void scenario_patch(void)
 	report("restored", square(3));
 }
 
+/* pattern */
+
+nosite void lib_zig(void)
+{
+	sink = 1;
+}
+
+nosite void lib_zag(void)
+{
+	sink = 2;
+}
+
+/* Few enough branches for the shallowest last-branch record. */
+void zigzag(void)
+{
+	for (volatile int turn = 0; turn < 2; turn++) {
+		lib_zig();
+		lib_zag();
+	}
+	do_nothing();
+	no_tail_call();
+}
+
+void scenario_pattern(void)
+{
+	irq_disable();
+	zigzag();
+	sink = square_next(1) + is_even(3) + walk_path("a/component-that-is-longer-than-any-last-branch-record/b");
+	hanoi(2);
+	no_tail_call();
+}
+
 /* echo, reboot, panic and crash */
 
 void echo_key(char key)
@@ -264,4 +296,5 @@ static const struct scenario {
 	{ "unwind", scenario_unwind, false }, { "patch", scenario_patch, false },
 	{ "echo", scenario_echo, true },      { "reboot", scenario_reboot, false },
 	{ "panic", scenario_panic, false },   { "crash", scenario_crash, false },
+	{ "pattern", scenario_pattern, false },
 };

@@ -2,12 +2,14 @@
 
 #define MAX_TASKS 6
 
-per_cpu struct task_struct *current_task;
-per_cpu int __preempt_count, cpu_number;
-
 /* A dead task's slot and stack go to the next one spawned. */
-static struct task_struct tasks[MAX_TASKS], idle_tasks[MAX_CPUS];
+static struct task_struct tasks[MAX_TASKS];
 static char task_stacks[MAX_TASKS + MAX_CPUS][STACK_SIZE] __attribute__((aligned(STACK_SIZE)));
+static struct task_struct idle_tasks[MAX_CPUS] = { { .stack = task_stacks[MAX_TASKS], .comm = "swapper/0" } };
+
+/* As in Linux, a CPU is its idle task from its first instruction. */
+per_cpu struct task_struct *current_task = &idle_tasks[0];
+per_cpu int __preempt_count, cpu_number;
 
 /* Guards all of the above. It is held across a context switch, and dropped by the task switched to. */
 static volatile int run_queue_lock;

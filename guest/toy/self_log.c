@@ -11,8 +11,8 @@ static unsigned call_log_length;
 
 always_inline void log_call(void *function, void *call_site)
 {
-	/* The idle tasks share a pid, and the CPU is still being set up when the first calls are made. */
-	if (!current || !current->pid)
+	/* The idle tasks share a pid. */
+	if (!current->pid)
 		return;
 
 	unsigned index = __atomic_fetch_add(&call_log_length, 1, __ATOMIC_RELAXED);

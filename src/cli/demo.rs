@@ -3,8 +3,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::ColorChoice;
+use guestgraph::bts::Source;
 use guestgraph::graph::{Selection, Trace, replay};
-use guestgraph::{Engine, Filter};
+use guestgraph::{Branches, Engine, Filter};
 
 use super::pager;
 use super::record::{self, Tracing};
@@ -30,6 +31,11 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let as_designed = roots.is_empty() && only.is_empty() && options.engine != Engine::None;
     if as_designed {
         *roots = ROOTS.map(String::from).into();
+        options.branches.get_or_insert_with(|| {
+            let mut branches = Branches::default();
+            (branches.source, branches.vcpus) = (Some(Source::Step), vec![0]);
+            branches
+        });
     }
     options.timeout.get_or_insert(TIMEOUT);
 
@@ -50,8 +56,9 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
             out,
             "# A read recurses, tail-calls and sleeps; an interrupt wakes it, and it returns on another CPU."
         )?;
+        writeln!(out, "# The lib_ functions have no mcount site: a branch tracer saw them.")?;
     }
-    let style = replay::Style { colour: pager::colour(ColorChoice::Auto), callers: false, log: options.verbose };
+    let style = replay::Style { colour: pager::colour(ColorChoice::Auto), log: options.verbose, ..Default::default() };
     replay::write(&Trace::open(&path)?, &Selection::default(), style, &mut out)?;
     writeln!(out, "# Now Linux: guestgraph record -k VMLINUZ -g __x64_sys_mkdir -- mkdir /x && guestgraph replay")?;
     Ok(outcome.exit_status())

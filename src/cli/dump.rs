@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
-use guestgraph::graph::jsonl;
+use guestgraph::graph::{branch_list, jsonl};
 
 use super::replay::Source;
 
@@ -12,6 +12,8 @@ use super::replay::Source;
 enum Format {
     /// One JSON object for each call
     Jsonl,
+    /// One JSON object for each branch, and for each gap in them
+    Branches,
 }
 
 #[derive(clap::Args)]
@@ -40,5 +42,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     };
     match args.format {
         Format::Jsonl => Ok(jsonl::write(&trace, &selection, &mut out)?),
+        Format::Branches => {
+            args.source.expect_branches(&trace);
+            Ok(branch_list::write_json(&trace, &selection, &mut out)?)
+        }
     }
 }

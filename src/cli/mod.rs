@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand, and a few for what they share.
 
+mod ctl;
 mod demo;
 mod doctor;
 mod dump;
@@ -44,6 +45,9 @@ enum Command {
     /// Boot a kernel, and record its calls
     #[command(after_help = "Example: guestgraph record -k vmlinuz -g __x64_sys_mkdir -- mkdir /x")]
     Record(record::Args),
+    /// Control a run that was started with --control
+    #[command(after_help = "Example: guestgraph ctl run.sock attach --source step --vcpu 1")]
+    Ctl(ctl::Args),
     /// Print a trace as a function graph
     #[command(after_help = "Example: guestgraph replay --no-irqs --comm mkdir -D 3")]
     Replay(replay::Args),
@@ -67,6 +71,7 @@ pub fn main() -> u8 {
         Command::Doctor(args) => doctor::run(&args).map(|()| 0),
         Command::List(args) => list::run(&args).map(|()| 0),
         Command::Record(args) => record::run(args),
+        Command::Ctl(args) => ctl::run(args).map(|()| 0),
         Command::Replay(args) => replay::run(&args).map(|()| 0),
         Command::Dump(args) => dump::run(&args).map(|()| 0),
         Command::Info(args) => info::run(&args).map(|()| 0),

@@ -1,15 +1,17 @@
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use guestgraph::control::{Control, Socket};
 use guestgraph::graph::End;
 use guestgraph::graph::builder::DEPTH_LIMIT;
 use guestgraph::graph::text::printable;
-use guestgraph::{Copied, Engine, HostChoice, Options, Outcome, Recording, Streams};
+use guestgraph::{Branches, Copied, Engine, Filter, HostChoice, Options, Outcome, Recording, Streams};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use super::trace_file::TraceFile;
+use super::values::SourceChoice;
 use super::{DEFAULT_TRACE, say, terminal, values};
 
 #[derive(clap::Args)]
@@ -34,14 +36,20 @@ pub struct Args {
     output: PathBuf,
     #[command(flatten)]
     tracing: Tracing,
+    /// Take `guestgraph ctl` on this Unix socket, which appears when recording begins
+    #[arg(long, value_name = "SOCKET")]
+    control: Option<PathBuf>,
+    /// Stop the guest where recording begins, until `ctl go`
+    #[arg(long)]
+    hold: bool,
     /// A program of this host's to run in the guest; recording lasts while it runs
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
-/// The options that `demo` takes too.
+/// The options that `ctl filter` takes too.
 #[derive(clap::Args)]
-pub struct Tracing {
+pub struct Patterns {
     /// Record only these functions and what they call
     #[arg(short, long, value_name = "GLOB", value_delimiter = ',')]
     graph: Vec<String>,
@@ -51,12 +59,36 @@ pub struct Tracing {
     /// Hide these functions, but keep what they call
     #[arg(short = 'n', long, value_name = "GLOB", value_delimiter = ',')]
     hide: Vec<String>,
+}
+
+impl From<Patterns> for Filter {
+    fn from(patterns: Patterns) -> Self {
+        let mut filter = Self::default();
+        (filter.roots, filter.only, filter.hidden) = (patterns.graph, patterns.only, patterns.hide);
+        filter
+    }
+}
+
+/// The options that `demo` takes too.
+#[derive(clap::Args)]
+pub struct Tracing {
+    #[command(flatten)]
+    patterns: Patterns,
     /// Keep only calls whose depth is less than N
     #[arg(short = 'D', long, value_name = "N")]
     depth: Option<usize>,
     /// How calls are observed
     #[arg(long, value_enum, default_value_t)]
     engine: Engine,
+    /// Attach branch tracers; auto tries pt, lbr and step, and bts and host-lbr see the host's side
+    #[arg(long, value_name = "SOURCE", value_parser = values::source())]
+    branches: Option<SourceChoice>,
+    /// Attach them to these vCPUs [default: all]
+    #[arg(long, value_name = "LIST", value_parser = values::vcpus, requires = "branches")]
+    branch_vcpu: Vec<Vec<u16>>,
+    /// The size of each branch tracer's buffer [default: 4M]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    branch_buffer: Option<u64>,
     /// The number of vCPUs, from 1 to 8 [default: 1, or 2 for the built-in kernel]
     #[arg(long, value_name = "N")]
     cpus: Option<u16>,
@@ -77,8 +109,14 @@ pub struct Tracing {
 impl Tracing {
     pub fn options(self, kernel: PathBuf) -> Options {
         let mut options = Options::new(kernel);
-        let filter = &mut options.filter;
-        (filter.roots, filter.only, filter.hidden, filter.depth) = (self.graph, self.only, self.hide, self.depth);
+        options.filter = self.patterns.into();
+        options.filter.depth = self.depth;
+        options.branches = self.branches.map(|SourceChoice(source)| {
+            let mut branches = Branches::default();
+            (branches.source, branches.vcpus) = (source, self.branch_vcpu.concat());
+            branches
+        });
+        options.branch_buffer = self.branch_buffer.map_or(options.branch_buffer, |bytes| bytes as usize);
         (options.engine, options.cpus, options.timeout) = (self.engine, self.cpus, self.timeout);
         (options.host, options.host_kernel, options.verbose) = (self.host, self.host_kernel, self.verbose);
         options
@@ -89,8 +127,11 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let mut options = args.tracing.options(args.kernel);
     (options.initrd, options.append, options.memory) = (args.initrd, args.append, args.memory);
     (options.copies, options.command) = (args.copy, args.command);
+    (options.control, options.hold) = (args.control.is_some().then(Control::new), args.hold);
 
     let (recording, mut streams) = prepare(&options, &args.output)?;
+    let socket =
+        args.control.zip(options.control.clone()).map(|(path, control)| Socket::serve(&path, control)).transpose()?;
     (streams.stdout, streams.stderr) = (Box::new(io::stdout()), Box::new(io::stderr()));
     let console = options.command.is_empty();
     let (stdin, restore_terminal) = terminal::input(console);
@@ -98,19 +139,41 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let outcome = recording.run(streams);
     drop(restore_terminal);
 
+    socket.map(Socket::close).transpose()?;
     let outcome = outcome?;
     report(&outcome, console || options.verbose);
     // No time passed for a guest that never started, and no trace was written.
     if outcome.summary.end_ns > 0 {
-        say(format_args!("recorded {} calls in {}", outcome.calls, args.output.display()));
+        let (calls, gaps, file) = (outcome.calls, outcome.branch_gaps, args.output.display());
+        match outcome.branches {
+            0 if gaps == 0 => say(format_args!("recorded {calls} calls in {file}")),
+            branches => {
+                say(format_args!("recorded {calls} calls and {branches} branches, with {gaps} gaps, in {file}"))
+            }
+        }
     }
     Ok(outcome.exit_status())
+}
+
+/// Says each line that it is given.
+struct Notices;
+
+impl Write for Notices {
+    fn write(&mut self, lines: &[u8]) -> io::Result<usize> {
+        String::from_utf8_lossy(lines).lines().for_each(say);
+        Ok(lines.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 /// Checks everything that can be checked, and has Ctrl-C and its kin end the run in good order.
 pub fn prepare(options: &Options, output: &Path) -> anyhow::Result<(Recording, Streams)> {
     let recording = Recording::prepare(options)?;
-    let streams = Streams::new(TraceFile::new(output)?);
+    let mut streams = Streams::new(TraceFile::new(output)?);
+    streams.notices = Box::new(Notices);
     if let Some(notice) = recording.notice() {
         say(notice);
     }

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use clap::ColorChoice;
 use guestgraph::graph::pattern::Pattern;
-use guestgraph::graph::{Selection, Trace, replay};
+use guestgraph::graph::{Selection, Trace, branch_list, replay};
 
 use super::{DEFAULT_TRACE, pager, say, values};
 
@@ -14,6 +14,12 @@ pub struct Args {
     /// Show where each call came from
     #[arg(long)]
     caller: bool,
+    /// List the taken branches inside each call
+    #[arg(long, conflicts_with = "time")]
+    branches: bool,
+    /// Instead of the graph, list each vCPU's last N branches
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), conflicts_with_all = ["branches", "time"])]
+    last_branches: Option<u32>,
     /// Show the kernel log among the calls
     #[arg(short, long)]
     verbose: bool,
@@ -76,10 +82,24 @@ impl Source {
         selection.check(&trace)?;
         Ok((trace, selection))
     }
+
+    /// Explains the empty output that is about to come, if it is.
+    pub fn expect_branches(&self, trace: &Trace) {
+        if trace.summary().is_some_and(|summary| summary.branch_tracers == 0) {
+            say(format_args!("{} has no branches; record with --branches, or use `ctl attach`", self.file.display()));
+        }
+    }
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let (trace, selection) = args.source.open()?;
-    let style = replay::Style { colour: pager::colour(args.color), callers: args.caller, log: args.verbose };
-    Ok(pager::with_output(!args.no_pager, |out| replay::write(&trace, &selection, style, out))?)
+    if args.branches || args.last_branches.is_some() {
+        args.source.expect_branches(&trace);
+    }
+    let colour = pager::colour(args.color);
+    let style = replay::Style { colour, callers: args.caller, log: args.verbose, branches: args.branches };
+    Ok(pager::with_output(!args.no_pager, |out| match args.last_branches {
+        Some(count) => branch_list::write_last(&trace, &selection, count as usize, out),
+        None => replay::write(&trace, &selection, style, out),
+    })?)
 }

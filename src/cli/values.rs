@@ -4,8 +4,9 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use clap::builder::{OsStringValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use guestgraph::Copied;
+use guestgraph::bts::Source;
 
 fn split_number(text: &str) -> Option<(f64, &str)> {
     let text = text.trim();
@@ -43,6 +44,25 @@ fn duration(text: &str, bare_unit: f64) -> Option<Duration> {
         (number, "") => Duration::try_from_secs_f64(number * bare_unit).ok(),
         _ => humantime::parse_duration(text).ok(),
     }
+}
+
+/// `0,2` or `1-3`.
+pub fn vcpus(text: &str) -> Result<Vec<u16>, &'static str> {
+    let range = |part: &str| {
+        let (first, last) = part.split_once('-').unwrap_or((part, part));
+        Some(first.trim().parse::<u16>().ok()?..=last.trim().parse().ok()?).filter(|range| !range.is_empty())
+    };
+    let ranges: Option<Vec<_>> = text.split(',').map(range).collect();
+    Ok(ranges.ok_or("expected vCPU numbers such as 1, 0,2 or 0-3")?.into_iter().flatten().collect())
+}
+
+/// A branch source, or `None` for `auto`.
+#[derive(Clone, Copy)]
+pub struct SourceChoice(pub Option<Source>);
+
+pub fn source() -> impl TypedValueParser<Value = SourceChoice> {
+    let names = std::iter::once("auto").chain(Source::ALL.iter().map(|source| source.name()));
+    PossibleValuesParser::new(names).map(|name| SourceChoice(Source::ALL.iter().copied().find(|it| it.name() == name)))
 }
 
 /// `SRC` or `SRC:DST`. A file whose own name has a colon is taken whole.

@@ -13,6 +13,7 @@ use rustix::mount::{MountFlags, mount};
 
 use super::link::{self, Down, Stream, Up};
 use super::{MODULES, PLAN};
+use crate::control::Control;
 use crate::plan::Plan;
 use crate::recording::native_host;
 use crate::{Streams, session};
@@ -59,9 +60,17 @@ fn serve() -> Result<std::convert::Infallible, Box<dyn std::error::Error>> {
         trace: Box::new(Output(port.clone(), Stream::Trace)),
         stdout: Box::new(Output(port.clone(), Stream::Stdout)),
         stderr: Box::new(Output(port.clone(), Stream::Stderr)),
+        notices: Box::new(Output(port.clone(), Stream::Notices)),
         stdin: Box::new(Input(port.clone(), pieces)),
         interrupt: Arc::default(),
     };
+    // A verb can take a while, which input and Ctrl-C must not wait for.
+    let (control, (ask, asked), answering) = (Control::new(), channel(), port.clone());
+    let inbox = control.take_inbox()?;
+    thread::spawn(move || {
+        let mut answers = asked.iter().map_while(|request| control.relay(request).ok().flatten());
+        answers.try_for_each(|answer| answering.send(&Up::Answer(answer)))
+    });
     let (listened, interrupt) = (port.clone(), streams.interrupt.clone());
     thread::spawn(move || {
         let mut incoming = BufReader::new(&listened.file);
@@ -69,12 +78,14 @@ fn serve() -> Result<std::convert::Infallible, Box<dyn std::error::Error>> {
             match message {
                 Down::Input(bytes) => _ = input.send(bytes),
                 Down::Closed(stream) => listened.closed[stream as usize].store(true, Ordering::Relaxed),
+                Down::Ask(request) => _ = ask.send(request),
                 Down::Interrupt => interrupt.store(true, Ordering::Relaxed),
             }
         }
     });
 
-    let outcome = native_host().and_then(|(host, speed)| session::run(&plan, &host, speed, streams));
+    let outcome = native_host()
+        .and_then(|(host, speed)| session::run(&plan, &host, speed, streams, plan.is_live().then_some(&inbox)));
     port.send(&Up::Done(outcome.map_err(|error| error.to_string())))?;
     // The outside ends QEMU once it has read everything.
     loop {
@@ -98,7 +109,7 @@ struct Port {
     file: File,
     sending: Mutex<()>,
     /// By [`Stream`].
-    closed: [AtomicBool; 3],
+    closed: [AtomicBool; 4],
 }
 
 impl Port {

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Outcome;
+use crate::control::protocol::{Answer, Request};
 
 /// No message is near this long; a length beyond it means that the stream is garbage.
 const MAX_MESSAGE: usize = 64 << 20;
@@ -15,6 +16,7 @@ pub enum Stream {
     Trace,
     Stdout,
     Stderr,
+    Notices,
 }
 
 /// From inside.
@@ -25,6 +27,8 @@ pub enum Up {
     Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Input comes only when it is asked for, so that it never holds up a [`Down::Interrupt`].
     WantInput(usize),
+    /// To the latest [`Down::Ask`].
+    Answer(Answer),
     Done(Result<Outcome, String>),
 }
 
@@ -36,6 +40,7 @@ pub enum Down {
     /// Nothing more can be written to the stream.
     Closed(Stream),
     Interrupt,
+    Ask(Request),
 }
 
 pub fn send(mut port: impl Write, message: &impl Serialize) -> io::Result<()> {

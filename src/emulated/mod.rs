@@ -17,6 +17,7 @@ pub use self::host_kernel::HostKernel;
 pub use self::inner::serve_emulated_host;
 use self::qemu::Qemu;
 pub use self::qemu::find_qemu;
+use crate::control::Inbox;
 use crate::plan::Plan;
 use crate::{Error, Outcome, Streams};
 
@@ -26,6 +27,8 @@ const MODULES: &str = "/.guestgraph/modules";
 
 /// What the emulated host needs for itself, beyond its initramfs and the guest's memory.
 const HOST_MEMORY: u64 = 384 << 20;
+/// Room for a few branch tracers on each.
+const BUFFERS_PER_VCPU: u64 = 4;
 
 pub struct EmulatedHost {
     qemu: PathBuf,
@@ -42,15 +45,18 @@ impl EmulatedHost {
         Ok(Self { qemu: find_qemu()?, kernel: HostKernel::find(given, guest)? })
     }
 
-    pub fn run(self, plan: Plan, streams: Streams) -> Result<Outcome, Error> {
+    pub fn run(self, plan: Plan, streams: Streams, inbox: Option<&Inbox>) -> Result<Outcome, Error> {
         let (initramfs, library_path) = self.initramfs(&plan).map_err(|error| Error::Emulated(error.to_string()))?;
         // The archive, the files from it, and the plan read from those.
-        let memory = HOST_MEMORY + plan.memory + 4 * initramfs.len() as u64;
+        let mut memory = HOST_MEMORY + plan.memory + 4 * initramfs.len() as u64;
+        if plan.may_branch() {
+            memory += BUFFERS_PER_VCPU * u64::from(plan.header.cpus) * plan.branch_buffer as u64;
+        }
         let machine = qemu::Machine { kernel: &self.kernel.image, initramfs: &initramfs, library_path, memory };
         let (qemu, link) = Qemu::start(&self.qemu, &machine)?;
         let timeout = plan.timeout;
         drop((plan, initramfs, self));
-        outer::relay(qemu, link, streams, timeout)
+        outer::relay(qemu, link, streams, timeout, inbox)
     }
 
     fn initramfs(&self, plan: &Plan) -> Result<(Vec<u8>, Option<String>), Box<dyn std::error::Error>> {

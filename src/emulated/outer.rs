@@ -11,6 +11,8 @@ use guestgraph_graph::End;
 
 use super::link::{self, Down, Stream, Up};
 use super::qemu::Qemu;
+use crate::control::protocol::Answer;
+use crate::control::{Inbox, Message, not_in_this_process};
 use crate::{Error, Outcome, Streams};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -20,9 +22,48 @@ const BOOT_LIMIT: Duration = Duration::from_secs(180);
 const GRACE: Duration = Duration::from_secs(30);
 
 /// Relays until the recorder is done. `timeout` is the one that the recorder itself keeps.
-pub fn relay(qemu: Qemu, port: UnixStream, streams: Streams, timeout: Option<Duration>) -> Result<Outcome, Error> {
-    let Streams { mut trace, mut stdout, mut stderr, stdin, interrupt } = streams;
+pub fn relay(
+    qemu: Qemu,
+    port: UnixStream,
+    streams: Streams,
+    timeout: Option<Duration>,
+    inbox: Option<&Inbox>,
+) -> Result<Outcome, Error> {
     let (messages, down) = connect(port).map_err(|error| Error::Emulated(format!("cannot reach QEMU: {error}")))?;
+    let (answer, answers) = channel();
+    thread::scope(|scope| {
+        let down = &down;
+        inbox
+            .into_iter()
+            .zip([answers])
+            .for_each(|(inbox, answers)| _ = scope.spawn(move || forward(inbox, down, &answers)));
+        let outcome = listen(qemu, (&messages, down), streams, timeout, answer);
+        inbox.into_iter().for_each(Inbox::close);
+        outcome
+    })
+}
+
+/// Passes a controller's requests inside, one at a time. The first of `answers` is none: it says that there is an inside.
+fn forward(inbox: &Inbox, down: &Sender<Down>, answers: &Receiver<Option<Answer>>) {
+    _ = answers.recv();
+    inbox.serve(|message| match message {
+        Message::Ask(request, reply) => {
+            _ = down.send(Down::Ask(request));
+            _ = answers.recv().ok().flatten().map(|answer| reply.send(answer));
+        }
+        Message::Tracers(_, reply) => _ = reply.send(Err(not_in_this_process())),
+        Message::Over => {}
+    });
+}
+
+fn listen(
+    qemu: Qemu,
+    (messages, down): (&Receiver<Up>, &Sender<Down>),
+    streams: Streams,
+    timeout: Option<Duration>,
+    answers: Sender<Option<Answer>>,
+) -> Result<Outcome, Error> {
+    let Streams { mut trace, mut stdout, mut stderr, mut notices, stdin, interrupt } = streams;
     let want_input = feed(stdin, down.clone());
 
     let (mut ready, mut interrupted, mut trace_error) = (false, false, None);
@@ -40,6 +81,7 @@ pub fn relay(qemu: Qemu, port: UnixStream, streams: Streams, timeout: Option<Dur
         match messages.recv_timeout(POLL) {
             Ok(Up::Ready) => {
                 ready = true;
+                _ = answers.send(None);
                 give_up = timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_add(GRACE)));
             }
             Ok(Up::Output(stream, bytes)) => {
@@ -48,6 +90,7 @@ pub fn relay(qemu: Qemu, port: UnixStream, streams: Streams, timeout: Option<Dur
                     Stream::Trace => &mut trace,
                     Stream::Stdout => &mut stdout,
                     Stream::Stderr => &mut stderr,
+                    Stream::Notices => &mut notices,
                 };
                 if let Err(error) = to.write_all(&bytes).and_then(|()| to.flush()) {
                     _ = down.send(Down::Closed(stream));
@@ -58,6 +101,7 @@ pub fn relay(qemu: Qemu, port: UnixStream, streams: Streams, timeout: Option<Dur
                 // Time spent waiting for a slow reader is not the recorder's silence.
                 give_up = give_up.map(|at| at.max(Instant::now() + GRACE));
             }
+            Ok(Up::Answer(answer)) => _ = answers.send(Some(answer)),
             Ok(Up::WantInput(most)) => _ = want_input.send(most),
             Ok(Up::Done(result)) => {
                 return trace_error.map_or(result.map_err(Error::Emulated), |it| Err(Error::Trace(it)));

@@ -2,19 +2,24 @@
 
 mod command;
 mod console;
+mod controller;
 mod recorder;
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use guestgraph_graph::{End, Writer};
 use guestgraph_guest::command::{REQUEST_PORT, Request};
-use guestgraph_vmm::{self as vmm, Boot, Host, Machine, Monitor, PhysAddr, Speed, Stop, Vcpu, Vm};
+use guestgraph_vmm::{self as vmm, Boot, Host, Machine, Monitor, PhysAddr, Speed, Step, Stop, Vcpu, Vm};
 
 use self::command::Command;
 use self::console::Console;
+use self::controller::{Controller, Sources};
 use self::recorder::Recorder;
+use crate::control::Inbox;
 use crate::plan::Plan;
 use crate::{Error, Outcome, Streams};
 
@@ -38,13 +43,19 @@ struct Session<'a> {
     verdict: OnceLock<(End, Option<u8>)>,
 }
 
-pub fn run(plan: &Plan, host: &Host, speed: Speed, streams: Streams) -> Result<Outcome, Error> {
-    let Streams { trace, stdout, stderr, stdin, interrupt } = streams;
+pub fn run(plan: &Plan, host: &Host, speed: Speed, streams: Streams, inbox: Option<&Inbox>) -> Result<Outcome, Error> {
+    let Streams { trace, stdout, stderr, mut notices, stdin, interrupt } = streams;
+    let mut sources = Sources::new(plan, host, speed);
+    let launch = sources.for_launch(&mut notices)?;
     let (cmdline, cpus) = (&plan.header.cmdline, plan.header.cpus);
     let boot = Boot { kernel: &plan.image, initrd: &plan.initrd, cmdline, cpus, memory: plan.memory };
     let machine = Machine::new(host, &boot)?;
-    let vm = machine.vm();
-    let recorder = Recorder::new(plan, vm, speed, || Writer::new(trace, &plan.header).map_err(Error::Trace))?;
+    if plan.may_branch() {
+        machine.offer_lbr(host);
+    }
+    let (vm, (on_begin, begun)) = (&machine.vm().clone(), channel());
+    let open_trace = || Writer::new(trace, &plan.header).map_err(Error::Trace);
+    let recorder = Recorder::new(plan, vm, speed, plan.may_branch().then_some(on_begin), open_trace)?;
 
     let (console, command) = if plan.has_command() {
         let stderr = command::Shared::new(stderr);
@@ -57,7 +68,20 @@ pub fn run(plan: &Plan, host: &Host, speed: Speed, streams: Streams) -> Result<O
     let (recorder, console) = (Mutex::new(recorder), Mutex::new(console));
     let session = Session { recorder, console, command, deadline, interrupt, verdict: OnceLock::new() };
 
-    let stop = machine.run(&session);
+    let controller = Controller { session: &session, vm, sources, held: plan.hold };
+    let stop = thread::scope(|scope| {
+        let control =
+            move || begun.recv().map_or(Ok(()), |()| controller.run(launch, inbox)).inspect_err(|_| _ = vm.stop());
+        let controller = scope.spawn(control);
+        // Even after a panic, or the scope would wait for the controller for ever.
+        let stop = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| machine.run(&session)));
+        lock(&session.recorder).give_up_beginning();
+        inbox.into_iter().for_each(Inbox::close);
+        let (stop, controlled) = stop
+            .and_then(|stop| Ok((stop, controller.join()?)))
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        controlled.and(stop.map_err(Error::from))
+    });
 
     let mut recorder = session.recorder.into_inner().unwrap_or_else(PoisonError::into_inner);
     let mut console = session.console.into_inner().unwrap_or_else(PoisonError::into_inner);
@@ -85,9 +109,9 @@ impl Session<'_> {
     fn serve(&self, command: &Command, vcpu: &mut Vcpu<'_>) -> Result<(), vmm::Error> {
         let [what, address, number] = vcpu.arguments();
         let answer = match Request::decode(what, address, number) {
-            Some(Request::Start) => return lock(&self.recorder).begin(vcpu.vm()),
+            Some(Request::Start) => return lock(&self.recorder).begin(),
             Some(Request::Stop) => {
-                lock(&self.recorder).end(vcpu.vm());
+                lock(&self.recorder).end()?;
                 None
             }
             Some(Request::Exit(status)) => {
@@ -119,8 +143,16 @@ impl Monitor for Session<'_> {
         }
     }
 
-    fn memory_write(&self, vcpu: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) {
-        lock(&self.recorder).memory_write(vcpu.vm(), address, bytes);
+    fn memory_write(&self, _: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) -> Result<(), vmm::Error> {
+        lock(&self.recorder).memory_write(address, bytes)
+    }
+
+    fn stepped(&self, vcpu: &Vcpu<'_>, step: Step) -> Result<(), vmm::Error> {
+        lock(&self.recorder).stepped(vcpu, step)
+    }
+
+    fn woken(&self, _: &Vm, cpu: u16) -> Result<(), vmm::Error> {
+        lock(&self.recorder).woken(cpu)
     }
 
     fn msr_write(&self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), vmm::Error> {
@@ -134,6 +166,6 @@ impl Monitor for Session<'_> {
         } else if left.is_zero() {
             self.end(vm, End::Timeout, None);
         }
-        Ok(lock(&self.recorder).tick(vm)?.unwrap_or(POLL).min(left).min(POLL))
+        Ok(lock(&self.recorder).tick()?.unwrap_or(POLL).min(left).min(POLL))
     }
 }

@@ -1,9 +1,11 @@
 //! When recording begins and ends: finding the kernel in memory, and starting and stopping the tracer.
 
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use guestgraph_graph::{End, Nanos, Summary, Writer};
-use guestgraph_vmm::{self as vmm, MSR_GS_BASE, PhysAddr, Speed, Tripwire, Vcpu, VirtAddr, Vm};
+use guestgraph_vmm::{self as vmm, MSR_GS_BASE, PhysAddr, Speed, Step, Tripwire, Vcpu, VirtAddr, Vm};
 
 use crate::plan::Plan;
 use crate::tracer::{Output, Placement, Tracer};
@@ -14,8 +16,9 @@ const FLUSH_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Recorder<'a> {
     plan: &'a Plan,
+    vm: &'a Arc<Vm>,
     speed: Speed,
-    output: Output,
+    output: Output<'a>,
     flushed: Instant,
     /// Where the kernel is, once that is known.
     placement: Option<Placement>,
@@ -24,30 +27,34 @@ pub struct Recorder<'a> {
     tracer: Option<Tracer<'a>>,
     began: Option<Nanos>,
     ended: Option<Nanos>,
+    /// Is told when recording begins. The guest is then held, for the listener to let go.
+    on_begin: Option<Sender<()>>,
 }
 
 impl<'a> Recorder<'a> {
-    /// `open_trace` is the last thing that can fail, so a run that cannot start writes nothing.
+    /// `open_trace` comes after all that a user could get wrong, so a run that cannot start writes nothing.
     pub fn new(
         plan: &'a Plan,
-        vm: &Vm,
+        vm: &'a Arc<Vm>,
         speed: Speed,
+        on_begin: Option<Sender<()>>,
         open_trace: impl FnOnce() -> Result<Writer, Error>,
     ) -> Result<Self, Error> {
-        let (mut placement, mut tracer) = (None, None);
-        match &plan.tracing {
-            // Linux sets this on each CPU as soon as it runs at its final address, and no byte has to change to see it.
-            Some(_) if plan.is_linux() => vm.watch_msrs(&[MSR_GS_BASE])?,
-            // Any other kernel stays where it was loaded, and is recorded from its first instruction.
-            Some(tracing) => {
-                let loaded = Placement { slide: 0, text: PhysAddr(tracing.kernel.text_physical()) };
-                (placement, tracer) = (Some(loaded), Some(Tracer::new(tracing, vm, loaded, speed)?));
-            }
-            None => {}
+        // Linux sets this on each CPU as soon as it runs at its final address, and no byte has to change to see it.
+        if plan.is_linux() && plan.tracing.is_some() {
+            vm.watch_msrs(&[MSR_GS_BASE])?;
         }
-        let began = (!plan.is_linux() || (plan.tracing.is_none() && !plan.has_command())).then_some(Nanos(0));
-        let (output, flushed) = (Output::new(open_trace()?), Instant::now());
-        Ok(Self { plan, speed, output, flushed, placement, tripwire: None, tracer, began, ended: None })
+        // Any other kernel stays where it was loaded, and is recorded from its first instruction.
+        let placement = plan.tracing.as_ref().filter(|_| !plan.is_linux());
+        let placement = placement.map(|it| Placement { slide: 0, text: PhysAddr(it.kernel.text_physical()) });
+        let (output, flushed, (tripwire, tracer, began, ended)) =
+            (Output::new(open_trace()?), Instant::now(), Default::default());
+        let mut recorder =
+            Self { plan, vm, speed, output, flushed, placement, tripwire, tracer, began, ended, on_begin };
+        if !plan.is_linux() || (plan.tracing.is_none() && !plan.has_command()) {
+            recorder.begin()?;
+        }
+        Ok(recorder)
     }
 
     /// The time that the trace counts from.
@@ -78,32 +85,65 @@ impl<'a> Recorder<'a> {
     }
 
     /// Starts recording, unless that has been done.
-    pub fn begin(&mut self, vm: &Vm) -> Result<(), vmm::Error> {
+    pub fn begin(&mut self) -> Result<(), vmm::Error> {
         if self.began.is_none() {
             if let Some(tracing) = &self.plan.tracing {
                 let placement = self.placement.ok_or(vmm::Error::TextOutsideRam)?;
-                self.tracer = Some(Tracer::new(tracing, vm, placement, self.speed)?);
+                self.output.name_guest(tracing.kernel.functions(), placement.slide);
+                self.tracer = Some(Tracer::new(tracing, self.vm, placement, self.speed, self.output.epoch())?);
             }
             self.began = Some(self.output.now());
+            if let Some(listener) = self.on_begin.take() {
+                self.vm.hold();
+                _ = listener.send(());
+            }
         }
         Ok(())
     }
 
+    /// The machine has stopped, so recording will not begin if it has not.
+    pub fn give_up_beginning(&mut self) {
+        self.on_begin = None;
+    }
+
+    /// Does nothing before recording has begun.
+    fn tell<T: Default>(
+        &mut self,
+        job: impl FnOnce(&mut Tracer<'a>, &mut Output<'a>) -> Result<T, vmm::Error>,
+    ) -> Result<T, vmm::Error> {
+        self.tracer.as_mut().map_or(Ok(T::default()), |tracer| job(tracer, &mut self.output))
+    }
+
+    pub fn with_tracer<T>(
+        &mut self,
+        job: impl FnOnce(&mut Tracer<'a>, &mut Output<'a>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        job(self.tracer.as_mut().expect("a controller starts once there is a tracer"), &mut self.output)
+    }
+
     /// Stops recording. The guest runs on.
-    pub fn end(&mut self, vm: &Vm) {
+    pub fn end(&mut self) -> Result<(), vmm::Error> {
         self.ended.get_or_insert(self.output.now());
-        self.tracer.iter_mut().for_each(|tracer| tracer.stop(vm));
+        self.tell(Tracer::stop)
     }
 
     pub fn port_write(&mut self, vcpu: &mut Vcpu<'_>, port: u16) -> Result<(), vmm::Error> {
         if self.tripwire.as_mut().is_some_and(|wire| wire.tripped(vcpu, port)) {
-            return self.begin(vcpu.vm());
+            return self.begin();
         }
-        self.tracer.as_mut().map_or(Ok(()), |tracer| tracer.port_write(vcpu, port, &mut self.output))
+        self.tell(|tracer, output| tracer.port_write(vcpu, port, output))
     }
 
-    pub fn memory_write(&mut self, vm: &Vm, address: PhysAddr, bytes: &[u8]) {
-        self.tracer.iter_mut().for_each(|tracer| tracer.memory_write(vm, address, bytes));
+    pub fn memory_write(&mut self, address: PhysAddr, bytes: &[u8]) -> Result<(), vmm::Error> {
+        self.tell(|tracer, output| tracer.memory_write(address, bytes, output))
+    }
+
+    pub fn stepped(&mut self, vcpu: &Vcpu<'_>, step: Step) -> Result<(), vmm::Error> {
+        self.tell(|tracer, output| tracer.stepped(vcpu, step, output))
+    }
+
+    pub fn woken(&mut self, cpu: u16) -> Result<(), vmm::Error> {
+        self.tell(|tracer, output| tracer.woken(cpu, output))
     }
 
     pub fn log(&mut self, line: String) {
@@ -111,25 +151,20 @@ impl<'a> Recorder<'a> {
     }
 
     /// Says how soon it needs the next call, if it cares.
-    pub fn tick(&mut self, vm: &Vm) -> Result<Option<Duration>, vmm::Error> {
+    pub fn tick(&mut self) -> Result<Option<Duration>, vmm::Error> {
         if self.flushed.elapsed() >= FLUSH_EVERY {
             self.flushed = Instant::now();
             self.output.writer.flush();
         }
         if self.output.writer.has_failed() {
-            vm.stop();
+            self.vm.stop();
         }
-        self.tracer.as_mut().map_or(Ok(None), |tracer| tracer.tick(vm))
+        self.tell(Tracer::tick)
     }
 
     pub fn finish(mut self, end: End, exit_status: Option<u8>) -> Result<Outcome, Error> {
-        let ended = self.ended.unwrap_or(self.output.now());
-        let began = self.began.map(|began| began.0);
-        let mut summary =
-            Summary { end, exit_status, end_ns: ended.0, recording_began_ns: began, ..Summary::default() };
-        if let Some(tracer) = self.tracer {
-            tracer.finish(&mut self.output, &mut summary);
-        }
-        self.output.finish(summary).map_err(Error::Trace)
+        let counts = self.tracer.map(|tracer| tracer.finish(&mut self.output)).unwrap_or_default();
+        let (Nanos(end_ns), recording_began_ns) = (self.ended.unwrap_or(self.output.now()), self.began.map(|it| it.0));
+        self.output.finish(Summary { end, exit_status, end_ns, recording_began_ns, ..counts }).map_err(Error::Trace)
     }
 }

@@ -12,8 +12,8 @@ use crate::probes::{Probe, Role, When};
 /// Lifting stops every vCPU, so it waits for this many useless hits in a row.
 const PATIENCE: usize = 64;
 
-pub struct Arming<'a> {
-    probes: &'a [Probe],
+#[derive(Default)]
+pub struct Arming {
     /// To be armed when a task next enters a recorded call.
     waiting: Vec<ProbeId>,
     /// Hit since a task was last inside one.
@@ -36,12 +36,30 @@ fn ends_patch(probe: &Probe) -> bool {
     matches!(probe.role, Role::Exit { ends_patch: true })
 }
 
-impl<'a> Arming<'a> {
+impl Arming {
     /// Arms what is needed from the start.
-    pub fn new(probes: &'a [Probe], engine: &mut Breakpoints, vm: &Vm) -> Self {
-        arm(engine, vm, ids(probes, |probe| probe.when == When::Always));
-        let waiting = ids(probes, |probe| matches!(probe.when, When::OnceStarted | When::Inside)).collect();
-        Self { probes, waiting, in_the_way: Vec::with_capacity(PATIENCE), watching_patches: false }
+    pub fn new(probes: &[Probe], engine: &mut Breakpoints, vm: &Vm) -> Self {
+        let mut arming = Self { in_the_way: Vec::with_capacity(PATIENCE), ..Self::default() };
+        arming.change(probes, engine, vm, false);
+        arming
+    }
+
+    /// The same probes are wanted at other times now. `inside` says whether any task is inside a recorded call.
+    pub fn change(&mut self, probes: &[Probe], engine: &mut Breakpoints, vm: &Vm, inside: bool) {
+        let paused = vm.pause();
+        self.waiting.clear();
+        self.in_the_way.clear();
+        for (id, probe) in (0..).zip(probes) {
+            match probe.when {
+                When::Always => _ = engine.arm(&paused, id),
+                When::OnceStarted | When::Inside => self.waiting.push(id),
+                When::OnceLifted if self.watching_patches => {}
+                When::OnceLifted | When::Never => engine.disarm(&paused, id),
+            }
+        }
+        if inside {
+            self.arm_for_call(engine, vm);
+        }
     }
 
     /// Whether [`Self::arm_for_call`] has anything to do.
@@ -55,11 +73,11 @@ impl<'a> Arming<'a> {
     }
 
     /// Call after each hit, with whether any task is now inside a recorded call.
-    pub fn after_hit(&mut self, engine: &mut Breakpoints, vm: &Vm, id: ProbeId, inside: bool) {
+    pub fn after_hit(&mut self, probes: &[Probe], engine: &mut Breakpoints, vm: &Vm, id: ProbeId, inside: bool) {
         if inside {
             return self.in_the_way.clear();
         }
-        let probe = &self.probes[id as usize];
+        let probe = &probes[id as usize];
         if probe.when == When::Inside && !(self.watching_patches && ends_patch(probe)) {
             self.in_the_way.push(id);
         }
@@ -71,16 +89,16 @@ impl<'a> Arming<'a> {
     }
 
     /// The guest has overwritten a probe, so from now on the returns of its patching functions are wanted.
-    pub fn watch_patches(&mut self, engine: &mut Breakpoints, vm: &Vm) {
+    pub fn watch_patches(&mut self, probes: &[Probe], engine: &mut Breakpoints, vm: &Vm) {
         if !std::mem::replace(&mut self.watching_patches, true) {
             self.in_the_way.clear();
-            arm(engine, vm, ids(self.probes, ends_patch));
+            arm(engine, vm, ids(probes, ends_patch));
         }
     }
 
     /// Lifts everything but the return stub, which frames may still be pointing at.
-    pub fn disarm_all(&mut self, engine: &mut Breakpoints, vm: &Vm) {
+    pub fn disarm_all(&mut self, probes: &[Probe], engine: &mut Breakpoints, vm: &Vm) {
         let paused = vm.pause();
-        ids(self.probes, |probe| !matches!(probe.role, Role::ReturnStub)).for_each(|id| engine.disarm(&paused, id));
+        ids(probes, |probe| !matches!(probe.role, Role::ReturnStub)).for_each(|id| engine.disarm(&paused, id));
     }
 }

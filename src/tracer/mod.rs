@@ -1,23 +1,33 @@
-//! Turns probe hits into the graph.
+//! Everything that records while the guest runs: the probes, the branch tracers, and the graph that they feed.
 
 mod arming;
+mod branches;
+mod calls;
+mod hits;
+mod merge;
 mod output;
 mod tasks;
+mod verbs;
 
+use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use guestgraph_graph::builder::{At, Builder, Entry, Stack};
-use guestgraph_graph::{Comm, Identity, Nanos, Summary};
-use guestgraph_guest::Prologue;
-use guestgraph_guest::tasks::{Cpu, Layout};
-use guestgraph_vmm::breakpoint::{Breakpoints, Hit, Kind, ProbeId};
-use guestgraph_vmm::{Error, PhysAddr, SlowClock, Speed, Vcpu, VirtAddr, Vm};
+use guestgraph_bts::Tracers;
+use guestgraph_graph::{Comm, Identity, Summary};
+use guestgraph_guest::tasks::{Cpu, Layout, Whereabouts};
+use guestgraph_guest::{FunctionId, Kernel, Prologue};
+use guestgraph_vmm::breakpoint::{Breakpoints, Kind, ProbeId};
+use guestgraph_vmm::{Error, Paused, PhysAddr, SlowClock, Speed, Vcpu, VirtAddr, Vm};
 
 use self::arming::Arming;
+use self::calls::Calls;
+use self::merge::Merge;
 pub use self::output::Output;
-use self::tasks::Tasks;
+use crate::Filter;
+use crate::branches::{GuestText, GuestVcpu, Lane};
 use crate::plan::Tracing;
-use crate::probes::{Hook, Role};
+use crate::probes::{Means, Role, Rule, Table};
 
 /// Where a running kernel is.
 #[derive(Clone, Copy)]
@@ -29,14 +39,20 @@ pub struct Placement {
 }
 
 pub struct Tracer<'a> {
-    tracing: &'a Tracing,
+    vm: Arc<Vm>,
+    kernel: &'a Kernel,
     slide: u64,
     layout: Layout,
+    means: Means,
+    filter: Filter,
+    table: Cow<'a, Table>,
     engine: Breakpoints,
-    arming: Arming<'a>,
+    arming: Arming,
     clock: SlowClock,
-    tasks: Tasks,
-    builder: Builder,
+    calls: Calls<'a>,
+    /// By vCPU. There are none unless branch tracers can be attached.
+    lanes: Vec<Lane>,
+    merge: Merge,
     /// The frame of the guest's latest call to a function that patches text, until that returns.
     patching: Option<VirtAddr>,
     stopped: bool,
@@ -62,128 +78,100 @@ impl Cpu for Stopped<'_, '_> {
 }
 
 impl<'a> Tracer<'a> {
-    /// Guards the kernel's text, and arms the first probes.
+    /// Guards the kernel's text, and arms the first probes. Its times count from `epoch`.
     pub fn new(
         tracing: &'a Tracing,
-        vm: &Vm,
+        vm: &Arc<Vm>,
         Placement { slide, text }: Placement,
         speed: Speed,
+        epoch: Instant,
     ) -> Result<Self, Error> {
-        let kernel = &tracing.kernel;
+        let Tracing { kernel, table, means, filter, may_branch } = tracing;
         let entry = if kernel.prologue() == Prologue::Fentry { Kind::Entry } else { Kind::EntryAfterPrologue };
-        let sites = tracing.probes.iter().map(|probe| {
+        let sites = table.probes.iter().map(|probe| {
             let kind = match probe.role {
-                Role::Entry { .. } => entry,
+                Role::Entry(_) => entry,
                 Role::Exit { .. } => Kind::Exit,
                 Role::ReturnStub => Kind::ReturnStub,
             };
             (VirtAddr(probe.address) + slide, kind)
         });
         let extent = VirtAddr(kernel.text().start) + slide..VirtAddr(kernel.text().end) + slide;
-        let mut engine = Breakpoints::new(vm, &vm.pause(), extent, text, sites)?;
+        let return_stub = sites.clone().next_back().filter(|site| site.1 == Kind::ReturnStub).map(|site| site.0.0);
+        let guest_text = GuestText { extent: extent.start.0..extent.end.0, physical: text, return_stub };
+
+        let (mut clock, since) = (SlowClock::new(vm, speed), Instant::now());
+        let set_up = |paused: &Paused<'_>| {
+            let mut engine = Breakpoints::new(vm, paused, extent, text, sites)?;
+            Ok((Arming::new(&table.probes, &mut engine, vm), engine))
+        };
+        // Taking the clock over is slow the first time, and would bring a tick into the first call. But only while KVM
+        // has the clock can the guest be told that it was held.
+        let (arming, engine) =
+            if means.probes && !means.live { clock.hiding(vm, set_up)? } else { set_up(&vm.pause()) }?;
+
+        let lane =
+            |index| Lane::new(Tracers::new(GuestVcpu { vm: vm.clone(), index, text: guest_text.clone() }, epoch));
+        let mut lanes: Vec<Lane> = (0..vm.cpus()).filter(|_| *may_branch).map(lane).collect();
+        lanes.iter_mut().for_each(|lane| lane.set_focus(!table.focused));
         Ok(Self {
-            tracing,
+            vm: vm.clone(),
+            kernel,
             slide,
             layout: kernel.tasks().slid(slide),
-            arming: Arming::new(&tracing.probes, &mut engine, vm),
+            means: *means,
+            filter: filter.clone(),
+            table: Cow::Borrowed(table),
             engine,
-            clock: SlowClock::new(vm, speed),
-            tasks: Tasks::default(),
-            builder: Builder::new(tracing.max_depth),
+            arming,
+            clock,
+            calls: Calls::new(kernel, slide, vm.cpus(), filter.depth),
+            lanes,
+            merge: Merge::new(vm.cpus()),
             patching: None,
             stopped: false,
             totals: Summary::default(),
-            since: Instant::now(),
+            since,
         })
     }
 
-    pub fn port_write(&mut self, vcpu: &mut Vcpu<'_>, port: u16, output: &mut Output) -> Result<(), Error> {
-        let Some(hit) = self.engine.hit(vcpu, port).filter(|_| !self.stopped) else { return Ok(()) };
-        self.totals.vm_exits += 1;
-        let (probe, slot, return_address) = match hit {
-            Hit::Entry { probe, slot, return_address } => (probe, slot, Some(return_address)),
-            Hit::Exit { probe, slot } => (probe, slot, None),
-            Hit::Lost => {
-                output.lost(vcpu.index());
-                return Ok(());
-            }
-            Hit::Stale => return Ok(()),
-        };
-        if self.arming.is_waiting()
-            && matches!(self.tracing.probes[probe as usize].role, Role::Entry { root: true, .. })
-        {
+    fn rule(&self, function: FunctionId) -> Rule {
+        self.table.rules[function.index()]
+    }
+
+    /// Notes the pid and name of the task at `place`, which `vcpu` is running.
+    fn identify(&mut self, vcpu: &Vcpu<'_>, place: &Whereabouts) {
+        let identity = self.layout.identity(&Stopped(vcpu), place.task);
+        self.calls.running[usize::from(vcpu.index())].identity =
+            identity.map(|(pid, comm)| Identity { pid, comm: Comm::new(&comm) });
+    }
+
+    /// A task is entering a root.
+    fn arm_for_call(&mut self) -> Result<(), Error> {
+        if self.arming.is_waiting() {
             // This can take longer than a tick. It must neither count towards the call nor bring an interrupt into it.
-            self.clock.expect_hits(vcpu.vm())?;
-            self.arming.arm_for_call(&mut self.engine, vcpu.vm());
-            self.clock.expect_hits(vcpu.vm())?;
+            self.clock.expect_hits(&self.vm)?;
+            self.arming.arm_for_call(&mut self.engine, &self.vm);
+            self.clock.expect_hits(&self.vm)?;
         }
-        let now = Instant::now();
-        if self.record(vcpu, (now - output.epoch()).into(), probe, slot, return_address, output).is_none() {
-            output.lost(vcpu.index());
-        }
-        if return_address.is_none() && self.patching.take_if(|frame| *frame == slot).is_some() {
-            self.engine.rearm_lifted(vcpu.vm());
-        }
-        self.arming.after_hit(&mut self.engine, vcpu.vm(), probe, self.builder.any_open());
-        self.clock.hit(vcpu, now)
+        Ok(())
     }
 
-    /// Takes an entry, or an exit if there is no return address. `None` if the guest's state is not what it should be.
-    fn record(
-        &mut self,
-        vcpu: &Vcpu<'_>,
-        time: Nanos,
-        probe: ProbeId,
-        slot: VirtAddr,
-        return_address: Option<VirtAddr>,
-        output: &mut Output,
-    ) -> Option<()> {
-        let (state, cpu, sink) = (Stopped(vcpu), vcpu.index(), &mut output.sink(self.tracing, self.slide));
-        let site = self.tracing.probes[probe as usize];
-        let (root, shown, hook) = match site.role {
-            Role::Entry { root, shown, hook, .. } => (root, shown, hook),
-            Role::Exit { .. } | Role::ReturnStub => (false, false, None),
+    pub fn memory_write(&mut self, address: PhysAddr, bytes: &[u8], output: &mut Output<'_>) -> Result<(), Error> {
+        // What has run so far has to be decoded against the code as it was.
+        if self.engine.guards(address) {
+            self.poll_branches(output)?;
+        }
+        let Some(lifted) = self.engine.guest_write(&self.vm, address, bytes).filter(|_| !self.stopped) else {
+            return Ok(());
         };
-        if hook == Some(Hook::Patcher) && self.engine.swap_return(vcpu, slot) {
-            self.patching = Some(slot);
-        }
-
-        let place = self.layout.locate(&state, slot.0)?;
-        while let Some(dead) = self.tasks.bury(cpu, &place, hook == Some(Hook::Birth)) {
-            self.builder.end_task(&dead, sink);
-        }
-        if hook == Some(Hook::Birth) && place.other_stack.is_none() {
-            // What the stack's last owner left. Its death is only inferred, and to forget a live frame would crash the
-            // guest; but nothing below a running frame is live.
-            self.engine.forget_stack(VirtAddr(place.task_stack)..slot);
-        }
-        let known = if root { Some(self.tasks.known_or_new(&place)) } else { self.tasks.known(&place) };
-        let Some(task) = known else { return Some(()) };
-        let at = At { time, cpu, task, stack: place.other_stack.map_or(Stack::Own, Stack::Other), slot: slot.0 };
-        self.tasks.saw(&place, at, hook == Some(Hook::Death));
-
-        let Some(VirtAddr(return_address)) = return_address else {
-            self.builder.exit(&at, sink);
-            return Some(());
-        };
-        let kernel = &self.tracing.kernel;
-        let irq = self.layout.in_interrupt(&state)
-            || kernel.is_irq_text(site.address)
-            || kernel.is_irq_text(return_address.wrapping_sub(self.slide));
-        let identity =
-            self.layout.identity(&state, place.task).map(|(pid, comm)| Identity { pid, comm: Comm::new(&comm) });
-        let opened = self.builder.enter(&Entry { at, site: probe, return_address, identity, irq, root, shown }, sink);
-        (!opened || self.engine.swap_return(vcpu, slot)).then_some(())
-    }
-
-    pub fn memory_write(&mut self, vm: &Vm, address: PhysAddr, bytes: &[u8]) {
-        let Some(lifted) = self.engine.guest_write(vm, address, bytes).filter(|_| !self.stopped) else { return };
         self.totals.vm_exits += 1;
         self.totals.text_writes += 1;
         self.totals.probes_lifted += lifted as u64;
         if lifted > 0 {
-            self.arming.watch_patches(&mut self.engine, vm);
+            self.arming.watch_patches(&self.table.probes, &mut self.engine, &self.vm);
         }
+        Ok(())
     }
 
     pub fn msr_write(&mut self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), Error> {
@@ -191,36 +179,39 @@ impl<'a> Tracer<'a> {
         self.clock.write_msr(vcpu, index, value)
     }
 
-    pub fn tick(&mut self, vm: &Vm) -> Result<Option<Duration>, Error> {
-        self.clock.tick(vm)
+    /// Says how soon it needs the next call, if it cares.
+    pub fn tick(&mut self, output: &mut Output<'_>) -> Result<Option<Duration>, Error> {
+        Ok([self.poll_branches(output)?, self.clock.tick(&self.vm)?].into_iter().flatten().min())
     }
 
     /// Records nothing more, and lets the guest run free.
-    pub fn stop(&mut self, vm: &Vm) {
-        self.take_stock();
-        self.arming.disarm_all(&mut self.engine, vm);
+    pub fn stop(&mut self, output: &mut Output<'_>) -> Result<(), Error> {
+        self.take_stock(output)?;
+        self.arming.disarm_all(&self.table.probes, &mut self.engine, &self.vm);
+        Ok(())
     }
 
-    fn take_stock(&mut self) {
-        if std::mem::replace(&mut self.stopped, true) {
-            return;
+    fn take_stock(&mut self, output: &mut Output<'_>) -> Result<(), Error> {
+        if self.stopped {
+            return Ok(());
         }
+        let released = self.release_branches(output);
+        self.stopped = true;
         let (withheld, real) = (self.clock.withheld(), self.since.elapsed());
         self.totals.clock_dilation = real.as_secs_f64() / real.saturating_sub(withheld).as_secs_f64().max(1e-9);
-        let name = |id: ProbeId| match self.tracing.probes[id as usize].role {
-            Role::Entry { function, shown: true, .. } => Some(self.tracing.kernel.functions()[function].name().into()),
+        let name = |id: ProbeId| match self.table.probes[id as usize].role {
+            Role::Entry(function) if self.rule(function).shown => Some(self.kernel.functions()[function].name().into()),
             _ => None,
         };
         self.totals.unprobed = self.engine.unarmed().filter_map(name).collect();
+        released
     }
 
-    /// Closes what dead tasks left open, and adds the tracer's counts to `summary`.
-    pub fn finish(mut self, output: &mut Output, summary: &mut Summary) {
-        self.take_stock();
-        for dead in self.tasks.into_dying() {
-            self.builder.end_task(&dead, &mut output.sink(self.tracing, self.slide));
-        }
-        let Summary { end, exit_status, end_ns, recording_began_ns, .. } = *summary;
-        *summary = Summary { end, exit_status, end_ns, recording_began_ns, ..self.totals };
+    /// Closes what dead tasks left open, and gives the tracer's counts.
+    pub fn finish(mut self, output: &mut Output<'_>) -> Summary {
+        // Only arming can fail, and there is no guest left to arm.
+        _ = self.take_stock(output);
+        self.calls.finish(output);
+        self.totals
     }
 }

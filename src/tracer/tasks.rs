@@ -26,10 +26,20 @@ impl Tasks {
     }
 
     pub fn known_or_new(&mut self, place: &Whereabouts) -> TaskId {
-        *self.live.entry(place.task).or_insert_with(|| {
-            self.seen = self.seen.wrapping_add(1);
-            TaskId(self.seen)
+        self.known(place).unwrap_or_else(|| {
+            let id = self.new_id();
+            self.live.insert(place.task, id);
+            id
         })
+    }
+
+    pub fn new_id(&mut self) -> TaskId {
+        self.seen = self.seen.wrapping_add(1);
+        TaskId(self.seen)
+    }
+
+    pub fn live(&self) -> impl ExactSizeIterator<Item = TaskId> {
+        self.live.values().copied()
     }
 
     /// Notes an event of a known task, which is its last traceable call if `dies`.

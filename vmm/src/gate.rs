@@ -7,9 +7,11 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use kvm_ioctls::VcpuFd;
+use rustix::thread::{Pid, gettid};
 use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
 use crate::Error;
+use crate::runner::Entry;
 
 /// Why a machine stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,25 +31,43 @@ struct Seat {
     remote: VcpuFd,
     /// Its thread, while that is in the guest.
     inside: Option<libc::pthread_t>,
+    /// The host's id of that thread, once it has started.
+    thread: Option<Pid>,
+    stepping: bool,
+    woken: bool,
+}
+
+impl Seat {
+    fn kick(&mut self) {
+        if let Some(thread) = self.inside {
+            // The flag covers a thread that has not yet reached the ioctl, and the signal one that has.
+            self.remote.set_kvm_immediate_exit(1);
+            // SAFETY: the thread is alive, because it cannot clear `inside` and end while we hold the gate's lock.
+            unsafe { libc::pthread_kill(thread, SIGRTMIN()) };
+        }
+    }
+}
+
+/// The answer to [`Gate::enter`].
+pub enum Admission {
+    /// [`Gate::leave`] must follow.
+    In,
+    Stopped,
+    ToBeStepped,
+    Woken,
 }
 
 struct State {
     seats: Vec<Seat>,
     pauses: usize,
+    held: bool,
     stop: Option<Stop>,
     nudged: bool,
 }
 
 impl State {
     fn kick_all(&mut self) {
-        for seat in &mut self.seats {
-            if let Some(thread) = seat.inside {
-                // The flag covers a thread that has not yet reached the ioctl, and the signal one that has.
-                seat.remote.set_kvm_immediate_exit(1);
-                // SAFETY: the thread is alive, because it cannot clear `inside` and end while we hold the lock.
-                unsafe { libc::pthread_kill(thread, SIGRTMIN()) };
-            }
-        }
+        self.seats.iter_mut().for_each(Seat::kick);
     }
 }
 
@@ -63,8 +83,11 @@ impl Gate {
     pub fn new(remotes: Vec<VcpuFd>) -> Result<Self, Error> {
         extern "C" fn interrupt_only(_: libc::c_int, _: *mut libc::siginfo_t, _: *mut libc::c_void) {}
         register_signal_handler(SIGRTMIN(), interrupt_only).map_err(Error::system("handle the vCPU signal"))?;
-        let seats = remotes.into_iter().map(|remote| Seat { remote, inside: None }).collect();
-        let state = Mutex::new(State { seats, pauses: 0, stop: None, nudged: false });
+        let seats = remotes
+            .into_iter()
+            .map(|remote| Seat { remote, inside: None, thread: None, stepping: false, woken: false })
+            .collect();
+        let state = Mutex::new(State { seats, pauses: 0, held: false, stop: None, nudged: false });
         Ok(Self { state, moved: Condvar::new(), news: Condvar::new() })
     }
 
@@ -76,17 +99,72 @@ impl Gate {
         self.moved.wait_while(self.lock(), busy).unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Waits out any pause. Returns `false` if the machine has stopped; otherwise [`Self::leave`] must follow.
-    pub fn enter(&self, cpu: u16) -> bool {
-        let mut state = self.wait_while(|state| state.pauses > 0 && state.stop.is_none());
+    /// The calling thread is the one that runs `cpu`.
+    pub fn sit(&self, cpu: u16) {
+        self.lock().seats[usize::from(cpu)].thread = Some(gettid());
+        self.moved.notify_all();
+    }
+
+    /// Waits for the thread to start, unless the machine stops first.
+    pub fn thread(&self, cpu: u16) -> Option<Pid> {
+        let thread = |state: &State| state.seats[usize::from(cpu)].thread;
+        thread(&self.wait_while(|state| thread(state).is_none() && state.stop.is_none()))
+    }
+
+    /// Waits out any pause.
+    pub fn enter(&self, cpu: u16, entry: Entry) -> Admission {
+        let mut state = self.wait_while(|state| (state.pauses > 0 || state.held) && state.stop.is_none());
         if state.stop.is_some() {
-            return false;
+            return Admission::Stopped;
         }
         let seat = &mut state.seats[usize::from(cpu)];
-        seat.remote.set_kvm_immediate_exit(0);
+        if std::mem::take(&mut seat.woken) {
+            return Admission::Woken;
+        } else if seat.stepping && entry == Entry::Free {
+            return Admission::ToBeStepped;
+        }
+        seat.remote.set_kvm_immediate_exit((entry == Entry::Finish).into());
         // SAFETY: pthread_self has no preconditions.
         seat.inside = Some(unsafe { libc::pthread_self() });
-        true
+        Admission::In
+    }
+
+    /// Once this returns, a vCPU that is to be stepped runs no further instruction any other way.
+    pub fn set_stepping(&self, cpu: u16, on: bool) {
+        let mut state = self.lock();
+        let seat = &mut state.seats[usize::from(cpu)];
+        let must_come_out = !std::mem::replace(&mut seat.stepping, on) && on && seat.inside.is_some();
+        drop(state);
+        if must_come_out {
+            drop(self.pause());
+        }
+    }
+
+    pub fn is_stepping(&self, cpu: u16) -> bool {
+        let state = self.lock();
+        state.seats[usize::from(cpu)].stepping && state.stop.is_none()
+    }
+
+    /// Gets back any stepped vCPU that has slipped away.
+    pub fn kick_steppers(&self) {
+        self.lock().seats.iter_mut().filter(|seat| seat.stepping).for_each(Seat::kick);
+    }
+
+    pub fn wake(&self, cpu: u16) {
+        let seat = &mut self.lock().seats[usize::from(cpu)];
+        seat.woken = true;
+        seat.kick();
+    }
+
+    /// Keeps the vCPUs from entering again, or lets them.
+    pub fn set_held(&self, held: bool) {
+        self.lock().held = held;
+        self.moved.notify_all();
+    }
+
+    /// An ioctl on a vCPU that is in the guest would wait for it to come out.
+    pub fn with_vcpu<T>(&self, cpu: usize, with: impl FnOnce(&mut VcpuFd) -> T) -> T {
+        with(&mut self.lock().seats[cpu].remote)
     }
 
     pub fn leave(&self, cpu: u16) {
@@ -140,7 +218,7 @@ pub struct Paused<'a>(&'a Gate);
 
 impl Paused<'_> {
     pub(crate) fn with_vcpu<T>(&self, cpu: usize, with: impl FnOnce(&VcpuFd) -> T) -> T {
-        with(&self.0.lock().seats[cpu].remote)
+        self.0.with_vcpu(cpu, |fd| with(fd))
     }
 }
 

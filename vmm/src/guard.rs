@@ -1,7 +1,6 @@
 //! Guarded text: the guest runs a read-only shadow copy, and its own RAM keeps what it believes to be there.
 
 use std::ops::Range;
-use std::sync::PoisonError;
 
 use crate::arch::layout::PAGE;
 use crate::memory::Ram;
@@ -25,7 +24,7 @@ impl Guard {
             vm.ram.read(address, &mut page).ok_or(Error::TextOutsideRam)?;
             shadow.write(address, &page);
         }
-        vm.slots.lock().unwrap_or_else(PoisonError::into_inner).overlay(&vm.fd, &shadow)?;
+        vm.slots().overlay(&vm.fd, &shadow)?;
         Ok(Self { believed: vm.ram.clone(), shadow, pages })
     }
 

@@ -76,6 +76,11 @@ impl Host {
         }
     }
 
+    /// Fails if its vCPUs could not be single-stepped.
+    pub fn check_stepping(&self) -> Result<(), Error> {
+        crate::step::check(|capability| self.kvm.check_extension_raw(capability))
+    }
+
     /// Times a tiny guest. That takes a few milliseconds, or a few tens on the slowest hosts.
     pub fn measure(&self) -> Result<Speed, Error> {
         let vm = self.kvm.create_vm().map_err(Error::system("create a VM"))?;

@@ -1,7 +1,7 @@
 //! Building a machine, and running it to its end.
 
 use std::os::fd::{AsRawFd, BorrowedFd, IntoRawFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use crate::arch::{boot, cpuid, layout};
 use crate::devices::Devices;
 use crate::gate::Gate;
 use crate::memory::{Ram, Slots};
-use crate::{Error, Host, PhysAddr, Stop, Vcpu, Vm, vcpu};
+use crate::runner::Runner;
+use crate::{Error, Host, PhysAddr, Step, Stop, Vcpu, Vm};
 
 /// The most vCPUs that a machine can have.
 pub const MAX_CPUS: u16 = 8;
@@ -44,11 +45,23 @@ pub trait Monitor: Sync {
     }
 
     /// It wrote to guarded text, or to an address with no memory. The write has not landed.
-    fn memory_write(&self, vcpu: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) {}
+    fn memory_write(&self, vcpu: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) -> Result<(), Error> {
+        Ok(())
+    }
 
     /// It wrote an MSR given to [`Vm::watch_msrs`]. The write has not landed.
     fn msr_write(&self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), Error> {
         vcpu.write_msr(index, value)
+    }
+
+    /// A vCPU that [`crate::Remote::set_stepping`] named has made a step.
+    fn stepped(&self, vcpu: &Vcpu<'_>, step: Step) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// [`crate::Remote::wake`] was called for this vCPU.
+    fn woken(&self, vm: &Vm, cpu: u16) -> Result<(), Error> {
+        Ok(())
     }
 
     /// Called on the thread of [`Machine::run`], at the start and then at least as soon as it asks to be.
@@ -87,7 +100,13 @@ impl Machine {
         boot::enter_long_mode(&ram, &vcpus[0], boot::load(&ram, boot)?)?;
 
         let (gate, devices) = (Gate::new(remotes)?, Mutex::new(Devices::new(&fd)?));
-        Ok(Self { vcpus, vm: Arc::new(Vm { fd, gate, ram, slots: Mutex::new(slots), devices, cpus: boot.cpus }) })
+        let (slots, spare_vcpu) = (Mutex::new(slots), OnceLock::new());
+        Ok(Self { vcpus, vm: Arc::new(Vm { fd, gate, ram, slots, devices, cpus: boot.cpus, spare_vcpu }) })
+    }
+
+    /// Gives the vCPUs a last-branch record, where the host has one to give. That cannot be done once they have run.
+    pub fn offer_lbr(&self, host: &Host) {
+        self.vcpus.iter().for_each(|vcpu| cpuid::offer_lbr(&host.kvm, vcpu));
     }
 
     /// The handle that other threads reach the machine through.
@@ -105,11 +124,12 @@ impl Machine {
                 for (index, fd) in (0..).zip(self.vcpus) {
                     let thread = thread::Builder::new().name(format!("vcpu{index}")).spawn_scoped(scope, move || {
                         let _stop = StopOnDrop(vm);
-                        vcpu::run(vm, index, fd, monitor)
+                        Runner { vm, index, fd, monitor }.run()
                     });
                     threads.push(thread.map_err(Error::system("start a vCPU's thread"))?);
                 }
                 loop {
+                    vm.gate.kick_steppers();
                     if let Some(stop) = vm.gate.await_stop(monitor.tick(vm)?) {
                         return Ok(stop);
                     }

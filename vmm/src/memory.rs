@@ -57,6 +57,7 @@ struct Slot {
     range: Range<u64>,
     /// Keeps the memory alive for as long as KVM maps it.
     ram: Ram,
+    read_only: bool,
 }
 
 /// What KVM maps where. A slot's number is its index.
@@ -69,6 +70,11 @@ impl Slots {
         ram.ranges().try_for_each(|range| self.add(vm, range, ram, flags))
     }
 
+    /// Whether a write of the guest's to `address` simply lands.
+    pub fn is_plain(&self, address: PhysAddr) -> bool {
+        self.0.iter().flatten().any(|slot| !slot.read_only && slot.range.contains(&address.0))
+    }
+
     /// Maps `overlay`, read-only, in place of the RAM at its addresses.
     pub fn overlay(&mut self, vm: &VmFd, overlay: &Ram) -> Result<(), Error> {
         for hole in overlay.ranges() {
@@ -78,7 +84,7 @@ impl Slots {
             let deleted = kvm_userspace_memory_region { slot: index as u32, ..Default::default() };
             // SAFETY: a region of no size deletes the slot, and gives KVM no memory.
             unsafe { vm.set_user_memory_region(deleted) }.map_err(Error::system("unmap guest memory"))?;
-            let Some(Slot { range, ram }) = self.0[index].take() else { continue };
+            let Some(Slot { range, ram, .. }) = self.0[index].take() else { continue };
             self.add(vm, range.start..hole.start, &ram, 0)?;
             self.add(vm, hole.end..range.end, &ram, 0)?;
         }
@@ -99,7 +105,7 @@ impl Slots {
         // SAFETY: `get_slice` checked that the range lies in one mapping of `ram`. The slot holds a reference to that,
         // and `Slots` outlives every run of the VM's vCPUs.
         unsafe { vm.set_user_memory_region(region) }.map_err(Error::system("map guest memory"))?;
-        self.0.push(Some(Slot { range, ram: ram.clone() }));
+        self.0.push(Some(Slot { range, ram: ram.clone(), read_only: flags & KVM_MEM_READONLY != 0 }));
         Ok(())
     }
 }

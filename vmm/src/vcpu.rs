@@ -1,75 +1,12 @@
-//! A vCPU's run loop, and what a monitor can do with a vCPU that has exited.
+//! What a monitor can do with a vCPU that has exited.
 
 use kvm_bindings::kvm_regs;
-use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
+use kvm_ioctls::{SyncReg, VcpuFd};
 
 use crate::arch::layout::PAGE;
 use crate::arch::paging::PageTables;
 use crate::arch::{self, TSS_IST_OFFSET};
-use crate::devices::{Devices, Effect};
-use crate::{Error, Monitor, PhysAddr, Stop, VirtAddr, Vm};
-
-/// An exit that has been copied out of KVM's page.
-enum Exit {
-    Done,
-    Stop(Stop),
-    Port(u16),
-    Memory(PhysAddr, [u8; 8], usize),
-    Msr(u32, u64),
-    Stuck(String),
-}
-
-pub fn run(vm: &Vm, index: u16, mut fd: VcpuFd, monitor: &impl Monitor) -> Result<(), Error> {
-    // Registers come and go with KVM_RUN, so that a probe hit takes no other ioctl.
-    fd.set_sync_valid_reg(SyncReg::Register);
-    fd.set_sync_valid_reg(SyncReg::SystemRegister);
-    while vm.gate.enter(index) {
-        let exit = fd.run();
-        vm.gate.leave(index);
-        let exit = match exit {
-            Ok(exit) => serve(vm, exit, monitor),
-            // A kick, or a secondary CPU that has just been started.
-            Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => continue,
-            Err(error) => return Err(Error::system("run a vCPU")(error)),
-        };
-        let mut vcpu = Vcpu::new(vm, index, &mut fd);
-        match exit {
-            Exit::Done => {}
-            Exit::Stop(why) => _ = vm.gate.stop(why),
-            Exit::Port(port) => {
-                monitor.port_write(&mut vcpu, port)?;
-                vcpu.commit();
-            }
-            Exit::Memory(address, bytes, len) => monitor.memory_write(&vcpu, address, &bytes[..len]),
-            Exit::Msr(index, value) => monitor.msr_write(&mut vcpu, index, value)?,
-            Exit::Stuck(exit) => return Err(Error::Stuck { cpu: index, rip: vcpu.regs.rip, exit }),
-        }
-    }
-    Ok(())
-}
-
-/// Does what needs no registers.
-fn serve(vm: &Vm, exit: VcpuExit<'_>, monitor: &impl Monitor) -> Exit {
-    let padded = |data: &[u8]| std::array::from_fn(|index| data.get(index).copied().unwrap_or(0));
-    match exit {
-        VcpuExit::IoOut(port, data) if Devices::has_port(port) => {
-            let effect = vm.devices().write(port, u64::from_le_bytes(padded(data)) as u16);
-            match effect {
-                Effect::None => {}
-                Effect::Console(byte) => monitor.console(byte),
-                Effect::Stop(why) => return Exit::Stop(why),
-            }
-        }
-        VcpuExit::IoOut(port, _) => return Exit::Port(port),
-        VcpuExit::IoIn(port, data) => vm.devices().read(port, data),
-        VcpuExit::MmioRead(_, data) => data.fill(0xff),
-        VcpuExit::MmioWrite(address, data) => return Exit::Memory(PhysAddr(address), padded(data), data.len()),
-        VcpuExit::X86Wrmsr(write) => return Exit::Msr(write.index, write.data),
-        VcpuExit::Shutdown => return Exit::Stop(Stop::TripleFault),
-        other => return Exit::Stuck(format!("{other:?}")),
-    }
-    Exit::Done
-}
+use crate::{Error, PhysAddr, VirtAddr, Vm};
 
 /// A vCPU between an exit and its next entry, on its own thread.
 pub struct Vcpu<'a> {
@@ -80,18 +17,19 @@ pub struct Vcpu<'a> {
     changed: bool,
     /// Whether `regs.rip` is where to go on, as against wherever the host left it.
     jumped: bool,
-    tables: PageTables,
+    stepped: bool,
+    pub(crate) tables: PageTables,
     gs_base: u64,
     tss: VirtAddr,
 }
 
 impl<'a> Vcpu<'a> {
-    fn new(vm: &'a Vm, index: u16, fd: &'a mut VcpuFd) -> Self {
+    pub(crate) fn new(vm: &'a Vm, index: u16, fd: &'a mut VcpuFd, stepped: bool) -> Self {
         let state = fd.sync_regs_mut();
         let (regs, sregs) = (state.regs, &state.sregs);
         let tables = PageTables::new(sregs.cr3, sregs.cr4, sregs.efer);
         let (gs_base, tss) = (sregs.gs.base, VirtAddr(sregs.tr.base));
-        Self { vm, index, fd, regs, changed: false, jumped: false, tables, gs_base, tss }
+        Self { vm, index, fd, regs, changed: false, jumped: false, stepped, tables, gs_base, tss }
     }
 
     /// Its machine.
@@ -107,6 +45,21 @@ impl<'a> Vcpu<'a> {
     /// The base of `%gs`.
     pub fn gs_base(&self) -> u64 {
         self.gs_base
+    }
+
+    /// The stack pointer.
+    pub fn stack_pointer(&self) -> VirtAddr {
+        VirtAddr(self.regs.rsp)
+    }
+
+    /// Where it will go on, if it has been sent elsewhere than the next instruction.
+    pub fn jumped_to(&self) -> Option<VirtAddr> {
+        self.jumped.then_some(VirtAddr(self.regs.rip))
+    }
+
+    /// Whether this exit is in the middle of a single step, which [`crate::Monitor::stepped`] will report.
+    pub fn is_stepped(&self) -> bool {
+        self.stepped
     }
 
     /// The registers of a C function's first three arguments.
@@ -148,7 +101,8 @@ impl<'a> Vcpu<'a> {
         pieces(address, bytes.len()).try_for_each(|(at, part)| self.vm.ram.write(self.translate(at)?, &bytes[part]))
     }
 
-    pub(crate) fn read_word(&self, address: VirtAddr) -> Option<u64> {
+    /// Reads eight bytes of virtual memory.
+    pub fn read_word(&self, address: VirtAddr) -> Option<u64> {
         let mut word = [0; 8];
         self.read(address, &mut word).map(|()| u64::from_le_bytes(word))
     }
@@ -158,9 +112,10 @@ impl<'a> Vcpu<'a> {
         (self.regs.rip, self.changed, self.jumped) = (target.0, true, true);
     }
 
-    fn commit(self) {
+    /// Returns whether it has been sent elsewhere.
+    pub(crate) fn commit(self) -> bool {
         if !self.changed {
-            return;
+            return false;
         }
         // KVM steps over a port write on the next entry if RIP is still on it. To run that address again, have KVM
         // finish first, with an entry that exits at once.
@@ -170,11 +125,12 @@ impl<'a> Vcpu<'a> {
         }
         self.fd.sync_regs_mut().regs = self.regs;
         self.fd.set_sync_dirty_reg(SyncReg::Register);
+        self.jumped
     }
 }
 
 /// Cuts `len` bytes at `address` at page boundaries.
-fn pieces(address: VirtAddr, len: usize) -> impl Iterator<Item = (VirtAddr, std::ops::Range<usize>)> {
+pub(crate) fn pieces(address: VirtAddr, len: usize) -> impl Iterator<Item = (VirtAddr, std::ops::Range<usize>)> {
     let mut done = 0;
     std::iter::from_fn(move || {
         let (at, start) = (address + done as u64, done);

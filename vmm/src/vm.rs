@@ -1,14 +1,14 @@
 //! The parts of a machine that all its threads share.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use kvm_bindings::{KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER, kvm_enable_cap};
-use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VmFd};
+use kvm_bindings::{KVM_CAP_X86_USER_SPACE_MSR, kvm_enable_cap};
+use kvm_ioctls::{MsrExitReason, MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags, VcpuFd, VmFd};
 
 use crate::devices::Devices;
 use crate::gate::Gate;
 use crate::memory::{Ram, Slots};
-use crate::{Error, Paused, Stop};
+use crate::{Error, Paused, PhysAddr, Remote, Stop};
 
 /// A handle on a machine, for any thread.
 pub struct Vm {
@@ -18,6 +18,8 @@ pub struct Vm {
     pub(crate) slots: Mutex<Slots>,
     pub(crate) devices: Mutex<Devices>,
     pub(crate) cpus: u16,
+    /// One more, which never runs; see [`crate::step::prepare`].
+    pub(crate) spare_vcpu: OnceLock<Option<VcpuFd>>,
 }
 
 impl Vm {
@@ -25,9 +27,48 @@ impl Vm {
         self.devices.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub(crate) fn slots(&self) -> MutexGuard<'_, Slots> {
+        self.slots.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Gets every vCPU out of the guest, and keeps it out.
     pub fn pause(&self) -> Paused<'_> {
         self.gate.pause()
+    }
+
+    /// Like [`Self::pause`], but lasts until [`Self::go`].
+    pub fn hold(&self) {
+        self.gate.set_held(true);
+        drop(self.pause());
+    }
+
+    /// Ends a hold.
+    pub fn go(&self) {
+        let paused = self.pause();
+        // Otherwise the guest's watchdogs would take the wait for a lockup. It fails for a guest with no kvmclock.
+        (0..self.cpus).for_each(|cpu| _ = paused.with_vcpu(cpu.into(), VcpuFd::kvmclock_ctrl));
+        self.gate.set_held(false);
+    }
+
+    /// Has [`crate::Monitor::tick`] called now.
+    pub fn nudge(&self) {
+        self.gate.nudge();
+    }
+
+    /// How many vCPUs it has.
+    pub fn cpus(&self) -> u16 {
+        self.cpus
+    }
+
+    /// One of them, for any thread.
+    pub fn vcpu(&self, index: u16) -> Remote<'_> {
+        assert!(index < self.cpus);
+        Remote { vm: self, index }
+    }
+
+    /// Reads physical memory, as the guest would find it with no probe in it.
+    pub fn read(&self, address: PhysAddr, into: &mut [u8]) -> Option<()> {
+        self.ram.read(address, into)
     }
 
     /// Ends the run. Returns `false` if it has ended already.
@@ -50,13 +91,16 @@ impl Vm {
         self.devices().console_is_open()
     }
 
+    /// For watched MSRs, and for accesses that are about to fault.
+    pub(crate) fn enable_msr_exits(&self) -> Result<(), kvm_ioctls::Error> {
+        let args = [MsrExitReason::all().bits().into(), 0, 0, 0];
+        self.fd.enable_cap(&kvm_enable_cap { cap: KVM_CAP_X86_USER_SPACE_MSR, args, ..Default::default() })
+    }
+
     /// Reports the guest's writes to these MSRs, and no longer to any others, to [`crate::Monitor::msr_write`].
     pub fn watch_msrs(&self, msrs: &[u32]) -> Result<(), Error> {
         let failed = Error::system("watch the guest's MSR writes, which needs Linux 5.10 on the host");
-        let args = [KVM_MSR_EXIT_REASON_FILTER.into(), 0, 0, 0];
-        self.fd
-            .enable_cap(&kvm_enable_cap { cap: KVM_CAP_X86_USER_SPACE_MSR, args, ..Default::default() })
-            .map_err(&failed)?;
+        self.enable_msr_exits().map_err(&failed)?;
         // KVM reads the bitmap in whole words.
         let deny = |&base| MsrFilterRange { flags: MsrFilterRangeFlags::WRITE, base, msr_count: 1, bitmap: &[0; 8] };
         self.fd

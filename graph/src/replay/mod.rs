@@ -7,8 +7,12 @@ use std::io::{self, Write};
 use rustc_hash::FxHashMap;
 
 use self::columns::{Line, Paint};
+use crate::branch::{Seen, Source};
+use crate::branch_list::describe;
 use crate::text::printable;
-use crate::{Call, Close, Ending, Error, Identity, Nanos, Note, Selection, TaskId, Trace, Visitor, walk};
+use crate::{
+    Branch, Call, Close, Ending, Error, Identity, Nanos, Note, Origin, Selection, TaskId, Trace, Visitor, walk,
+};
 
 /// How the graph looks.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,6 +23,8 @@ pub struct Style {
     pub callers: bool,
     /// Show the kernel's log lines among the calls.
     pub log: bool,
+    /// List the taken branches inside each call.
+    pub branches: bool,
 }
 
 /// Writes the selected calls of `trace` to `out`.
@@ -122,6 +128,9 @@ impl Replay<'_> {
         let paint = if call.irq { Paint::Interrupt } else { Paint::Plain };
         self.line.put(paint, &self.names[call.function.0 as usize]);
         self.line.put(Paint::Plain, tail);
+        if call.origin == Origin::Branch {
+            self.line.comment(Paint::Faint, "source: branch");
+        }
         if self.style.callers {
             let caller = self.trace.symbols().show(call.caller).to_string();
             self.line.comment(Paint::Faint, &format!("<-{}", printable(&caller)));
@@ -176,10 +185,33 @@ impl Visitor for Replay<'_> {
         self.line.end()
     }
 
+    fn branch(&mut self, branch: &Branch, inside: Option<&Call>) -> io::Result<()> {
+        let is_gap = matches!(branch.seen, Seen::Gap(_));
+        // A gap in a complete record of the guest's branches is one in the graph too. The others are full of gaps.
+        let spoils_graph = is_gap && matches!(branch.source, Source::Step | Source::Pt);
+        if !self.style.branches && !spoils_graph {
+            return Ok(());
+        }
+        let text = describe(self.trace.symbols(), branch);
+        let Some(call) = inside else {
+            if spoils_graph {
+                self.release(|held| held.cpu == branch.cpu)?;
+                self.line.remark(&format!("CPU:{} {text}", branch.cpu))?;
+            }
+            return Ok(());
+        };
+        self.release(|held| held.cpu == branch.cpu || held.task == call.task)?;
+        let identity = self.tasks.get(&call.task).and_then(|task| task.label.as_ref()).and_then(|label| label.0);
+        self.begin(&Call { depth: call.depth + 1, ..*call }, branch.cpu, identity, None, call.depth + 1)?;
+        self.line.put(if is_gap { Paint::Warning } else { Paint::Faint }, &format!("/* {text} */"));
+        self.line.end()
+    }
+
     fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
         let remark = match note {
             Note::Log(line) if self.style.log => printable(line).into(),
             Note::Log(_) => return Ok(()),
+            Note::Change(words) => printable(words).into(),
             Note::Lost(cpu) => format!("CPU:{cpu} [LOST 1 EVENTS]"),
             Note::TaskExit(task) => {
                 self.tasks.remove(&task);

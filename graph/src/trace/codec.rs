@@ -3,7 +3,8 @@
 //! Call sequences repeat and their timings do not, so the two are kept in separate columns: mixed, the timings would
 //! break up every match that the compressor could find.
 
-use crate::{Comm, Ending, Identity, Kind, Location, Nanos, Record, SymbolId, TaskId};
+use crate::branch::{Cause, Gap, Seen, Source, Transfer};
+use crate::{Comm, Ending, Identity, Kind, Location, Nanos, Origin, Record, SymbolId, TaskId};
 
 const CONTEXT: u8 = 0;
 const ENTER: u8 = 1;
@@ -17,6 +18,11 @@ const TASK_EXIT: u8 = 8;
 const OVERRUN: u8 = 9;
 const LOST: u8 = 10;
 const LOG: u8 = 11;
+const BRANCH_ENTER: u8 = 12;
+const BRANCH_ENTER_IRQ: u8 = 13;
+const BRANCH: u8 = 14;
+const GAP: u8 = 15;
+const CHANGE: u8 = 16;
 
 fn put(column: &mut Vec<u8>, mut value: u64) {
     while value >= 0x80 {
@@ -29,6 +35,11 @@ fn put(column: &mut Vec<u8>, mut value: u64) {
 fn put_bytes(column: &mut Vec<u8>, bytes: &[u8]) {
     put(column, bytes.len() as u64);
     column.extend(bytes);
+}
+
+fn put_location(column: &mut Vec<u8>, location: Location) {
+    put(column, location.symbol.map_or(0, |id| u64::from(id.0) + 1));
+    put(column, location.offset);
 }
 
 fn take<T: TryFrom<u64>>(column: &mut &[u8]) -> Option<T> {
@@ -46,6 +57,19 @@ fn take<T: TryFrom<u64>>(column: &mut &[u8]) -> Option<T> {
 fn take_bytes<'a>(column: &mut &'a [u8]) -> Option<&'a [u8]> {
     let len: usize = take(column)?;
     column.split_off(..len)
+}
+
+fn take_text(column: &mut &[u8]) -> Option<Box<str>> {
+    Some(String::from_utf8_lossy(take_bytes(column)?).into())
+}
+
+fn take_one_of<T: Copy>(column: &mut &[u8], all: &[T]) -> Option<T> {
+    all.get(take::<usize>(column)?).copied()
+}
+
+fn take_location(column: &mut &[u8], symbols: usize) -> Option<Location> {
+    let id = take::<u32>(column).filter(|&id| id as usize <= symbols)?;
+    Some(Location { symbol: id.checked_sub(1).map(SymbolId), offset: take(column)? })
 }
 
 #[derive(Default)]
@@ -74,11 +98,10 @@ impl Encoder {
         put(&mut self.times, ((step << 1) ^ (step >> 63)).cast_unsigned());
         self.time = record.time;
         match &record.kind {
-            Kind::Enter { function, caller, irq } => {
-                ops.push(if *irq { ENTER_IRQ } else { ENTER });
+            Kind::Enter { function, caller, irq, origin } => {
+                ops.push(if *origin == Origin::Probe { ENTER } else { BRANCH_ENTER } + u8::from(*irq));
                 put(ops, function.0.into());
-                put(ops, caller.symbol.map_or(0, |id| u64::from(id.0) + 1));
-                put(ops, caller.offset);
+                put_location(ops, *caller);
             }
             Kind::Leave(Ending::Returned) => ops.push(RETURNED),
             Kind::Leave(Ending::Inferred) => ops.push(INFERRED),
@@ -95,6 +118,19 @@ impl Encoder {
             Kind::Log(line) => {
                 ops.push(LOG);
                 put_bytes(ops, line.as_bytes());
+            }
+            Kind::Branch(source, Seen::Branch { transfer, from, to }) => {
+                ops.extend([BRANCH, *source as u8, *transfer as u8]);
+                put_location(ops, *from);
+                put_location(ops, *to);
+            }
+            Kind::Branch(source, Seen::Gap(gap)) => {
+                ops.extend([GAP, *source as u8, gap.cause as u8]);
+                put(ops, gap.lost);
+            }
+            Kind::Change(words) => {
+                ops.push(CHANGE);
+                put_bytes(ops, words.as_bytes());
             }
         }
     }
@@ -139,16 +175,14 @@ impl<'a> Decoder<'a> {
         }
         let step: u64 = take(&mut self.times)?;
         self.time.0 = self.time.0.wrapping_add((step >> 1) ^ (step & 1).wrapping_neg());
-        let symbol = |id: u32| ((id as usize) < self.symbols).then_some(SymbolId(id));
+        let symbols = self.symbols;
         let kind = match op {
-            ENTER | ENTER_IRQ => {
-                let function = symbol(take(ops)?)?;
-                let holder = match take::<u32>(ops)?.checked_sub(1) {
-                    Some(id) => Some(symbol(id)?),
-                    None => None,
-                };
-                Kind::Enter { function, caller: Location { symbol: holder, offset: take(ops)? }, irq: op == ENTER_IRQ }
-            }
+            ENTER | ENTER_IRQ | BRANCH_ENTER | BRANCH_ENTER_IRQ => Kind::Enter {
+                function: SymbolId(take(ops).filter(|&id| (id as usize) < symbols)?),
+                caller: take_location(ops, symbols)?,
+                irq: matches!(op, ENTER_IRQ | BRANCH_ENTER_IRQ),
+                origin: if op < BRANCH_ENTER { Origin::Probe } else { Origin::Branch },
+            },
             RETURNED => Kind::Leave(Ending::Returned),
             INFERRED => Kind::Leave(Ending::Inferred),
             TASK_EXITED => Kind::Leave(Ending::TaskExited),
@@ -157,7 +191,20 @@ impl<'a> Decoder<'a> {
             TASK_EXIT => Kind::TaskExit,
             OVERRUN => Kind::Overrun,
             LOST => Kind::Lost,
-            LOG => Kind::Log(String::from_utf8_lossy(take_bytes(ops)?).into()),
+            LOG => Kind::Log(take_text(ops)?),
+            BRANCH => Kind::Branch(
+                take_one_of(ops, Source::ALL)?,
+                Seen::Branch {
+                    transfer: take_one_of(ops, Transfer::ALL)?,
+                    from: take_location(ops, symbols)?,
+                    to: take_location(ops, symbols)?,
+                },
+            ),
+            GAP => Kind::Branch(
+                take_one_of(ops, Source::ALL)?,
+                Seen::Gap(Gap { cause: take_one_of(ops, Cause::ALL)?, lost: take(ops)? }),
+            ),
+            CHANGE => Kind::Change(take_text(ops)?),
             _ => return None,
         };
         Some(Record { time: self.time, cpu: self.context.0, task: self.context.1, kind })

@@ -37,6 +37,8 @@ pub enum End {
     Exit,
     /// The guest powered off or rebooted.
     Poweroff,
+    /// `ctl stop` ended it.
+    Stopped,
     /// The time limit ran out.
     Timeout,
     /// The guest's kernel panicked.
@@ -56,6 +58,7 @@ impl End {
         match self {
             Self::Exit => "exit",
             Self::Poweroff => "poweroff",
+            Self::Stopped => "stopped",
             Self::Timeout => "timeout",
             Self::Panic => "panic",
             Self::Crash => "crash",
@@ -87,6 +90,8 @@ pub struct Summary {
     pub text_writes: u64,
     /// How many times such a write lifted a probe.
     pub probes_lifted: u64,
+    /// How many branch tracers were attached, in all.
+    pub branch_tracers: u64,
 }
 
 impl Default for Summary {
@@ -101,6 +106,7 @@ impl Default for Summary {
             unprobed: Vec::new(),
             text_writes: 0,
             probes_lifted: 0,
+            branch_tracers: 0,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Events in, views out, always through a real trace file.
 
+mod branches;
 mod file;
 mod programs;
 mod rules;
@@ -10,8 +11,8 @@ use std::path::PathBuf;
 
 use guestgraph_graph::builder::{At, Builder, Entry, Sink, Stack};
 use guestgraph_graph::{
-    Comm, Header, Identity, Location, Nanos, Record, Selection, Summary, Symbol, SymbolId, TaskId, Trace, Writer,
-    jsonl, replay,
+    Comm, Header, Identity, Location, Nanos, Origin, Record, Selection, Summary, Symbol, SymbolId, TaskId, Trace,
+    Writer, jsonl, replay,
 };
 use serde_json::Value;
 
@@ -45,6 +46,7 @@ struct Guest {
     comm: &'static [u8],
     stack: Stack,
     irq: bool,
+    origin: Origin,
     /// If not empty, only these functions are roots.
     roots: Vec<&'static str>,
     hidden: Vec<&'static str>,
@@ -69,6 +71,7 @@ impl Guest {
             comm: b"sh",
             stack: Stack::Own,
             irq: false,
+            origin: Origin::Probe,
             roots: Vec::new(),
             hidden: Vec::new(),
         }
@@ -89,6 +92,7 @@ impl Guest {
             return_address,
             identity: Some(Identity { pid: 100 + self.task, comm: Comm::new(self.comm) }),
             irq: self.irq,
+            origin: self.origin,
             root: self.roots.is_empty() || self.roots.contains(&name),
             shown: !self.hidden.contains(&name),
         };

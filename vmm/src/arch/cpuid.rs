@@ -3,7 +3,7 @@
 use kvm_bindings::{CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2, kvm_xcrs};
 use kvm_ioctls::{Cap, Kvm, VcpuFd};
 
-use super::write_msr;
+use super::msr::{read_feature_msr, write_msr};
 use crate::{Error, MAX_CPUS};
 
 const CORE_ID_BITS: u32 = MAX_CPUS.ilog2();
@@ -21,6 +21,7 @@ const KVM_FEATURES: u32 = 1 << 3 | 1 << 24 | 1 << 1 | 1 << 6 | 1 << 7;
 
 const MSR_MISC_ENABLE: u32 = 0x1a0;
 const FAST_STRINGS: u64 = 1;
+const MSR_PERF_CAPABILITIES: u32 = 0x345;
 const MSR_MTRR_DEF_TYPE: u32 = 0x2ff;
 const MTRRS_ON_WRITE_BACK: u64 = 1 << 11 | 6;
 
@@ -74,4 +75,12 @@ pub fn configure(kvm: &Kvm, vcpu: &VcpuFd, index: u16, cpus: u16) -> Result<(), 
     write_msr(vcpu, MSR_MISC_ENABLE, FAST_STRINGS)?;
     write_msr(vcpu, MSR_MTRR_DEF_TYPE, MTRRS_ON_WRITE_BACK)?;
     Ok(())
+}
+
+/// KVM gives an Intel guest the LBR if it has the host's model, leaf 0xA and PDCM, all of which [`configure`] passes on,
+/// and if this MSR names the host's LBR format. AMD's needs nothing.
+pub fn offer_lbr(kvm: &Kvm, vcpu: &VcpuFd) {
+    if let Some(capabilities) = read_feature_msr(kvm, MSR_PERF_CAPABILITIES) {
+        _ = write_msr(vcpu, MSR_PERF_CAPABILITIES, capabilities);
+    }
 }

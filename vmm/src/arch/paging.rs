@@ -4,10 +4,22 @@ use crate::memory::Ram;
 use crate::{PhysAddr, VirtAddr};
 
 const PRESENT: u64 = 1;
+const WRITABLE: u64 = 1 << 1;
+const USER: u64 = 1 << 2;
+const NO_EXECUTE: u64 = 1 << 63;
 const LARGE_PAGE: u64 = 1 << 7;
 const FRAME: u64 = 0x000f_ffff_ffff_f000;
 const CR4_LA57: u64 = 1 << 12;
 const EFER_LMA: u64 = 1 << 10;
+
+/// Where an address leads, and what all levels together allow there.
+#[derive(Clone, Copy)]
+pub struct Mapping {
+    pub address: PhysAddr,
+    pub writable: bool,
+    pub user: bool,
+    pub executable: bool,
+}
 
 /// One address space.
 #[derive(Clone, Copy)]
@@ -22,20 +34,31 @@ impl PageTables {
         Self { root: cr3 & FRAME, levels: if efer & EFER_LMA == 0 { 0 } else { 4 + u32::from(cr4 & CR4_LA57 != 0) } }
     }
 
-    pub fn translate(self, ram: &Ram, VirtAddr(address): VirtAddr) -> Option<PhysAddr> {
+    pub fn is_canonical(self, VirtAddr(address): VirtAddr) -> bool {
         let unused_bits = 64 - (12 + 9 * self.levels);
-        if (address << unused_bits).cast_signed() >> unused_bits != address.cast_signed() {
+        (address << unused_bits).cast_signed() >> unused_bits == address.cast_signed()
+    }
+
+    pub fn translate(self, ram: &Ram, address: VirtAddr) -> Option<PhysAddr> {
+        self.walk(ram, address).map(|mapping| mapping.address)
+    }
+
+    pub fn walk(self, ram: &Ram, VirtAddr(address): VirtAddr) -> Option<Mapping> {
+        if !self.is_canonical(VirtAddr(address)) {
             return None;
         }
-        let mut table = self.root;
+        let (mut table, mut rights) = (self.root, u64::MAX);
         for level in (0..self.levels).rev() {
             let shift = 12 + 9 * level;
             let entry =
                 ram.load(PhysAddr(table + 8 * (address >> shift & 511))).filter(|entry| entry & PRESENT != 0)?;
             table = entry & FRAME;
+            rights &= entry ^ NO_EXECUTE;
             if level == 0 || (level <= 2 && entry & LARGE_PAGE != 0) {
                 let within = (1 << shift) - 1;
-                return Some(PhysAddr(table & !within | address & within));
+                let [writable, user, executable] = [WRITABLE, USER, NO_EXECUTE].map(|bit| rights & bit != 0);
+                let address = PhysAddr(table & !within | address & within);
+                return Some(Mapping { address, writable, user, executable });
             }
         }
         None

@@ -129,9 +129,14 @@ impl Breakpoints {
         }
     }
 
+    /// Whether `address` is in the guarded text.
+    pub fn guards(&self, address: PhysAddr) -> bool {
+        self.guard.covers(address)
+    }
+
     /// Lands a guest write if it is to guarded text, and says how many probes had to be lifted for it.
     pub fn guest_write(&mut self, vm: &Vm, address: PhysAddr, bytes: &[u8]) -> Option<usize> {
-        if !self.guard.covers(address) {
+        if !self.guards(address) {
             return None;
         }
         let before = self.lifted.len();
@@ -183,8 +188,11 @@ impl Breakpoints {
             Kind::Exit => Hit::Exit { probe: id, slot: rsp },
             Kind::Entry | Kind::EntryAfterPrologue => {
                 let slot = if kind == Kind::Entry { rsp } else { rbp + 8 };
-                let return_address = vcpu.read_word(slot).map(|found| self.swapped.real(slot, VirtAddr(found)));
-                return_address.map_or(Hit::Lost, |return_address| Hit::Entry { probe: id, slot, return_address })
+                self.return_address(vcpu, slot).map_or(Hit::Lost, |return_address| Hit::Entry {
+                    probe: id,
+                    slot,
+                    return_address,
+                })
             }
         };
         if carry_out(vcpu, site, displaced).is_none() {
@@ -201,6 +209,11 @@ impl Breakpoints {
     /// and the frame cannot.
     pub fn swap_return(&mut self, vcpu: &Vcpu<'_>, slot: VirtAddr) -> bool {
         self.swapped.swap(vcpu, slot).is_some()
+    }
+
+    /// Where the frame at `slot` returns to; `None` if its stack is not mapped.
+    pub fn return_address(&self, vcpu: &Vcpu<'_>, slot: VirtAddr) -> Option<VirtAddr> {
+        vcpu.read_word(slot).map(|found| self.swapped.real(slot, VirtAddr(found)))
     }
 
     /// Drops the return addresses kept for a stack that will never be returned on.

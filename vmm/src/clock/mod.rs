@@ -18,6 +18,9 @@ use crate::{Error, Paused, PhysAddr, Speed, Vcpu, Vm};
 
 /// The clock is slowed until a hit takes no more than this of the guest's time.
 const HIT_AS_SEEN: Duration = Duration::from_nanos(300);
+/// A stepped tick is some thousands of steps, where a probed one is some hundreds of hits.
+const STEPS_SHIFT_MORE: u8 = 4;
+const MOST_SHIFT: u8 = 12;
 /// The clock is slowed once hits have cost this much within [`BUSY_WINDOW`], which is the usual tick.
 const BUSY: Duration = Duration::from_millis(1);
 const BUSY_WINDOW: Duration = Duration::from_millis(4);
@@ -48,15 +51,20 @@ enum Deadlines {
 
 /// Governs one machine's clock. It does nothing to a guest that does not use kvmclock.
 pub struct SlowClock {
-    /// The clock is slowed by 2 to this power.
+    /// The clock is slowed by 2 to this power now.
     shift: u8,
+    /// What that is to be while hits come thick, and while steps do.
+    for_hits: u8,
+    for_steps: u8,
     exit: Duration,
     /// So many hits cost [`BUSY`].
     busy_hits: u32,
     window: Instant,
     hits: u32,
-    slowed_since: Option<Instant>,
-    slowed_for: Duration,
+    steps: u32,
+    /// When `shift` last changed, and the time that had been withheld by then.
+    shifted: Instant,
+    withheld: Duration,
     deadlines: Deadlines,
     /// The guest's time, once that is ours to keep.
     line: Option<Line>,
@@ -67,14 +75,18 @@ impl SlowClock {
     /// For a machine on a host of this speed. The clock starts at the real rate.
     pub fn new(vm: &Vm, speed: Speed) -> Self {
         let exit = speed.exit.as_nanos().max(1);
+        let for_hits = exit.div_ceil(HIT_AS_SEEN.as_nanos()).next_power_of_two().ilog2() as u8;
         Self {
-            shift: exit.div_ceil(HIT_AS_SEEN.as_nanos()).next_power_of_two().ilog2().min(12) as u8,
+            shift: 0,
+            for_hits: for_hits.min(MOST_SHIFT),
+            for_steps: (for_hits + STEPS_SHIFT_MORE).min(MOST_SHIFT),
             exit: speed.exit,
             busy_hits: (BUSY.as_nanos() / exit).max(4) as u32,
             window: Instant::now(),
             hits: 0,
-            slowed_since: None,
-            slowed_for: Duration::ZERO,
+            steps: 0,
+            shifted: Instant::now(),
+            withheld: Duration::ZERO,
             deadlines: Deadlines::Ignored,
             line: None,
             cpus: vec![Cpu { record: None, timer: Timer::new(), hit_since_check: false }; vm.cpus.into()],
@@ -83,17 +95,30 @@ impl SlowClock {
 
     /// How much less time the guest has seen than has passed.
     pub fn withheld(&self) -> Duration {
-        let slowed = self.slowed_for + self.slowed_since.map_or(Duration::ZERO, |since| since.elapsed());
-        slowed - slowed / (1 << self.shift)
+        let passed = self.shifted.elapsed();
+        self.withheld + passed - passed / (1 << self.shift)
+    }
+
+    fn count_afresh(&mut self, now: Instant) {
+        (self.window, self.hits, self.steps) = (now, 0, 0);
+    }
+
+    /// Counts a single step that `vcpu` made at `now`.
+    pub fn step(&mut self, vcpu: &Vcpu<'_>, now: Instant) -> Result<(), Error> {
+        self.steps = self.steps.saturating_add(1);
+        if self.steps >= self.busy_hits && self.shift < self.for_steps {
+            return self.slow_to(vcpu.vm(), self.for_steps);
+        }
+        self.hit(vcpu, now)
     }
 
     /// Counts a hit that `vcpu` made at `now`.
     pub fn hit(&mut self, vcpu: &Vcpu<'_>, now: Instant) -> Result<(), Error> {
-        if self.slowed_since.is_none() && now - self.window > BUSY_WINDOW {
-            (self.window, self.hits) = (now, 0);
+        if self.shift == 0 && now - self.window > BUSY_WINDOW {
+            self.count_afresh(now);
         }
         self.hits = self.hits.saturating_add(1);
-        if self.slowed_since.is_none() {
+        if self.shift == 0 {
             return if self.hits >= self.busy_hits { self.expect_hits(vcpu.vm()) } else { Ok(()) };
         }
         let cpu = &mut self.cpus[usize::from(vcpu.index())];
@@ -106,16 +131,28 @@ impl SlowClock {
 
     /// Slows the clock at once, for work that the guest should not see the time of, and counts the load afresh.
     pub fn expect_hits(&mut self, vm: &Vm) -> Result<(), Error> {
-        if self.slowed_since.is_none() && self.shift > 0 {
+        self.slow_to(vm, self.for_hits)
+    }
+
+    /// Runs `job` with the guest stopped, and nearly all of its time hidden from the guest.
+    pub fn hiding<T>(&mut self, vm: &Vm, job: impl FnOnce(&Paused<'_>) -> T) -> Result<T, Error> {
+        let (paused, before) = (vm.pause(), self.shift);
+        self.set_shift(vm, &paused, self.for_hits.max(before))?;
+        let result = job(&paused);
+        self.set_shift(vm, &paused, before).map(|()| result)
+    }
+
+    fn slow_to(&mut self, vm: &Vm, shift: u8) -> Result<(), Error> {
+        if self.shift < shift {
             let paused = vm.pause();
-            self.set_slowed(vm, &paused, true)?;
-            if self.slowed_since.is_some() && self.deadlines == Deadlines::Ignored {
+            self.set_shift(vm, &paused, shift)?;
+            if self.shift > 0 && self.deadlines == Deadlines::Ignored {
                 vm.watch_msrs(&[MSR_TSC_DEADLINE, MSR_SYSTEM_TIME])?;
                 self.deadlines = Deadlines::Polled;
             }
             vm.gate.nudge();
         }
-        (self.window, self.hits) = (Instant::now(), 0);
+        self.count_afresh(Instant::now());
         Ok(())
     }
 
@@ -129,7 +166,7 @@ impl SlowClock {
         if index == MSR_TSC_DEADLINE {
             self.deadlines = Deadlines::Reported;
             // Zero stops the timer.
-            if self.slowed_since.is_some() && value != 0 {
+            if self.shift > 0 && value != 0 {
                 let timer = &mut self.cpus[usize::from(vcpu.index())].timer;
                 return timer.set_stretched(vcpu.fd, value, 2 * self.exit, self.shift);
             }
@@ -139,15 +176,17 @@ impl SlowClock {
 
     /// Call from [`crate::Monitor::tick`]. Says how soon it needs the next call, if it needs one.
     pub fn tick(&mut self, vm: &Vm) -> Result<Option<Duration>, Error> {
-        if self.slowed_since.is_none() {
+        if self.shift == 0 {
             return Ok(None);
         }
         let now = Instant::now();
         if now - self.window >= QUIET_WINDOW {
             if self.hits < 2 * self.busy_hits {
-                return self.set_slowed(vm, &vm.pause(), false).map(|()| None);
+                return self.set_shift(vm, &vm.pause(), 0).map(|()| None);
+            } else if self.steps == 0 && self.shift > self.for_hits {
+                self.set_shift(vm, &vm.pause(), self.for_hits)?;
             }
-            (self.window, self.hits) = (now, 0);
+            self.count_afresh(now);
         }
         if self.deadlines == Deadlines::Reported {
             return Ok(Some(QUIET_WINDOW - (now - self.window)));
@@ -161,8 +200,11 @@ impl SlowClock {
         Ok(Some(TIMER_SWEEP))
     }
 
-    fn set_slowed(&mut self, vm: &Vm, paused: &Paused<'_>, slowed: bool) -> Result<(), Error> {
-        let steeper = if slowed { -self.shift.cast_signed() } else { self.shift.cast_signed() };
+    fn set_shift(&mut self, vm: &Vm, paused: &Paused<'_>, shift: u8) -> Result<(), Error> {
+        let steeper = self.shift.cast_signed() - shift.cast_signed();
+        if steeper == 0 {
+            return Ok(());
+        }
         let mut shared = None;
         for (index, cpu) in self.cpus.iter_mut().enumerate() {
             paused.with_vcpu(index, |fd| {
@@ -176,18 +218,18 @@ impl SlowClock {
                     line.write(&vm.ram, record);
                     (self.line, shared) = (Some(line), line.is_shared().then_some(line));
                 }
-                if !slowed && self.deadlines == Deadlines::Polled {
+                if self.shift > 0 && self.deadlines == Deadlines::Polled {
                     cpu.poll(fd, self.shift)?;
                 }
                 cpu.timer.rescale(fd, -steeper)
             })?;
         }
         let now = Instant::now();
-        (self.window, self.hits) = (now, 0);
+        self.count_afresh(now);
         if self.cpus.iter().all(|cpu| cpu.record.is_none()) {
-            self.shift = 0;
-        } else if let Some(since) = std::mem::replace(&mut self.slowed_since, slowed.then_some(now)) {
-            self.slowed_for += now - since;
+            (self.for_hits, self.for_steps) = (0, 0);
+        } else {
+            (self.withheld, self.shifted, self.shift) = (self.withheld(), now, shift);
         }
         Ok(())
     }

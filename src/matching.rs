@@ -1,0 +1,69 @@
+//! Which functions a pattern names, and why it names none.
+
+use guestgraph_graph::pattern::Pattern;
+use guestgraph_guest::{Function, FunctionId, Kernel};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::Error;
+
+/// The functions that patterns may name.
+pub struct Candidates<'a> {
+    kernel: &'a Kernel,
+    /// Those not yet in `by_name`, which only a pattern needs.
+    unindexed: Vec<FunctionId>,
+    /// Thousands of plain names must not each take a pass over every function.
+    by_name: FxHashMap<&'a str, Vec<FunctionId>>,
+}
+
+impl<'a> Candidates<'a> {
+    pub fn new(kernel: &'a Kernel, functions: Vec<FunctionId>) -> Self {
+        Self { kernel, unindexed: functions, by_name: FxHashMap::default() }
+    }
+
+    /// Those that one of `patterns` names. A pattern that names none is an error.
+    pub fn matching(&mut self, patterns: &[String]) -> Result<FxHashSet<FunctionId>, Error> {
+        let mut matched = FxHashSet::default();
+        for pattern in patterns.iter().map(|text| Pattern::new(text)) {
+            for id in self.unindexed.drain(..) {
+                self.kernel.functions()[id]
+                    .names()
+                    .iter()
+                    .for_each(|name| self.by_name.entry(name).or_default().push(id));
+            }
+            let found: Vec<&Vec<FunctionId>> = match pattern.literal() {
+                Some(name) => self.by_name.get(name).into_iter().collect(),
+                None => self.by_name.iter().filter(|(name, _)| pattern.matches(name, None)).map(|it| it.1).collect(),
+            };
+            if found.is_empty() {
+                return Err(self.no_match(&pattern));
+            }
+            matched.extend(found.into_iter().flatten());
+        }
+        Ok(matched)
+    }
+
+    fn no_match(&self, pattern: &Pattern) -> Error {
+        let (kernel, functions) = (self.kernel, self.kernel.functions());
+        let named = |function: &Function| function.names().iter().find(|name| pattern.matches(name, None)).cloned();
+        let why = match functions.iter().find_map(|(id, function)| Some((id, named(function)?))) {
+            _ if pattern.module().is_some() => ": only the kernel proper is traced, not its modules".into(),
+            Some((id, name)) if !kernel.text().contains(&functions[id].extent().start) => {
+                format!(": {name} is in init text, which is freed before recording begins")
+            }
+            Some((id, name)) if kernel.plumbing(id).is_some() => {
+                format!(": {name} is a thunk, entry code or part of another function, which no graph shows")
+            }
+            Some((_, name)) => format!(
+                ": {name} exists, but has no mcount site (it is notrace, assembly or built without -pg); \
+                 trace its caller, or attach a branch tracer with --branches"
+            ),
+            None => match pattern.suggest(self.by_name.keys().copied()) {
+                near if near.is_empty() => {
+                    "; it may have been inlined, and `guestgraph list` shows what is there".into()
+                }
+                near => near,
+            },
+        };
+        Error::Usage(format!("no traceable function matches '{pattern}'{why}"))
+    }
+}

@@ -1,0 +1,61 @@
+//! A vCPU as any thread can reach it.
+
+use crate::arch::msr;
+use crate::arch::paging::PageTables;
+use crate::vcpu::pieces;
+use crate::{Error, VirtAddr, Vm, step};
+
+/// None of these waits for the vCPU's own thread to do anything but leave the guest.
+#[derive(Clone, Copy)]
+pub struct Remote<'a> {
+    pub(crate) vm: &'a Vm,
+    pub(crate) index: u16,
+}
+
+impl Remote<'_> {
+    /// The host's id of its thread, which this waits for the machine to start. `None` if the machine never ran.
+    pub fn thread(self) -> Option<i32> {
+        self.vm.gate.thread(self.index).map(|thread| thread.as_raw_nonzero().get())
+    }
+
+    /// Runs `job` while it is out of the guest. On its own thread, that stops no other.
+    pub fn while_stopped<T>(self, job: impl FnOnce() -> T) -> T {
+        let _paused = (self.vm.gate.thread(self.index) != Some(rustix::thread::gettid())).then(|| self.vm.pause());
+        job()
+    }
+
+    /// Has its thread call [`crate::Monitor::woken`] before it runs much further.
+    pub fn wake(self) {
+        self.vm.gate.wake(self.index);
+    }
+
+    /// Has it run one instruction at a time, and report each to [`crate::Monitor::stepped`], or run free again.
+    pub fn set_stepping(self, on: bool) -> Result<(), Error> {
+        step::prepare(self.vm)?;
+        self.vm.gate.set_stepping(self.index, on);
+        Ok(())
+    }
+
+    /// Reads MSRs up to the first that it lacks, and says how many that was. It must be out of the guest.
+    pub fn read_msrs(self, indices: &[u32], values: &mut [u64]) -> usize {
+        self.vm.gate.with_vcpu(self.index.into(), |fd| msr::try_msrs(fd, indices, values))
+    }
+
+    /// Returns whether it took the value. It must be out of the guest.
+    pub fn write_msr(self, index: u32, value: u64) -> bool {
+        self.vm.gate.with_vcpu(self.index.into(), |fd| msr::write_msr(fd, index, value).unwrap_or(false))
+    }
+
+    /// Fills as much of `into` as the page tables of its last exit map at `address`, and says how much that is.
+    pub fn read(self, address: VirtAddr, into: &mut [u8]) -> usize {
+        let tables = self.vm.gate.with_vcpu(self.index.into(), |fd| {
+            let sregs = &fd.sync_regs_mut().sregs;
+            PageTables::new(sregs.cr3, sregs.cr4, sregs.efer)
+        });
+        let (ram, pieces) = (&self.vm.ram, pieces(address, into.len()));
+        let read = |(at, part): (_, std::ops::Range<usize>)| {
+            ram.read(tables.translate(ram, at)?, &mut into[part.clone()]).map(|()| part.len())
+        };
+        pieces.map_while(read).sum()
+    }
+}
