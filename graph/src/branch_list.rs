@@ -7,19 +7,11 @@ use serde_json::json;
 
 use crate::branch::{Gap, Seen};
 use crate::text::printable;
-use crate::{Branch, Call, Close, Error, Location, Selection, Symbols, Trace, Visitor, walk};
+use crate::{Branch, Call, Error, Location, Selection, Symbols, Trace, Visitor, walk};
 
 struct Each<F>(F);
 
 impl<F: FnMut(&Branch) -> io::Result<()>> Visitor for Each<F> {
-    fn enter(&mut self, _: &Call) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn leave(&mut self, _: &Call, _: &Close) -> io::Result<()> {
-        Ok(())
-    }
-
     fn branch(&mut self, branch: &Branch, _: Option<&Call>) -> io::Result<()> {
         self.0(branch)
     }

@@ -82,9 +82,13 @@ pub enum Note<'a> {
 /// A view of a trace. Each task's calls come properly nested, and every call that is entered is left.
 pub trait Visitor {
     /// A call begins.
-    fn enter(&mut self, call: &Call) -> io::Result<()>;
+    fn enter(&mut self, _call: &Call) -> io::Result<()> {
+        Ok(())
+    }
     /// The innermost open call of `call.task` ends.
-    fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()>;
+    fn leave(&mut self, _call: &Call, _close: &Close) -> io::Result<()> {
+        Ok(())
+    }
     /// A branch is taken, directly `inside` a shown call or else outside any.
     fn branch(&mut self, _branch: &Branch, _inside: Option<&Call>) -> io::Result<()> {
         Ok(())

@@ -6,7 +6,8 @@
 static const uint8_t nop5[PATCH_SIZE] = { 0x0f, 0x1f, 0x44, 0x00, 0x00 };
 
 extern uint8_t *__start_mcount_loc[], *__stop_mcount_loc[];
-extern uint8_t fast_path_key[], fast_path_target[];
+/* Labels that stay out of the symbol table, where they would cut a function in three. */
+extern uint8_t fast_path_key[] asm(".Lfast_path_key"), fast_path_target[] asm(".Lfast_path_target");
 
 /* Like Linux's, it reads back what it wrote. */
 void text_poke(uint8_t *address, const uint8_t *bytes)
@@ -38,8 +39,8 @@ unsigned fast_path(unsigned value)
 /* A static key: a NOP until enable_fast_path makes it a jump. */
 unsigned choose_path(unsigned value)
 {
-	asm goto("fast_path_key: .byte 0x0f, 0x1f, 0x44, 0x00, 0x00\n\t"
-		 ".set fast_path_target, %l[fast]"
+	asm goto(".Lfast_path_key: .byte 0x0f, 0x1f, 0x44, 0x00, 0x00\n\t"
+		 ".set .Lfast_path_target, %l[fast]"
 		 : : : : fast);
 	return slow_path(value);
 fast:

@@ -137,7 +137,7 @@ fn doctor_tries_each_thing_and_gives_a_fix_for_what_fails() {
         serde_json::from_str(&crate::harness::run(command).exits(0).stdout).unwrap()
     };
     let checks = report(&mut desk.command("doctor --json"));
-    for name in ["kvm", "breakpoint", "busybox", "qemu", "host_kernel", "emulated_host"] {
+    for name in ["kvm", "breakpoint", "step", "busybox", "qemu", "host_kernel", "emulated_host"] {
         assert_eq!((&checks[name]["ok"], checks[name]["fix"].is_null()), (&true.into(), true), "{checks}");
     }
     let checks = report(desk.command("doctor --json").env("GUESTGRAPH_KVM", "absent").env("GUESTGRAPH_QEMU", "absent"));

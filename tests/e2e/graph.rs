@@ -21,6 +21,29 @@ pub struct Call {
     pub irq: bool,
     pub open: bool,
     pub inferred: bool,
+    pub source: String,
+}
+
+/// A line of `dump --format branches`. A gap has only its first three fields.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Branch {
+    pub vcpu: u16,
+    pub source: String,
+    pub gap: Option<String>,
+    pub side: String,
+    pub from: String,
+    pub to: String,
+    pub from_sym: Option<String>,
+    pub to_sym: Option<String>,
+    pub kind: String,
+}
+
+impl Branch {
+    pub fn ends(&self) -> (u64, u64) {
+        let address = |text: &str| u64::from_str_radix(&text[2..], 16).unwrap();
+        (address(&self.from), address(&self.to))
+    }
 }
 
 impl Call {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use crate::graph::Call;
+use crate::graph::{Branch, Call};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_guestgraph");
 /// No test is timed. This only ends one that has hung.
@@ -99,11 +99,16 @@ impl Running {
         });
     }
 
+    pub fn type_in(&mut self, text: &str) {
+        std::io::Write::write_all(self.child.stdin.as_mut().unwrap(), text.as_bytes()).unwrap();
+    }
+
     pub fn signal(&self, signal: rustix::process::Signal) {
         rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), signal).unwrap();
     }
 
     pub fn finish(mut self) -> Finished {
+        drop(self.child.stdin.take());
         let status = wait_for("a process to exit", || self.child.try_wait().unwrap()).code();
         Finished { status, stdout: self.stream("out"), stderr: self.stream("err") }
     }
@@ -184,10 +189,35 @@ impl Desk {
         self.shell(&format!("cd '{toy}' && gcc @cflags {flags} -T link.ld head.S kernel.c -o '{}'", output.display()));
     }
 
+    fn dump<T: serde::de::DeserializeOwned>(&self, format: &str) -> Vec<T> {
+        let lines = self.run(&format!("dump --format {format}")).exits(0).stdout;
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     /// The calls in `guestgraph.trace`.
     pub fn calls(&self) -> Vec<Call> {
-        let lines = self.run("dump --format jsonl").exits(0).stdout;
-        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.dump("jsonl")
+    }
+
+    /// Its branches and gaps.
+    pub fn branches(&self) -> Vec<Branch> {
+        self.dump("branches")
+    }
+
+    /// Starts a run with the control socket `socket`, and waits for that to appear.
+    pub fn controlled(&self, recorder: &mut Command) -> Running {
+        let mut recorder = Running::with(recorder, |it| it.stdin(Stdio::piped()));
+        wait_for("the control socket", || {
+            assert!(recorder.child.try_wait().unwrap().is_none(), "{}", recorder.stream("err"));
+            self.path("socket").exists().then_some(())
+        });
+        recorder
+    }
+
+    /// Runs a verb on that socket, which must succeed, and returns its output.
+    #[track_caller]
+    pub fn ctl(&self, words: &str) -> String {
+        self.run(&format!("ctl socket {words}")).exits(0).stdout
     }
 
     /// `info` on `guestgraph.trace`, with its log.

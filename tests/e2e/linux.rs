@@ -12,7 +12,7 @@ fn log(info: &Value) -> Vec<&str> {
     info["log"].as_array().unwrap().iter().map(|line| line.as_str().unwrap()).collect()
 }
 
-fn assert_healthy(info: &Value) {
+pub fn assert_healthy(info: &Value) {
     assert!(log(info)[0].contains("Linux version"));
     for line in log(info) {
         assert!(

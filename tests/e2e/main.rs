@@ -4,6 +4,7 @@
 
 mod builtin;
 mod command;
+mod control;
 mod endings;
 mod errors;
 mod ftrace;
@@ -11,5 +12,8 @@ mod graph;
 mod harness;
 mod images;
 mod linux;
+mod listing;
+mod simulated;
+mod step;
 mod terminal;
 mod truth;

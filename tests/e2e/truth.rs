@@ -1,10 +1,11 @@
 //! The built-in kernel's graph against a truth that no tracer made: a second build that logs its own calls, and
 //! objdump's reading of the traced build.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use crate::graph::{Call, assert_times_nest, by_task, named, outline};
 use crate::harness::Desk;
+use crate::listing::Code;
 
 const THUNKS: &str = "-mfunction-return=thunk-extern";
 const FENTRY: &str = "-pg -mfentry -mrecord-mcount -gbtf";
@@ -32,7 +33,7 @@ struct Logged {
 fn self_log(desk: &Desk) -> BTreeMap<u32, Vec<Logged>> {
     desk.build_kernel("logging", "-DSELF_LOG -finstrument-functions");
     let hex = |text: &str| u64::from_str_radix(text, 16).unwrap() as u32;
-    let symbols = desk.shell("nm logging | grep ' [tT] ' | grep -v -e ' _[es]*text' -e '_text_' -e ' fast_path_[kt]'");
+    let symbols = desk.shell("nm logging | grep ' [tT] ' | grep -v -e ' _[es]*text' -e '_text_'");
     let symbols: BTreeMap<u32, &str> = symbols.lines().map(|line| (hex(&line[..16]), &line[19..])).collect();
     let holder = |address: u32| symbols.range(..=address).next_back().unwrap().1.to_string();
 
@@ -54,44 +55,6 @@ fn self_log(desk: &Desk) -> BTreeMap<u32, Vec<Logged>> {
     tasks.into_iter().map(|(pid, (calls, _))| (pid, calls)).collect()
 }
 
-/// What objdump finds in a kernel.
-struct Code {
-    /// Jumps from one function to another, which is `*` if the jump is indirect.
-    tail_calls: HashSet<(String, String)>,
-    /// By return address, as `function+0x1f`: the function called, or `*`.
-    calls: HashMap<String, String>,
-}
-
-impl Code {
-    fn of(desk: &Desk, kernel: &str) -> Self {
-        let mut code = Self { tail_calls: HashSet::new(), calls: HashMap::new() };
-        let (mut function, mut start) = ("", 0);
-        let listing = desk.shell(&format!("objdump -d --insn-width=16 {kernel}"));
-        for line in listing.lines() {
-            if let Some((address, name)) = line.strip_suffix(">:").and_then(|label| label.split_once(" <")) {
-                if !name.starts_with("fast_path_") {
-                    (function, start) = (name, u64::from_str_radix(address, 16).unwrap());
-                }
-            } else if let [address, bytes, instruction] = line.split('\t').collect::<Vec<_>>()[..] {
-                let next = u64::from_str_radix(address.trim_end_matches(':'), 16).unwrap()
-                    + bytes.split_whitespace().count() as u64;
-                let direct = instruction.split_once('<').filter(|_| !instruction.contains('*'));
-                let target = direct.map_or("*", |(_, name)| name.trim_end_matches('>')).to_owned();
-                if instruction.starts_with("call") {
-                    code.calls.insert(format!("{function}+{:#x}", next - start), target);
-                } else if instruction.starts_with("jmp") {
-                    code.tail_calls.insert((function.into(), target));
-                }
-            }
-        }
-        code
-    }
-
-    fn is_tail_call(&self, call: &Logged) -> bool {
-        [call.name.as_str(), "*"].iter().any(|&to| self.tail_calls.contains(&(call.called_in.clone(), to.into())))
-    }
-}
-
 /// A call as a tracer should show it.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Expected {
@@ -109,6 +72,8 @@ struct Filter {
     only: &'static [&'static str],
     hidden: &'static [&'static str],
     depth: Option<usize>,
+    /// Whether the functions with no site are seen.
+    siteless: bool,
 }
 
 impl Filter {
@@ -129,14 +94,14 @@ impl Filter {
         let (mut open, mut expected) = (Vec::<(String, String, bool, usize)>::new(), Vec::new());
         for call in log {
             open.truncate(call.depth);
-            let (caller, first) = match open.last().filter(|_| code.is_tail_call(call)) {
+            let (caller, first) = match open.last().filter(|_| code.is_tail_call(&call.called_in, &call.name)) {
                 Some((caller, first, ..)) => (caller.clone(), first.clone()),
                 None => (call.called_in.clone(), call.name.clone()),
             };
             let (in_root, depth) = open.last().map_or((self.roots.is_empty(), 0), |it| (it.2, it.3));
             let in_root = in_root || listed(self.roots, &call.name);
             let shown = in_root
-                && !call.name.starts_with("lib_")
+                && (self.siteless || !call.name.starts_with("lib_"))
                 && (self.only.is_empty() || listed(self.only, &call.name))
                 && !listed(self.hidden, &call.name)
                 && self.depth.is_none_or(|limit| depth < limit);
@@ -319,9 +284,52 @@ fn each_filter_gives_its_part_of_the_true_graph() {
             Filter { only: &["square_next", "do_exit", "schedule_tail"], ..none() },
             Filter { hidden: &["work_*", "is_odd", "schedule"], ..none() },
             Filter { depth: Some(3), ..none() },
-            Filter { roots: &["work_round"], only: &["hanoi", "move_*"], hidden: &["move_disc"], depth: Some(2) },
+            Filter {
+                roots: &["work_round"],
+                only: &["hanoi", "move_*"],
+                hidden: &["move_disc"],
+                depth: Some(2),
+                ..none()
+            },
         ] {
             bench.compare("--cpus 2", &filter);
         }
+    }
+}
+
+/// The self-logging build leaves these out, and so must the graph that is compared with it.
+const UNLOGGED: &[&str] = &["print*", "report", "wait_for_exit"];
+
+fn stepped() -> Filter {
+    Filter { hidden: UNLOGGED, siteless: true, ..Filter::default() }
+}
+
+#[test]
+fn stepping_beside_probes_adds_the_functions_with_no_site() {
+    let bench = Bench::new();
+    for flags in [&format!("{FENTRY} {THUNKS} -mnop-mcount -mindirect-branch=thunk"), CLASSIC] {
+        bench.desk.build_kernel("traced", flags);
+        for filter in [stepped(), Filter { roots: &["work_round"], ..stepped() }] {
+            let (calls, _) = bench.compare("--cpus 2 --branches step", &filter);
+            let has_site = |name: &str| !name.starts_with("lib_") && !["common_interrupt", "exc_nmi"].contains(&name);
+            let in_tasks = calls.iter().filter(|call| call.pid != Some(0));
+            in_tasks.for_each(|call| assert_eq!(call.source == "probe", has_site(&call.name), "{call:?}"));
+            assert_eq!(bench.desk.info()["branch_gaps"], 0);
+        }
+    }
+}
+
+#[test]
+fn stepping_alone_gives_the_true_graph_of_a_kernel_built_without_pg() {
+    let bench = Bench::new();
+    bench.desk.build_kernel("traced", "-gbtf");
+    for (host, filter) in [
+        ("native", stepped()),
+        ("native", Filter { roots: &["lib_apply", "walk_path"], ..stepped() }),
+        ("emulated", stepped()),
+    ] {
+        let (calls, _) = bench.compare(&format!("--cpus 2 --engine none --branches step --host {host}"), &filter);
+        assert!(calls.iter().all(|call| call.source == "branch"));
+        assert_eq!(bench.desk.info()["branch_gaps"], 0);
     }
 }

@@ -1,7 +1,9 @@
 //! A stepped vCPU's registers, between two steps.
 
+use std::sync::LazyLock;
+
 use iced_x86::{Instruction, Mnemonic, Register};
-use kvm_bindings::{kvm_regs, kvm_sregs};
+use kvm_bindings::{kvm_regs, kvm_segment, kvm_sregs};
 
 use crate::runner::Runner;
 use crate::{Error, Vcpu, VirtAddr};
@@ -12,6 +14,14 @@ const EFER_LMA: u64 = 1 << 10;
 
 /// How far above the stack pointer a handler's frame is looked for.
 const STACK_SEARCHED: u64 = 16 << 10;
+
+/// KVM on AMD reports the task register as busy, though the CPU does not keep it so. With that written back, QEMU's
+/// emulated CPU refuses user mode its ports. Intel's CPUs insist on the bit.
+fn added_busy_bit() -> u8 {
+    const BUSY: u8 = 2;
+    static IS_SVM: LazyLock<bool> = LazyLock::new(|| std::arch::x86_64::__cpuid(0x8000_0001).ecx & 1 << 2 != 0);
+    if *IS_SVM { BUSY } else { 0 }
+}
 
 pub struct Cpu<'a> {
     pub vcpu: Vcpu<'a>,
@@ -33,7 +43,11 @@ impl<'a> Cpu<'a> {
     /// `None` while a CPU is on its way to 64-bit code.
     pub fn bitness(&self) -> Option<u32> {
         let cs = &self.sregs.cs;
-        (self.sregs.efer & EFER_LMA != 0 && (cs.l != 0 || self.is_user())).then_some(if cs.l != 0 { 64 } else { 16 << cs.db })
+        (self.sregs.efer & EFER_LMA != 0 && (cs.l != 0 || self.is_user())).then_some(if cs.l != 0 {
+            64
+        } else {
+            16 << cs.db
+        })
     }
 
     /// Gives KVM the registers now, since it must have them before it is told to step, and keeps our copy in step.
@@ -41,7 +55,8 @@ impl<'a> Cpu<'a> {
         let (fd, failed) = (self.vcpu.fd, Error::system("set a stepped vCPU's registers"));
         if fd.sync_regs_mut().sregs != self.sregs {
             // The bitmap would queue an interrupt.
-            fd.set_sregs(&kvm_sregs { interrupt_bitmap: [0; 4], ..self.sregs }).map_err(&failed)?;
+            let tr = kvm_segment { type_: self.sregs.tr.type_ & !added_busy_bit(), ..self.sregs.tr };
+            fd.set_sregs(&kvm_sregs { interrupt_bitmap: [0; 4], tr, ..self.sregs }).map_err(&failed)?;
         }
         let copy = fd.sync_regs_mut();
         (copy.regs, copy.sregs) = (self.regs, self.sregs);

@@ -5,8 +5,8 @@ use std::io;
 
 use kvm_bindings::{
     KVM_CAP_SET_GUEST_DEBUG2, KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, KVM_MP_STATE_HALTED,
-    KVM_MP_STATE_RUNNABLE, KVM_VCPUEVENT_VALID_SHADOW, KVMIO, kvm_guest_debug, kvm_mp_state, kvm_signal_mask,
-    kvm_vcpu_events,
+    KVM_MP_STATE_RUNNABLE, KVM_VCPUEVENT_VALID_SHADOW, KVM_X86_SHADOW_INT_STI, KVMIO, kvm_guest_debug, kvm_mp_state,
+    kvm_signal_mask, kvm_vcpu_events,
 };
 use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::ioctl_with_ptr;
@@ -121,11 +121,15 @@ pub fn is_runnable(fd: &VcpuFd) -> Result<bool, Error> {
     Ok(fd.get_mp_state().map_err(Error::system("read a vCPU's state"))?.mp_state == KVM_MP_STATE_RUNNABLE)
 }
 
-pub fn halt(fd: &VcpuFd) -> Result<(), Error> {
-    // The shadow of an `sti` just before would keep out the interrupt that is to end the halt.
+pub fn set_interrupt_shadow(fd: &VcpuFd, on: bool) -> Result<(), Error> {
     let mut events = events(fd)?;
-    events.interrupt.shadow = 0;
-    requeue_event(fd, &events)?;
+    events.interrupt.shadow = if on { KVM_X86_SHADOW_INT_STI as u8 } else { 0 };
+    requeue_event(fd, &events)
+}
+
+pub fn halt(fd: &VcpuFd) -> Result<(), Error> {
+    // An `sti` that ran just before stepping began would keep out the interrupt that is to end the halt.
+    set_interrupt_shadow(fd, false)?;
     fd.set_mp_state(kvm_mp_state { mp_state: KVM_MP_STATE_HALTED }).map_err(Error::system("halt a vCPU"))
 }
 

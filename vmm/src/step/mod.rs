@@ -9,9 +9,10 @@ mod cpu;
 mod deliver;
 mod fault;
 mod host;
+mod instruction;
 mod repeat;
 
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
+use iced_x86::{InstructionInfoFactory, Mnemonic};
 
 use self::cpu::{Cpu, INTERRUPT_FLAG, TRAP_FLAG};
 use self::deliver::Event;
@@ -21,6 +22,8 @@ use crate::{Error, VirtAddr};
 
 /// Interrupts are looked for after this many steps with them enabled. However often they come, work gets done.
 const STEPS_BETWEEN_INTERRUPTS: u32 = 1000;
+/// At a `pause` after this many, which lets a waiting loop test its condition between two interrupts.
+const STEPS_BEFORE_WAITING: u32 = 64;
 /// With them disabled a step counts for this much less, since only an NMI can be waiting.
 const MASKED_DISCOUNT: u32 = 32;
 /// How often a halted vCPU is looked at. KVM would wake it at once, but straight into a handler.
@@ -52,7 +55,7 @@ struct Stepper<'a, 'b> {
     asleep: bool,
     /// Steps since interrupts were looked for, in units of one with them disabled.
     unpolled: u32,
-    /// Whether the last instruction holds interrupts off for one more.
+    /// Whether the last instruction was an `sti`, which holds interrupts off for one more.
     in_shadow: bool,
     info: InstructionInfoFactory,
 }
@@ -61,7 +64,7 @@ struct Stepper<'a, 'b> {
 pub fn run(runner: &mut Runner<'_>) -> Result<(), Error> {
     host::prepare_thread();
     let info = InstructionInfoFactory::new();
-    let mut stepper = Stepper { runner, guest_traps: false, asleep: true, unpolled: 0, in_shadow: true, info };
+    let mut stepper = Stepper { runner, guest_traps: false, asleep: true, unpolled: 0, in_shadow: false, info };
     stepper.finish_instruction()?;
     stepper.guest_traps = stepper.cpu().regs.rflags & TRAP_FLAG != 0;
     stepper.take_queued_event()?;
@@ -94,9 +97,12 @@ impl Stepper<'_, '_> {
         Ok(())
     }
 
-    /// Gives the guest its own trap flag back.
+    /// Gives KVM the state that was kept here.
     fn let_go(&mut self) -> Result<(), Error> {
         host::set_stepping(&self.runner.fd, false)?;
+        if std::mem::take(&mut self.in_shadow) {
+            host::set_interrupt_shadow(&self.runner.fd, true)?;
+        }
         let flag = if self.guest_traps { TRAP_FLAG } else { 0 };
         let mut cpu = self.cpu();
         cpu.regs.rflags = cpu.regs.rflags & !TRAP_FLAG | flag;
@@ -176,7 +182,8 @@ impl Stepper<'_, '_> {
 
         self.unpolled = self.unpolled.saturating_add(if enabled { MASKED_DISCOUNT } else { 1 });
         let is_waiting = fetched.is_ok_and(|instruction| instruction.mnemonic() == Mnemonic::Pause);
-        let is_due = is_waiting || self.unpolled >= STEPS_BETWEEN_INTERRUPTS * MASKED_DISCOUNT;
+        let steps = if is_waiting { STEPS_BEFORE_WAITING } else { STEPS_BETWEEN_INTERRUPTS };
+        let is_due = self.unpolled >= steps * MASKED_DISCOUNT;
         if !std::mem::take(&mut self.in_shadow) && is_due && self.poll()? {
             return Ok(());
         }
@@ -193,96 +200,4 @@ impl Stepper<'_, '_> {
         self.asleep = true;
         self.finish_instruction()
     }
-
-    fn carry_out(&mut self, instruction: &Instruction) -> Result<(), Error> {
-        let guest_traps = self.guest_traps;
-        let mut cpu = self.cpu();
-        let from_kernel = !cpu.is_user();
-        match instruction.mnemonic() {
-            // The trap would come only after the interrupt that ends the halt.
-            Mnemonic::Hlt => {
-                cpu.regs.rip = instruction.next_ip();
-                cpu.store()?;
-                self.asleep = true;
-                host::halt(&self.runner.fd)?;
-                self.report(Step::Straight)
-            }
-            // After these the trap depends on the flags that they load.
-            Mnemonic::Syscall => {
-                deliver::syscall(cpu, instruction.next_ip(), guest_traps)?;
-                self.guest_traps = false;
-                self.report_branch(instruction.ip(), from_kernel, false)
-            }
-            Mnemonic::Sysret | Mnemonic::Sysretq => {
-                self.guest_traps = deliver::sysret(cpu, instruction.mnemonic() == Mnemonic::Sysretq)?;
-                self.report_branch(instruction.ip(), from_kernel, false)
-            }
-            _ => self.execute(instruction),
-        }
-    }
-
-    /// Lets the CPU run `instruction`.
-    fn execute(&mut self, instruction: &Instruction) -> Result<(), Error> {
-        let cpu = self.cpu();
-        let (before, from_kernel, loaded_flags) = (cpu.regs, !cpu.is_user(), cpu.flags_loaded_by(instruction));
-        host::set_stepping(&self.runner.fd, true)?;
-        let ran = self.runner.enter(Entry::Step)?;
-        if ran == Ran::Stopped {
-            return Ok(());
-        } else if matches!(ran, Ran::Served { .. }) {
-            self.finish_instruction()?;
-        }
-
-        let cpu = self.cpu();
-        let (rip, has_run) = (cpu.regs.rip, cpu.regs.rip != before.rip || cpu.regs.rsp != before.rsp);
-        let mut last = *instruction;
-        if rip != instruction.next_ip() && has_run && swallows_trap(instruction) {
-            last = cpu.bitness().and_then(|bits| fault::fetch(&cpu, instruction.next_ip(), bits).ok()).unwrap_or(last);
-        }
-        let is_trap = matches!(ran, Ran::Trapped(_));
-        let is_far = matches!(
-            last.flow_control(),
-            FlowControl::Return | FlowControl::IndirectBranch | FlowControl::IndirectCall
-        );
-        let is_target = last.op_count() == 1 && last.near_branch_target() == rip;
-        let branched =
-            (has_run && (is_far || ran == Ran::Served { jumped: true })) || (is_target && (has_run || is_trap));
-        if !branched && has_run && rip != last.next_ip() {
-            cpu.scrub_frame(&before);
-            self.asleep = true;
-            self.report(Step::Lost)?;
-            return self.take_queued_event().map(drop);
-        }
-
-        let guest_trapped = self.guest_traps && (has_run || is_trap);
-        if has_run {
-            self.in_shadow = last.mnemonic() == Mnemonic::Sti;
-            if !self.guest_traps && matches!(last.mnemonic(), Mnemonic::Pushf | Mnemonic::Pushfd | Mnemonic::Pushfq) {
-                self.cpu().clear_pushed_trap_flag();
-            }
-            self.guest_traps = loaded_flags.map_or(self.guest_traps, |flags| flags & TRAP_FLAG != 0);
-        } else if is_trap && !guest_trapped {
-            repeat::hurry(self.cpu(), instruction)?;
-        }
-        if branched {
-            self.report_branch(last.ip(), from_kernel, false)?
-        } else {
-            self.report(Step::Straight)?
-        }
-
-        let status = if let Ran::Trapped(status) = ran { status } else { 0 };
-        if host::note_guest_debug_trap(&self.runner.fd, status, guest_trapped)? {
-            self.deliver(Event::DEBUG)?;
-        } else if !is_trap {
-            self.take_queued_event()?;
-        }
-        Ok(())
-    }
-}
-
-/// Whether the next instruction may run too, before the trap: the CPU holds that off after a load of `%ss`, and KVM's
-/// fast path for some MSRs drops it.
-fn swallows_trap(instruction: &Instruction) -> bool {
-    instruction.mnemonic() == Mnemonic::Wrmsr
-        || (instruction.mnemonic() == Mnemonic::Mov && instruction.op0_register() == Register::SS)
 }

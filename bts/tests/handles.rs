@@ -1,0 +1,189 @@
+//! Handles and their buffers, over a vCPU that the test steps by hand.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use guestgraph_bts::{Buffer, Code, Error, Handle, Mode, Occasion, Record, Source, Tracers, Vcpu};
+
+struct Counting;
+
+thread_local!(static ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+// SAFETY: it passes every request on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the pointer came from `System`.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// Its code is all returns, and it has no hardware.
+struct Fake(Arc<AtomicBool>);
+
+impl Code for Fake {
+    fn read(&self, _: u64, into: &mut [u8]) -> usize {
+        into.fill(0xc3);
+        into.len()
+    }
+}
+
+impl Vcpu for Fake {
+    fn thread(&self) -> i32 {
+        0
+    }
+
+    fn while_stopped(&self, job: &mut dyn FnMut()) {
+        job();
+    }
+
+    fn wake(&self) {}
+
+    fn set_stepping(&self, on: bool) -> io::Result<()> {
+        self.0.store(on, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn read_msrs(&self, _: &[u32], _: &mut [u64]) -> usize {
+        0
+    }
+
+    fn write_msr(&self, _: u32, _: u64) -> bool {
+        false
+    }
+}
+
+struct Guest {
+    tracers: Tracers,
+    stepping: Arc<AtomicBool>,
+}
+
+impl Guest {
+    fn new() -> Self {
+        let stepping = Arc::<AtomicBool>::default();
+        Self { tracers: Tracers::new(Fake(stepping.clone()), Instant::now()), stepping }
+    }
+
+    fn request(&self, capacity: usize, mode: Mode) -> Handle {
+        self.tracers.request(Source::Step, Buffer::new(capacity), mode).unwrap()
+    }
+
+    fn take(&self, branches: std::ops::RangeInclusive<u64>) {
+        branches.for_each(|number| self.tracers.moved(number, 0, false));
+    }
+
+    fn is_stepped(&self) -> bool {
+        self.stepping.load(Ordering::Relaxed)
+    }
+}
+
+fn show(records: impl Iterator<Item = Record>) -> String {
+    let word = |record| match record {
+        Record::Branch(branch) => branch.from.to_string(),
+        Record::Gap(gap) => format!("{}:{}", gap.cause.name(), gap.lost),
+    };
+    records.map(word).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn overwriting_keeps_the_newest_and_counts_the_rest_before_them() {
+    let guest = Guest::new();
+    let handle = guest.request(4, Mode::Overwrite);
+    guest.take(1..=4);
+    assert_eq!(show(handle.read()), "1 2 3 4");
+    guest.take(5..=14);
+    assert_eq!((handle.counts().records, handle.counts().lost), (14, 7));
+    assert_eq!(show(handle.release().records()), "overflow:7 12 13 14");
+}
+
+#[test]
+fn threshold_wakes_the_reader_and_an_undrained_buffer_loses_the_newest() {
+    let guest = Guest::new();
+    let handle = guest.request(6, Mode::Threshold(3));
+    guest.take(1..=2);
+    assert!(!handle.wait(Duration::ZERO));
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| handle.wait(Duration::from_secs(600)));
+        guest.take(3..=9);
+        assert!(reader.join().unwrap());
+    });
+    assert_eq!(show(handle.read().take(3)), "1 2 3");
+    guest.take(10..=10);
+    assert_eq!(show(handle.read()), "4 5 overflow:4 10");
+    assert_eq!(handle.counts().lost, 4);
+}
+
+#[test]
+fn pause_and_a_lost_step_are_marked_and_reset_forgets_all() {
+    let guest = Guest::new();
+    let handle = guest.request(16, Mode::Overwrite);
+    guest.take(1..=1);
+    handle.pause();
+    assert!(handle.is_paused() && !guest.is_stepped());
+    guest.take(2..=3);
+    handle.resume();
+    guest.take(4..=4);
+    guest.tracers.lost_step();
+    assert_eq!((show(handle.read()), handle.counts().lost), ("1 paused:0 4 resync:0".into(), 1));
+    guest.take(5..=6);
+    handle.reset();
+    guest.take(7..=7);
+    assert_eq!((show(handle.read()), handle.counts().records, handle.counts().lost), ("7".into(), 1, 0));
+}
+
+#[test]
+fn shared_source_starts_with_the_first_handle_and_stops_with_the_last() {
+    let guest = Guest::new();
+    assert!(!guest.is_stepped());
+    let first = guest.request(16, Mode::Overwrite);
+    guest.take(1..=1);
+    let second = guest.request(16, Mode::Overwrite);
+    guest.take(2..=2);
+    first.pause();
+    guest.take(3..=3);
+    assert_eq!(show(first.release().records()), "1 2");
+    assert_eq!((show(second.read()), guest.is_stepped()), ("2 3".into(), true));
+    drop(second);
+    assert_eq!((guest.is_stepped(), guest.tracers.recording()), (false, None));
+}
+
+#[test]
+fn refusal_says_why_and_gives_the_buffer_back() {
+    let guest = Guest::new();
+    let refusal = |source, mode| guest.tracers.request(source, Buffer::new(99), mode).err().unwrap();
+    assert!(matches!(refusal(Source::Step, Mode::Threshold(100)).error, Error::Threshold { .. }));
+    let handle = guest.request(16, Mode::Overwrite);
+    let clash = refusal(Source::Lbr, Mode::Overwrite);
+    assert_eq!(clash.to_string(), "lbr clashes with step, which is tracing this vCPU; detach that first");
+    assert_eq!(clash.buffer.capacity(), 99);
+    drop(handle);
+    assert!(refusal(Source::Lbr, Mode::Overwrite).to_string().starts_with("lbr is not available"));
+}
+
+#[test]
+fn nothing_allocates_between_request_and_release() {
+    let guest = Guest::new();
+    let handles = [guest.request(64, Mode::Overwrite), guest.request(64, Mode::Threshold(8))];
+    let before = ALLOCATIONS.get();
+    for handle in handles.iter().cycle().take(100) {
+        guest.take(1..=100);
+        guest.tracers.collect(Occasion::Poll, usize::MAX);
+        assert!(handle.read().count() > 60);
+        handle.pause();
+        handle.resume();
+        handle.reset();
+    }
+    assert_eq!(ALLOCATIONS.get(), before);
+}
