@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::branches::trial;
 use crate::emulated::{HostKernel, find_qemu};
 use crate::recording::{native_host, too_slow};
-use crate::{Error, HostChoice, Options, Recording, Streams};
+use crate::{Engine, Error, HostChoice, Options, Recording, Streams};
 
 /// The result of one trial.
 #[derive(Clone, Debug, Serialize)]
@@ -42,12 +42,13 @@ impl Check {
 /// Runs every trial, each when the iterator gets to it. The last boots the emulated host, which takes some seconds.
 pub fn checks(host_kernel: Option<&Path>) -> impl Iterator<Item = Check> {
     type Trial = fn(Option<&Path>) -> Result<String, Error>;
-    let trials: [(&str, Trial); 12] = [
+    let trials: [(&str, Trial); 13] = [
         ("kvm", |_| {
             native_host()
                 .map(|(_, speed)| format!("{} works; a VM exit takes {:.1?}", Host::path().display(), speed.exit))
         }),
-        ("breakpoint", |_| trace_builtin(HostChoice::Native, None)),
+        ("breakpoint", |_| trace_builtin(HostChoice::Native, None, Engine::Breakpoint)),
+        ("inline", |_| trace_builtin(HostChoice::Native, None, Engine::Inline)),
         ("native_linux", |_| native_linux()),
         ("step", |_| branches(Source::Step)),
         ("lbr", |_| branches(Source::Lbr)),
@@ -56,8 +57,8 @@ pub fn checks(host_kernel: Option<&Path>) -> impl Iterator<Item = Check> {
         ("host-lbr", |_| branches(Source::HostLbr)),
         ("busybox", |_| busybox()),
         ("qemu", |_| find_qemu().map(|path| path.display().to_string())),
-        ("host_kernel", |given| HostKernel::find(given, None).map(|kernel| kernel.path.display().to_string())),
-        ("emulated_host", |given| trace_builtin(HostChoice::Emulated, given)),
+        ("host_kernel", |given| HostKernel::find(given, None, false).map(|kernel| kernel.path.display().to_string())),
+        ("emulated_host", |given| trace_builtin(HostChoice::Emulated, given, Engine::Auto)),
     ];
     trials.into_iter().map(move |(name, trial)| Check::new(name, trial(host_kernel)))
 }
@@ -82,13 +83,13 @@ fn busybox() -> Result<String, Error> {
 }
 
 /// Records a recursion whose number of calls is known.
-fn trace_builtin(host: HostChoice, host_kernel: Option<&Path>) -> Result<String, Error> {
+fn trace_builtin(host: HostChoice, host_kernel: Option<&Path>, engine: Engine) -> Result<String, Error> {
     const DEPTH: usize = 100;
     let started = Instant::now();
     let mut options = Options::new("builtin:deep");
     options.filter.roots.push("count_down".into());
     options.filter.depth = Some(DEPTH);
-    (options.host, options.host_kernel) = (host, host_kernel.map(Into::into));
+    (options.host, options.host_kernel, options.engine) = (host, host_kernel.map(Into::into), engine);
     options.timeout = Some(Duration::from_secs(20));
     let outcome = Recording::prepare(&options)?.run(Streams::new(io::sink()))?;
     if (outcome.summary.end, outcome.calls, outcome.lost) != (End::Poweroff, DEPTH as u64, 0) {

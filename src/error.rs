@@ -107,12 +107,13 @@ impl From<guestgraph_bts::Error> for Error {
 
 impl From<guestgraph_vmm::Error> for Error {
     fn from(error: guestgraph_vmm::Error) -> Self {
-        use guestgraph_vmm::Error::{NoKvm, NoPermission, Stuck, Unusable};
+        use guestgraph_vmm::Error::{NoInline, NoKvm, NoPermission, Stuck, Unusable};
         let fix = match error {
             NoKvm(_) => "turn on virtualisation and `modprobe kvm_intel` or `kvm_amd`, or use --host emulated",
             NoPermission(_) => "run `sudo usermod -aG kvm $USER` and log in again, or use --host emulated",
             Unusable { .. } => "use --host emulated",
             Stuck { .. } => "either the guest has crashed, or this KVM cannot run it: try --host emulated",
+            NoInline(why) => return crate::plan::without_inline(&why, true).expect_err("it is insisted on"),
             _ => return Self::Machine(error),
         };
         Self::lacking(error, fix)

@@ -7,7 +7,7 @@ use guestgraph_guest::builtin::{self, SCENARIOS, Scenario};
 use guestgraph_guest::{Image, Kernel};
 
 use crate::Error;
-use crate::matching::Candidates;
+use crate::matching::{Candidates, event_names, matching_events};
 
 /// A vmlinux with full debug information is about a third of this.
 const MAX_FILE: u64 = 2 << 30;
@@ -70,7 +70,14 @@ fn scenario(name: &str) -> Result<&'static Scenario, Error> {
 pub fn traceable_functions(kernel: &Path, patterns: &[String], with_init: bool) -> Result<Vec<String>, Error> {
     let kernel = KernelFile::open(kernel)?.traceable()?;
     let sites = [kernel.sites(), if with_init { kernel.init_sites() } else { &[] }].concat();
-    let matched = Candidates::new(&kernel, sites.iter().map(|site| site.function).collect()).matching(patterns)?;
+    let matched = Candidates::new(&kernel, sites.iter().map(|site| site.function).collect(), false).matching(patterns)?;
     let listed = sites.iter().filter(|site| patterns.is_empty() || matched.contains(&site.function));
     Ok(listed.map(|site| kernel.functions()[site.function].name().into()).collect())
+}
+
+/// The events that `kernel` can give and that one of `patterns` matches, or all if there are none.
+pub fn traceable_events(kernel: &Path, patterns: &[String]) -> Result<Vec<String>, Error> {
+    let kernel = KernelFile::open(kernel)?.traceable()?;
+    let all = || event_names(&kernel).into_iter().map(String::from).collect();
+    if patterns.is_empty() { Ok(all()) } else { matching_events(&kernel, patterns) }
 }

@@ -18,7 +18,9 @@
 //! ```
 
 mod branches;
+pub mod consumers;
 pub mod control;
+mod disk;
 pub mod doctor;
 mod emulated;
 mod error;
@@ -29,8 +31,10 @@ mod plan;
 mod probes;
 mod recording;
 mod session;
+mod trace_file;
 mod tracer;
 
+pub use disk::Disk;
 pub use emulated::serve_emulated_host;
 pub use error::Error;
 pub use guestgraph_bts as bts;
@@ -38,6 +42,7 @@ pub use guestgraph_graph as graph;
 pub use guestgraph_guest::builtin::{SCENARIOS, Scenario};
 pub use guestgraph_guest::command::Copied;
 pub use guestgraph_vmm::MAX_CPUS;
-pub use kernel_file::traceable_functions;
+pub use kernel_file::{traceable_events, traceable_functions};
 pub use options::{Branches, Engine, Filter, HostChoice, Options};
 pub use recording::{Outcome, Recording, Streams};
+pub use trace_file::TraceFile;

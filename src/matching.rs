@@ -1,6 +1,7 @@
-//! Which functions a pattern names, and why it names none.
+//! Which functions or events a pattern names, and why it names none.
 
-use guestgraph_graph::pattern::Pattern;
+use guestgraph_graph::pattern::{Pattern, glob};
+use guestgraph_guest::events::MODULE_LOAD;
 use guestgraph_guest::{Function, FunctionId, Kernel};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -13,11 +14,13 @@ pub struct Candidates<'a> {
     unindexed: Vec<FunctionId>,
     /// Thousands of plain names must not each take a pass over every function.
     by_name: FxHashMap<&'a str, Vec<FunctionId>>,
+    /// Whether a pattern may name a module, and so match nothing yet.
+    has_modules: bool,
 }
 
 impl<'a> Candidates<'a> {
-    pub fn new(kernel: &'a Kernel, functions: Vec<FunctionId>) -> Self {
-        Self { kernel, unindexed: functions, by_name: FxHashMap::default() }
+    pub fn new(kernel: &'a Kernel, functions: Vec<FunctionId>, has_modules: bool) -> Self {
+        Self { kernel, unindexed: functions, by_name: FxHashMap::default(), has_modules }
     }
 
     /// Those that one of `patterns` names. A pattern that names none is an error.
@@ -34,7 +37,7 @@ impl<'a> Candidates<'a> {
                 Some(name) => self.by_name.get(name).into_iter().collect(),
                 None => self.by_name.iter().filter(|(name, _)| pattern.matches(name, None)).map(|it| it.1).collect(),
             };
-            if found.is_empty() {
+            if found.is_empty() && !(self.has_modules && pattern.module().is_some()) {
                 return Err(self.no_match(&pattern));
             }
             matched.extend(found.into_iter().flatten());
@@ -46,9 +49,9 @@ impl<'a> Candidates<'a> {
         let (kernel, functions) = (self.kernel, self.kernel.functions());
         let named = |function: &Function| function.names().iter().find(|name| pattern.matches(name, None)).cloned();
         let why = match functions.iter().find_map(|(id, function)| Some((id, named(function)?))) {
-            _ if pattern.module().is_some() => ": only the kernel proper is traced, not its modules".into(),
+            _ if pattern.module().is_some() => ": modules are traced only by probes, in a Linux that has BTF".into(),
             Some((id, name)) if !kernel.text().contains(&functions[id].extent().start) => {
-                format!(": {name} is in init text, which is freed before recording begins")
+                format!(": {name} is in init text, which is freed before recording begins; use --boot")
             }
             Some((id, name)) if kernel.plumbing(id).is_some() => {
                 format!(": {name} is a thunk, entry code or part of another function, which no graph shows")
@@ -59,11 +62,35 @@ impl<'a> Candidates<'a> {
             ),
             None => match pattern.suggest(self.by_name.keys().copied()) {
                 near if near.is_empty() => {
-                    "; it may have been inlined, and `guestgraph list` shows what is there".into()
+                    "; it may have been inlined, and `guestgraph list` shows what is there. In a module, name it as 'NAME[MODULE]'".into()
                 }
                 near => near,
             },
         };
         Error::Usage(format!("no traceable function matches '{pattern}'{why}"))
     }
+}
+
+/// Every event that `kernel` can give, in order.
+pub fn event_names(kernel: &Kernel) -> Vec<&'static str> {
+    let named = kernel.events().iter().flat_map(|source| [Some(source.names().0), source.names().1]);
+    let names: std::collections::BTreeSet<_> = named.chain([kernel.modules().map(|_| MODULE_LOAD)]).flatten().collect();
+    names.into_iter().collect()
+}
+
+/// Whether `pattern` names the event `SYSTEM:NAME`, with its system or without.
+pub fn names_event(pattern: &str, event: &str) -> bool {
+    glob(pattern.trim(), event) || event.split_once(':').is_some_and(|(_, name)| glob(pattern.trim(), name))
+}
+
+/// The events that one of `patterns` names. A pattern that names none is an error.
+pub fn matching_events(kernel: &Kernel, patterns: &[String]) -> Result<Vec<String>, Error> {
+    let known = event_names(kernel);
+    if let Some(pattern) = patterns.iter().find(|pattern| !known.iter().any(|event| names_event(pattern, event))) {
+        let short = known.iter().filter_map(|event| Some(event.split_once(':')?.1));
+        let near = Pattern::new(pattern).suggest(known.iter().copied().chain(short));
+        let hint = if kernel.btf().is_some() { "`guestgraph list --events` shows this kernel's" } else { "events need a kernel with BTF" };
+        return Err(Error::Usage(format!("no event matches '{pattern}'{near}; {hint}")));
+    }
+    Ok(known.into_iter().filter(|event| patterns.iter().any(|it| names_event(it, event))).map(String::from).collect())
 }

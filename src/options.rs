@@ -7,16 +7,19 @@ use std::time::Duration;
 use guestgraph_bts::Source;
 use serde::{Deserialize, Serialize};
 
-use crate::Copied;
+use crate::consumers::Consumers;
 use crate::control::Control;
+use crate::{Copied, Disk};
 
 /// How calls are observed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[non_exhaustive]
 pub enum Engine {
-    /// The best one that the guest allows
+    /// Inline, where the guest allows it
     #[default]
     Auto,
+    /// A trampoline at each site, which writes to a ring with no VM exit
+    Inline,
     /// A trap at each site, and two VM exits for each call
     Breakpoint,
     /// No probes: not one byte of the guest is changed, and only a branch tracer can see calls
@@ -96,14 +99,30 @@ pub struct Options {
     pub cpus: Option<u16>,
     /// In bytes. By default 512 MiB, or more if the guest's files need it.
     pub memory: Option<u64>,
+    /// Its disks.
+    pub disks: Vec<Disk>,
     /// A program of the host's, and its arguments, to run in the guest. Recording lasts while it runs.
     pub command: Vec<OsString>,
     /// Files for that program.
     pub copies: Vec<Copied>,
     /// Which calls to record.
     pub filter: Filter,
-    /// How to observe them.
+    /// Which of the kernel's events to record, by pattern.
+    pub events: Vec<String>,
+    /// Records each call's arguments.
+    pub args: bool,
+    /// Records each call's result.
+    pub retval: bool,
+    /// Records from the kernel's first C function on.
+    pub boot: bool,
+    /// Keeps only the newest so many bytes of the trace, in memory, and writes them when the run ends.
+    pub ring: Option<usize>,
+    /// Take calls and events as they are recorded.
+    pub consumers: Consumers,
+    /// How to observe calls.
     pub engine: Engine,
+    /// How many bytes may wait in each vCPU's ring under the inline engine. By default as many as it holds.
+    pub inline_buffer: Option<usize>,
     /// Branch tracers to attach as recording begins.
     pub branches: Option<Branches>,
     /// The size in bytes of each branch tracer's buffer, and of the hardware's.
@@ -131,10 +150,18 @@ impl Options {
             append: Vec::new(),
             cpus: None,
             memory: None,
+            disks: Vec::new(),
             command: Vec::new(),
             copies: Vec::new(),
             filter: Filter::default(),
+            events: Vec::new(),
+            args: false,
+            retval: false,
+            boot: false,
+            ring: None,
+            consumers: Consumers::default(),
             engine: Engine::Auto,
+            inline_buffer: None,
             branches: None,
             branch_buffer: 4 << 20,
             control: None,

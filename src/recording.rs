@@ -4,10 +4,11 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use guestgraph_graph::{End, Summary};
+use guestgraph_graph::{End, FileStore, Store, Summary, Window};
 use guestgraph_vmm::{Host, Speed};
 use serde::{Deserialize, Serialize};
 
+use crate::consumers::Consumers;
 use crate::control::{Control, Inbox};
 use crate::emulated::EmulatedHost;
 use crate::plan::Plan;
@@ -53,6 +54,10 @@ pub struct Outcome {
     pub summary: Summary,
     /// Calls recorded.
     pub calls: u64,
+    /// Events of the kernel's recorded.
+    pub events: u64,
+    /// Stretches in which some calls could not be seen.
+    pub gaps: u64,
     /// Probe hits that could not be recorded.
     pub lost: u64,
     /// Calls past the depth limit.
@@ -61,7 +66,7 @@ pub struct Outcome {
     pub branches: u64,
     /// Places where branches are missing.
     pub branch_gaps: u64,
-    /// The last lines on the guest's console.
+    /// The last lines of the guest's log.
     pub console_tail: Vec<String>,
     /// What to do about a panic, if the console gave its cause.
     pub advice: Option<String>,
@@ -91,6 +96,8 @@ pub struct Recording {
     place: Place,
     notice: Option<String>,
     inbox: Option<Inbox>,
+    consumers: Consumers,
+    ring: Option<usize>,
 }
 
 /// Opens this machine's KVM, and times it.
@@ -112,7 +119,7 @@ impl Recording {
         let mut plan = Plan::new(options)?;
         let emulated = || {
             let guest = plan.is_linux().then_some(options.kernel.as_path());
-            EmulatedHost::find(options.host_kernel.as_deref(), guest).map(Place::Emulated)
+            EmulatedHost::find(options.host_kernel.as_deref(), guest, !plan.disks.is_empty()).map(Place::Emulated)
         };
         let unfit = |speed: Speed| (plan.is_linux() && !speed.runs_linux()).then(|| too_slow(speed));
         let instead = |reason: String, native_fix: Option<String>| match emulated() {
@@ -140,7 +147,8 @@ impl Recording {
             },
         };
         plan.header.host = if matches!(place, Place::Native(..)) { "native" } else { "emulated" }.into();
-        Ok(Self { plan, place, notice, inbox })
+        options.consumers.prepared(options.control.clone());
+        Ok(Self { plan, place, notice, inbox, consumers: options.consumers.clone(), ring: options.ring })
     }
 
     /// One line about the choice of host, if the user should know of it.
@@ -149,10 +157,23 @@ impl Recording {
     }
 
     /// Boots the guest, and records until the run ends. However it ends, the trace is finished.
-    pub fn run(self, streams: Streams) -> Result<Outcome, Error> {
-        match self.place {
-            Place::Native(host, speed) => session::run(&self.plan, &host, speed, streams, self.inbox.as_ref()),
-            Place::Emulated(host) => host.run(self.plan, streams, self.inbox.as_ref()),
-        }
+    pub fn run(self, mut streams: Streams) -> Result<Outcome, Error> {
+        let Self { plan, place, inbox, consumers, ring, .. } = self;
+        let trace = std::mem::replace(&mut streams.trace, Box::new(io::sink()));
+        let file: Box<dyn Store> = match ring.map(Window::new) {
+            Some(window) => {
+                inbox.iter().for_each(|inbox| inbox.keep_window(window.clone()));
+                Box::new(window.store(trace))
+            }
+            None => Box::new(FileStore::new(trace)),
+        };
+        plan.notice.iter().for_each(|notice| _ = streams.notices.write_all(format!("{notice}\n").as_bytes()));
+        let outcome = match place {
+            Place::Native(host, speed) => session::run(&plan, (&host, speed), consumers.feed(file), streams, inbox.as_ref()),
+            Place::Emulated(host) => host.run(plan, consumers.feed(file), streams, inbox.as_ref()),
+        };
+        drop(inbox);
+        consumers.close();
+        outcome
     }
 }

@@ -32,8 +32,12 @@ pub struct TaskOverruns {
 pub struct Counts {
     /// Calls recorded.
     pub calls: u64,
-    /// Entries and returns recorded.
+    /// Entries, returns and events of the kernel's recorded.
     pub events: u64,
+    /// Of those, the events of the kernel's.
+    pub kernel_events: u64,
+    /// Stretches in which some calls could not be seen.
+    pub gaps: u64,
     /// Calls inside interrupts.
     pub irq_calls: u64,
     /// Calls whose return was not seen, though they ended: those that a task exited in, too.
@@ -75,6 +79,8 @@ pub struct Info {
     pub summary: Summary,
     /// Whether the file ends before its run did.
     pub truncated: bool,
+    /// The chunks that were skipped.
+    pub damaged: Vec<crate::Damage>,
     /// The size of the file.
     pub bytes: u64,
     /// The guest's console output, if it was asked for.
@@ -131,9 +137,14 @@ impl Visitor for Tally {
     fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
         match note {
             Note::Log(line) => self.log.iter_mut().for_each(|log| log.push(line.into())),
-            Note::Change(_) => {}
+            Note::Gap(_) => self.counts.gaps += 1,
+            Note::Event(..) => {
+                self.counts.events += 1;
+                self.counts.kernel_events += 1;
+            }
             Note::Lost(_) => self.counts.lost += 1,
             Note::TaskExit(task) => _ = self.live.remove(&task),
+            _ => {}
         }
         Ok(())
     }
@@ -144,9 +155,14 @@ impl Info {
     pub fn of(trace: &Trace, with_log: bool) -> Result<Self, Error> {
         let mut tally = Tally { log: with_log.then(Vec::new), ..Tally::default() };
         walk(trace, &Selection::default(), &mut tally)?;
+        let mut header = trace.header().clone();
+        if trace.summary().is_some_and(|summary| summary.engine_fallback.is_some()) {
+            header.engine = "breakpoint".into();
+        }
         Ok(Self {
             format_version: trace.format_version(),
-            header: trace.header().clone(),
+            header,
+            damaged: trace.damage(),
             counts: Counts { overruns_by_task: tally.overruns.into_values().collect(), ..tally.counts },
             summary: trace.summary().cloned().unwrap_or_default(),
             truncated: trace.summary().is_none(),
@@ -171,22 +187,29 @@ impl fmt::Display for Info {
         row("cpus", header.cpus.to_string())?;
         let returns = header.returns.as_ref().map(|returns| format!(" (returns: {returns})"));
         row("engine", header.engine.clone() + &returns.unwrap_or_default())?;
+        row("", summary.engine_fallback.clone().unwrap_or_default())?;
         let status = summary.exit_status.map(|status| format!(" (status {status})"));
         let cut = self.truncated.then(|| " (the trace is truncated)".into());
         row("end", summary.end.name().to_owned() + &status.or(cut).unwrap_or_default())?;
         if let Some(began) = summary.recording_began_ns {
             row("recorded", format!("{:.3} s", summary.end_ns.saturating_sub(began) as f64 / 1e9))?;
         }
+        row("window", summary.window_began_ns.map(|began| format!("from {:.3} s", began as f64 / 1e9)).unwrap_or_default())?;
         row("calls", format!("{} ({} in interrupts)", counts.calls, counts.irq_calls))?;
         if !counts.branch_sources.is_empty() {
             let sources = counts.branch_sources.iter().map(|source| source.name()).collect::<Vec<_>>().join(", ");
             row("branches", format!("{} from {sources}, with {} gaps", counts.branches, counts.branch_gaps))?;
             row("", format!("{} calls were seen only there", counts.branch_calls))?;
         }
+        let unless_none = |count: u64, what: &str| if count > 0 { format!("{count}{what}") } else { String::new() };
+        row("events", unless_none(counts.kernel_events, ""))?;
         row("tasks", counts.tasks.to_string())?;
         row("open", counts.open.to_string())?;
         row("inferred", counts.inferred.to_string())?;
         row("lost", counts.lost.to_string())?;
+        row("gaps", counts.gaps.to_string())?;
+        row("spoiled", unless_none(summary.spoiled, " parts of the rings, by the guest's own writes"))?;
+        self.damaged.iter().try_for_each(|it| row("damaged", format!("the chunk at byte {} {}", it.offset, it.fault)))?;
         row("overruns", format!("{} (depth limit {})", counts.overruns, header.depth_limit))?;
         for TaskOverruns { task, pid, comm, overruns } in &counts.overruns_by_task {
             let name = comm.as_ref().zip(*pid).map_or(format!("task {task}"), |(comm, pid)| format!("{comm}-{pid}"));
@@ -194,6 +217,8 @@ impl fmt::Display for Info {
         }
         if !self.truncated {
             row("unprobed", summary.unprobed.join(" "))?;
+            row("unmatched", summary.unmatched.join(" "))?;
+            row("probe cost", unless_none(summary.probe_cost_ns, " ns for each call, taken out of durations"))?;
             row("text writes", format!("{} ({} lifted a probe)", summary.text_writes, summary.probes_lifted))?;
             row("vm exits", summary.vm_exits.to_string())?;
             row("clock dilation", format!("{:.1}", summary.clock_dilation))?;

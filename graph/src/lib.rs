@@ -28,11 +28,12 @@ mod selection;
 mod symbols;
 pub mod text;
 mod trace;
+pub mod value;
 mod walk;
 
 pub use error::Error;
-pub use record::{Comm, Ending, Identity, Kind, Nanos, Origin, Record, TaskId};
+pub use record::{Comm, Ending, Event, Field, Identity, Kind, Nanos, Origin, Patch, Record, TaskId};
 pub use selection::Selection;
 pub use symbols::{Location, Symbol, SymbolId, Symbols};
-pub use trace::{End, FORMAT_VERSION, Header, Summary, Trace, Writer};
-pub use walk::{Branch, Call, Close, Note, Visitor, walk};
+pub use trace::{Chunk, Damage, End, FORMAT_VERSION, FileStore, Header, Store, Summary, Trace, Whereabouts, Window, Writer};
+pub use walk::{Branch, Call, Close, Live, Moment, Note, Visitor, walk};

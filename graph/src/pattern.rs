@@ -25,6 +25,11 @@ impl Pattern {
         in_module && glob(&self.function, name)
     }
 
+    /// Whether it matches any name of `symbol`.
+    pub fn names(&self, symbol: &crate::Symbol) -> bool {
+        symbol.names().any(|name| self.matches(name, symbol.module.as_deref()))
+    }
+
     /// The one name that this can match, if it has no wildcard and no module.
     pub fn literal(&self) -> Option<&str> {
         (self.module.is_none() && !self.function.contains(['*', '?'])).then_some(&self.function)

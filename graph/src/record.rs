@@ -1,6 +1,7 @@
 //! What a trace is made of.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::branch::{Seen, Source};
@@ -85,17 +86,67 @@ pub enum Ending {
     Open,
 }
 
+/// The value of an event's field.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Field {
+    /// A number.
+    Number(i64),
+    /// Text, which may be the guest's.
+    Text(String),
+}
+
+/// One of the kernel's events, named and shown as its own tracepoint would be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// Such as `sched:sched_switch`.
+    pub name: String,
+    /// By name.
+    pub fields: Vec<(String, Field)>,
+    /// The fields as ftrace prints them.
+    pub text: String,
+}
+
+impl Event {
+    /// The name without its system, and the text.
+    pub fn line(&self) -> String {
+        format!("{}: {}", self.name.rsplit(':').next().unwrap_or_default(), self.text)
+    }
+}
+
+/// A write of the guest's to its own text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Patch {
+    /// Where.
+    pub target: Location,
+    /// What.
+    pub bytes: Vec<u8>,
+    /// The code that wrote it, or that asked one of the kernel's patching functions to.
+    pub writer: Location,
+}
+
 /// One step of a trace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     /// When it happened.
     pub time: Nanos,
+    /// What the tracer has cost its vCPU since the last record there that [`Kind::is_timed`].
+    pub cost: Nanos,
     /// On which vCPU.
     pub cpu: u16,
     /// In which task; 0 for none, or for one that has made no recorded call.
     pub task: TaskId,
     /// What happened.
     pub kind: Kind,
+}
+
+impl Record {
+    /// With no cost.
+    #[inline]
+    pub fn new(time: Nanos, cpu: u16, task: TaskId, kind: Kind) -> Self {
+        Self { time, cost: Nanos(0), cpu, task, kind }
+    }
 }
 
 /// What a [`Record`] says.
@@ -123,10 +174,32 @@ pub enum Kind {
     Overrun,
     /// A probe was hit, but its event could not be recorded.
     Lost,
-    /// A line on the guest's console.
+    /// A line of the guest's log.
     Log(Box<str>),
     /// A branch, or a gap in the branches.
     Branch(Source, Seen),
     /// What is recorded changes from here on, as these words say.
     Change(Box<str>),
+    /// For a while from here on, some calls cannot be seen, as these words say.
+    Gap(Box<str>),
+    /// The task, which is inside a call, leaves its CPU.
+    Off,
+    /// It has one again.
+    On,
+    /// The registers of the arguments of the task's next call.
+    Arguments(Arc<[u64]>),
+    /// That of the result of the call that the task leaves next.
+    Result(u64),
+    /// An event.
+    Event(Box<Event>),
+    /// The guest wrote to its text.
+    Patch(Box<Patch>),
+}
+
+impl Kind {
+    /// Whether it is a point on its task's corrected time line, and so carries a [`Record::cost`].
+    #[inline(always)]
+    pub fn is_timed(&self) -> bool {
+        matches!(self, Self::Enter { .. } | Self::Leave(_) | Self::Off | Self::On | Self::Event(_) | Self::Patch(_))
+    }
 }

@@ -1,7 +1,7 @@
 //! Which of a trace's calls a view shows.
 
 use crate::pattern::{Pattern, glob};
-use crate::{Call, Error, Identity, Nanos, Symbol, Symbols, Trace};
+use crate::{Call, Error, Identity, Nanos, Symbol, Trace};
 
 /// A call is shown if it passes every field; an empty list passes all. The default shows everything.
 #[derive(Clone, Debug, Default)]
@@ -20,33 +20,38 @@ pub struct Selection {
     pub max_depth: Option<usize>,
     /// Keep these functions and what they call.
     pub roots: Vec<Pattern>,
+    /// Keep what overlaps this stretch of real time.
+    pub range: Option<std::ops::Range<Nanos>>,
+    /// Keep calls whose result is an error.
+    pub errors_only: bool,
+    /// Leave out a call that is the same as the one before, with all that it calls, and count it there.
+    pub fold: bool,
+    /// Keep so many of the last calls that pass the rest, and those that they are inside or outlive.
+    pub last: Option<usize>,
+    /// Leave the tracer's own cost in the times.
+    pub raw_time: bool,
+    /// Take out of them the time in which other tasks had the CPU.
+    pub no_sleep_time: bool,
+    /// Take out the time in recorded interrupts, and leave those out.
+    pub no_irq_time: bool,
 }
 
 impl Selection {
     /// Fails if a pattern names no function in `trace`, as any view would before it wrote anything.
     pub fn check(&self, trace: &Trace) -> Result<(), Error> {
-        self.root_symbols(trace.symbols()).map(drop)
+        let symbols = || trace.symbols().iter();
+        match self.roots.iter().find(|pattern| !symbols().any(|symbol| pattern.names(symbol))) {
+            Some(pattern) => {
+                let hint = pattern.suggest(symbols().flat_map(Symbol::names));
+                Err(Error::NoMatch { pattern: pattern.to_string(), hint })
+            }
+            None => Ok(()),
+        }
     }
 
-    /// For each symbol, whether a call to it starts a shown subtree.
-    pub(crate) fn root_symbols(&self, symbols: &Symbols) -> Result<Vec<bool>, Error> {
-        fn names(symbol: &Symbol) -> impl Iterator<Item = &str> {
-            std::iter::once(&symbol.name).chain(&symbol.aliases).map(String::as_str)
-        }
-        let mut roots = vec![self.roots.is_empty(); symbols.iter().len()];
-        for pattern in &self.roots {
-            let mut matched = false;
-            for (symbol, root) in symbols.iter().zip(&mut roots) {
-                if names(symbol).any(|name| pattern.matches(name, symbol.module.as_deref())) {
-                    (*root, matched) = (true, true);
-                }
-            }
-            if !matched {
-                let hint = pattern.suggest(symbols.iter().flat_map(names));
-                return Err(Error::NoMatch { pattern: pattern.to_string(), hint });
-            }
-        }
-        Ok(roots)
+    /// Whether a call to it starts a shown subtree.
+    pub(crate) fn is_root(&self, symbol: &Symbol) -> bool {
+        self.roots.is_empty() || self.roots.iter().any(|pattern| pattern.names(symbol))
     }
 
     pub(crate) fn admits_task(&self, identity: Option<Identity>) -> bool {
@@ -55,6 +60,7 @@ impl Selection {
             && (self.comms.is_empty() || identity.is_some_and(named))
     }
 
+    #[inline]
     pub(crate) fn admits_cpu(&self, cpu: u16) -> bool {
         self.cpus.is_empty() || self.cpus.contains(&cpu)
     }
@@ -64,6 +70,7 @@ impl Selection {
         self.no_irqs || self.min_duration > Nanos(0) || self.max_depth.is_some() || !self.roots.is_empty()
     }
 
+    #[inline]
     pub(crate) fn admits_call(&self, call: &Call) -> bool {
         !(self.no_irqs && call.irq)
             && self.admits_cpu(call.cpu)

@@ -1,6 +1,7 @@
 //! The names that a trace refers to.
 
 use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct SymbolId(pub u32);
 
 /// A function of the guest, or of the host for a host-side branch.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Symbol {
     /// The name that the guest's own tools show.
     pub name: String,
@@ -21,6 +22,21 @@ pub struct Symbol {
     pub module: Option<String>,
     /// Where it was in the running guest.
     pub address: u64,
+    /// Its prototype, if values were recorded and the guest describes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signature: Option<crate::value::Signature>,
+}
+
+impl Symbol {
+    /// Its name, and then its aliases.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(&self.name).chain(&self.aliases).map(String::as_str)
+    }
+
+    /// `name`, or `name [module]`.
+    pub fn full_name(&self) -> String {
+        self.module.as_ref().map_or_else(|| self.name.clone(), |module| format!("{} [{module}]", self.name))
+    }
 }
 
 /// A code address, relative to a symbol where one covers it.
@@ -32,11 +48,18 @@ pub struct Location {
     pub offset: u64,
 }
 
-/// Every symbol that a trace uses, in order of first use.
-#[derive(Debug, Default)]
-pub struct Symbols(pub(crate) Vec<Symbol>);
+/// Every symbol that a trace uses, in order of first use. Clones are cheap.
+#[derive(Clone, Debug, Default)]
+pub struct Symbols(Arc<Vec<Symbol>>);
 
 impl Symbols {
+    /// Any that are missing before `first` were in a damaged chunk.
+    pub(crate) fn extend_from(&mut self, first: usize, symbols: Vec<Symbol>) {
+        let all = Arc::make_mut(&mut self.0);
+        all.resize_with(first, || Symbol { name: "<lost symbol>".into(), ..Symbol::default() });
+        all.extend(symbols);
+    }
+
     /// The symbols, in the order of their ids.
     pub fn iter(&self) -> std::slice::Iter<'_, Symbol> {
         self.0.iter()

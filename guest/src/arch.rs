@@ -1,6 +1,8 @@
 //! What has to be read from x86-64 machine code.
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+
+use crate::HookSite;
 
 /// The size of an mcount site and of a return site.
 pub const SITE_LEN: u64 = 5;
@@ -102,6 +104,40 @@ pub fn first_plain_instruction(code: &[u8], address: u64) -> Option<u64> {
     let plain = |instruction: Instruction| instruction.flow_control() == FlowControl::Next && !is_padding(&instruction);
     let first = start.next()?;
     (plain(first) && (first.len() > 1 || start.next().is_some_and(plain))).then_some(first.ip())
+}
+
+/// Where the function `code` can be hooked, after its mcount site if `has_site`. `is_patched` says whether the guest
+/// rewrites calls to an address.
+pub fn hook_site(code: &[u8], address: u64, has_site: bool, is_patched: impl Fn(u64) -> bool) -> Option<HookSite> {
+    use Register::{RDI, RDX, RSI, RSP};
+    let skipped = fentry_offset(code) + if has_site { SITE_LEN } else { 0 };
+    let (mut pushed, mut info) = (0u8, InstructionInfoFactory::new());
+    for instruction in decode(code.get(skipped as usize..)?, address + skipped).into_iter().take(16) {
+        let is_plain_move = instruction.mnemonic() == Mnemonic::Mov
+            && instruction.op0_register().size() >= 4
+            && instruction.op0_register().is_gpr()
+            && (instruction.op1_register().is_gpr() || matches!(instruction.op1_kind(), OpKind::Immediate32 | OpKind::Immediate32to64));
+        let is_call = instruction.code() == Code::Call_rel32_64 && !is_patched(instruction.near_branch_target());
+        let is_push = instruction.code() == Code::Push_r64;
+        if (is_plain_move || is_call || is_push) && (2..=7).contains(&instruction.len()) {
+            return Some(HookSite { address: instruction.ip(), len: instruction.len() as u8, pushed });
+        } else if is_push {
+            pushed += 8;
+        } else if instruction.code() == Code::Sub_rm64_imm8 && instruction.op0_register() == RSP {
+            pushed = pushed.checked_add(instruction.immediate8())?;
+        } else {
+            let mut written = info.info(&instruction).used_registers().iter().filter(|it| it.access() != OpAccess::Read);
+            let spoils = written.any(|it| matches!(it.register().full_register(), RSP | RDI | RSI | RDX));
+            (instruction.flow_control() == FlowControl::Next && !spoils).then_some(())?;
+        }
+    }
+    None
+}
+
+/// The addresses in a table at `address` whose entries are 32-bit distances from themselves.
+pub fn relative_table(address: u64, table: &[u8]) -> Vec<u64> {
+    let entries = (0..).map(|index| address.wrapping_add(4 * index)).zip(table.as_chunks().0);
+    entries.map(|(entry, &offset)| entry.wrapping_add_signed(i32::from_le_bytes(offset).into())).collect()
 }
 
 /// Finds the switch to an interrupt stack, `mov %gs:VARIABLE, %reg` and then `mov %rsp, (%reg)`, and gives VARIABLE.

@@ -15,18 +15,23 @@
 #![forbid(unsafe_code)]
 
 mod arch;
-mod btf;
+pub mod btf;
 pub mod builtin;
 pub mod command;
 mod error;
+pub mod events;
 mod functions;
+mod hooks;
 mod image;
 pub mod initramfs;
 mod kallsyms;
 mod kernel;
 pub mod linux;
+pub mod loaded;
+mod memory;
 pub mod modules;
 mod plumbing;
+pub mod printk;
 mod sites;
 mod symbols;
 pub mod tasks;
@@ -34,7 +39,9 @@ pub mod tasks;
 pub use arch::{RETURN, follows_call};
 pub use error::Error;
 pub use functions::{Function, FunctionId, Functions};
+pub use hooks::{HookSite, KPROBE_ADDRESS, Purpose};
 pub use image::Image;
 pub use kernel::Kernel;
+pub use memory::Memory;
 pub use plumbing::Plumbing;
 pub use sites::{Exits, Prologue, Site};

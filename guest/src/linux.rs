@@ -27,8 +27,15 @@ pub const TASK_RESUMES: &str = "finish_task_switch";
 pub(crate) const CONTEXT_SWITCH: &[&str] = &["__switch_to_asm", "__switch_to"];
 /// What an mcount site calls until it is made a NOP.
 pub(crate) const MCOUNT: &[&str] = &["__fentry__", "mcount"];
-/// Functions that write text, and have checked the result by the time that they return.
-pub const PATCHERS: &[&str] = &["text_poke", "__text_poke"];
+/// After these a task has another name.
+pub const TASK_RENAMERS: &[&str] = &["__set_task_comm", "set_task_comm"];
+/// The kernel's first C function that does not run at its physical address.
+pub(crate) const FIRST_FUNCTION: &str = "start_kernel";
+/// A CPU that is starting up calls these at their physical addresses, from where no trampoline is in reach. The same
+/// goes for the text before the first mcount site.
+pub(crate) const START_UP: &[&str] = &["verify_cpu", "sev_verify_cbit"];
+/// What the guest's own tracers put in place of return addresses.
+pub(crate) const RETURN_HOOKS: &[&str] = &["return_to_handler", "arch_rethook_trampoline", "__kretprobe_trampoline"];
 
 pub(crate) fn is_return_thunk(name: &str) -> bool {
     name.ends_with("_return_thunk")
@@ -54,12 +61,19 @@ pub(crate) fn is_irq_entry(name: &str) -> bool {
 ///
 /// - `panic=-1` resets at once after a panic, which ends the run.
 /// - `tsc=reliable` keeps the kernel from checking its TSC against the clock that tracing slows.
-/// - `pci=off` and `8250.nr_uarts=1` skip probes for hardware that is not there, at a VM exit each.
-pub const CMDLINE: &str = "console=ttyS0 panic=-1 tsc=reliable pci=off 8250.nr_uarts=1";
+/// - `8250.nr_uarts=1` skips probes for hardware that is not there, at a VM exit each.
+pub const CMDLINE: &str = "console=ttyS0 panic=-1 tsc=reliable 8250.nr_uarts=1";
+/// The same, for a machine with no disk.
+pub const NO_PCI: &str = "pci=off";
 
 /// Whether a console line announces a panic.
 pub fn announces_panic(line: &str) -> bool {
     line.contains("Kernel panic - not syncing")
+}
+
+/// Whether it is the last line of a panic that is not going to restart the machine.
+pub fn gives_up(line: &str) -> bool {
+    line.contains("---[ end Kernel panic")
 }
 
 /// Whether a console line announces an orderly reboot.
@@ -74,7 +88,7 @@ pub fn advice(line: &str) -> Option<&'static str> {
         ("Out of memory", MEMORY),
         ("System is deadlocked on memory", MEMORY),
         ("Initramfs unpacking failed: write error", MEMORY),
-        ("Unable to mount root fs", "the guest has nothing to run; give it `-- CMD` or --initrd"),
+        ("Unable to mount root fs", "the guest has no root: give it `-- CMD`, or an --initrd, with --disk and --append root=/dev/vda"),
     ];
     known.into_iter().find(|(words, _)| line.contains(words)).map(|(_, advice)| advice)
 }

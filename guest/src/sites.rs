@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::arch::{self, Flow};
 use crate::image::Vmlinux;
 use crate::symbols::SymbolTable;
-use crate::{FunctionId, Functions, Plumbing, linux};
+use crate::{FunctionId, Functions, HookSite, Plumbing, linux};
 
 /// Where a function's mcount site is, relative to its prologue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +32,8 @@ pub struct Site {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Exits {
     sites: Vec<Site>,
+    /// Sorted: the addresses of those that are not returns, but jumps into text that is never probed.
+    last_jumps: Vec<u64>,
     /// Sorted. A jump to `None` is indirect, and could go anywhere.
     jumps: Vec<(FunctionId, Option<FunctionId>)>,
 }
@@ -42,7 +44,13 @@ impl Exits {
         &self.sites
     }
 
+    /// Whether the function's result is in its register at the site there.
+    pub fn is_return(&self, address: u64) -> bool {
+        self.last_jumps.binary_search(&address).is_err()
+    }
+
     /// The sites that calls of `functions` can leave through: their own, and those of all that they can tail-call.
+    /// A function that is not the kernel's adds none.
     pub fn reachable_from(&self, functions: impl IntoIterator<Item = FunctionId>) -> Vec<Site> {
         let mut pending: Vec<FunctionId> = functions.into_iter().collect();
         let mut reached = std::collections::HashSet::new();
@@ -85,9 +93,22 @@ enum Target {
 }
 
 impl Finder<'_> {
-    fn code(&self, function: FunctionId) -> (&[u8], u64) {
+    pub fn code(&self, function: FunctionId) -> (&[u8], u64) {
         let extent = self.functions[function].extent();
         (self.vmlinux.bytes(extent.clone()), extent.start)
+    }
+
+    pub fn hook_site(&self, function: FunctionId) -> Option<HookSite> {
+        let (code, start) = self.code(function);
+        let leads_to = |address, test: &dyn Fn(FunctionId) -> bool| self.functions.at(address).is_some_and(test);
+        let is_mcount = |id: FunctionId| self.functions[id].names().iter().any(|name| linux::MCOUNT.contains(&&**name));
+        let is_patched = |to| leads_to(to, &|id| is_mcount(id) || self.plumbing[id.index()] == Some(Plumbing::Dispatcher));
+        let first = code.get(arch::fentry_offset(code) as usize..)?;
+        let mut has_site = arch::is_mcount_site(first);
+        arch::flows(first.get(..arch::SITE_LEN as usize)?, start + arch::fentry_offset(code), |_, flow| {
+            has_site &= !matches!(flow, Flow::Call(to) if !leads_to(to, &is_mcount));
+        });
+        arch::hook_site(code, start, has_site, is_patched)
     }
 
     fn site(&self, address: u64) -> Option<Site> {
@@ -140,15 +161,21 @@ impl Finder<'_> {
         calls
     }
 
-    fn targets(&self) -> Vec<Target> {
-        let section = |(start, end): &(&str, &str)| self.symbols.between(start, end);
-        let off_limits: Vec<_> = linux::NEVER_PROBED.iter().filter_map(section).collect();
+    /// The text that no probe may be in. `first_site` is the lowest mcount site.
+    pub fn off_limits(&self, first_site: Option<&Site>) -> Vec<Range<u64>> {
+        let sections = linux::NEVER_PROBED.iter().filter_map(|(start, end)| self.symbols.between(start, end));
+        let start_up = linux::START_UP.iter().filter_map(|name| self.functions.named(name));
+        let head = first_site.filter(|_| self.vmlinux.banner().is_some()).map(|site| self.functions[site.function].extent());
+        sections.chain(start_up.map(|id| self.functions[id].extent())).chain(head.map(|first| self.text.start..first.start)).collect()
+    }
+
+    fn targets(&self, off_limits: &[Range<u64>]) -> Vec<Target> {
         let classify = |plumbing: Option<Plumbing>, address: u64| {
             if plumbing == Some(Plumbing::ReturnThunk) {
                 Target::ReturnThunk
             } else if plumbing == Some(Plumbing::Dispatcher) {
                 Target::Dispatch
-            } else if !self.text.contains(&address) || off_limits.iter().any(|range| range.contains(&address)) {
+            } else if off_limits.iter().any(|range| range.contains(&address)) {
                 Target::OffLimits
             } else {
                 Target::Ordinary
@@ -161,12 +188,12 @@ impl Finder<'_> {
     }
 
     /// `None` if the kernel's returns are plain one-byte `ret`s, which have no room for a probe.
-    pub fn exits(&self) -> Option<Exits> {
-        let targets = self.targets();
+    pub fn exits(&self, off_limits: &[Range<u64>]) -> Option<Exits> {
+        let targets = self.targets(off_limits);
         let mut returns = self.listed_returns();
         let listed = !returns.is_empty();
         let (mut last_jumps, mut jumps) = (Vec::new(), self.jumps_to_cold_parts());
-        for from in self.in_text().filter(|function| targets[function.index()] == Target::Ordinary) {
+        for from in self.functions.iter().map(|(id, _)| id).filter(|function| targets[function.index()] == Target::Ordinary) {
             let ((code, start), extent) = (self.code(from), self.functions[from].extent());
             arch::flows(code, start, |at, flow| {
                 let address = match flow {
@@ -188,20 +215,18 @@ impl Finder<'_> {
         if returns.is_empty() {
             return None;
         }
-        let sites = returns.into_iter().chain(last_jumps).filter_map(|address| self.site(address));
+        let sites = returns.into_iter().chain(last_jumps.iter().copied()).filter_map(|address| self.site(address));
         let mut sites: Vec<Site> = sites.filter(|site| targets[site.function.index()] == Target::Ordinary).collect();
         sites.sort_unstable_by_key(|site| site.address);
         sites.dedup();
         jumps.sort_unstable();
         jumps.dedup();
-        Some(Exits { sites, jumps })
+        Some(Exits { sites, last_jumps, jumps })
     }
 
-    /// `.return_sites` holds offsets from each entry's own address.
     fn listed_returns(&self) -> Vec<u64> {
         let (address, table) = self.vmlinux.section(".return_sites").unwrap_or_default();
-        let entries = (0..).map(|index| address.wrapping_add(4 * index)).zip(table.as_chunks().0);
-        entries.map(|(entry, &offset)| entry.wrapping_add_signed(i32::from_le_bytes(offset).into())).collect()
+        arch::relative_table(address, table)
     }
 
     /// A static key can reach `f.cold` with no jump that the image shows.
@@ -219,8 +244,8 @@ impl Finder<'_> {
     }
 
     /// Five bytes of text that never run, for the trap that swapped return addresses point at.
-    pub fn spare_text(&self) -> Option<u64> {
-        let targets = self.targets();
+    pub fn spare_text(&self, off_limits: &[Range<u64>]) -> Option<u64> {
+        let targets = self.targets(off_limits);
         self.in_text().filter(|function| targets[function.index()] == Target::Ordinary).find_map(|function| {
             let (code, start) = self.code(function);
             arch::dead_padding(code, start)

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::btf::Btf;
 use crate::image::Vmlinux;
+use crate::memory::{Memory, Read};
 use crate::symbols::SymbolTable;
 use crate::{Functions, arch, linux};
 
@@ -15,26 +16,50 @@ const IST_STACK_SIZE: u64 = 8 << 10;
 const IST_SAVED_SP: u64 = 16;
 /// The bits of `preempt_count` for an NMI, a hard interrupt, and a soft interrupt that is being served.
 const IN_INTERRUPT: u32 = 0x00ff_0100;
-/// Where `preempt_count` is in `pcpu_hot`, in every release that has one.
+/// Where these are in `pcpu_hot`, in every release that has one.
 const PCPU_HOT_PREEMPT_COUNT: u64 = 8;
+const PCPU_HOT_CPU_NUMBER: u64 = 12;
 
 /// A stopped vCPU that is in the guest's kernel. Nothing that it returns is trusted.
-pub trait Cpu {
-    /// Fills `into` from virtual memory; `None` if that is not mapped.
-    fn read(&self, address: u64, into: &mut [u8]) -> Option<()>;
+pub trait Cpu: Memory {
     /// The base of `%gs`.
     fn gs_base(&self) -> u64;
     /// The tops of the stacks that the TSS names for NMIs and other exceptions.
     fn exception_stacks(&self) -> [u64; 7];
 }
 
-fn fetch<const N: usize>(cpu: &impl Cpu, address: u64) -> Option<[u8; N]> {
-    let mut bytes = [0; N];
-    cpu.read(address, &mut bytes).map(|()| bytes)
+/// The tops of a CPU's own stacks; zeros for those that it lacks.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CpuStacks {
+    /// The one for interrupts.
+    pub irq: u64,
+    /// Those that its TSS names.
+    pub exceptions: [u64; 7],
 }
 
-fn word(cpu: &impl Cpu, address: u64) -> Option<u64> {
-    fetch(cpu, address).map(u64::from_le_bytes)
+/// What code in the guest has to read to tell tasks apart. The first four are offsets from the base of `%gs`.
+#[derive(Clone, Copy, Debug)]
+pub struct Offsets {
+    /// The CPU's number.
+    pub cpu_number: i32,
+    /// For [`counts_as_interrupt`].
+    pub preempt_count: i32,
+    /// The pointer to the running task.
+    pub current: i32,
+    /// [`CpuStacks::irq`].
+    pub irq_stack: Option<i32>,
+    /// In a task: its pid.
+    pub pid: i32,
+    /// Its name.
+    pub comm: i32,
+    /// The base of its stack.
+    pub stack: i32,
+}
+
+/// Whether this `preempt_count` is that of an interrupt.
+#[inline]
+pub fn counts_as_interrupt(preempt_count: u32) -> bool {
+    preempt_count & IN_INTERRUPT != 0
 }
 
 /// The answer to [`Layout::locate`].
@@ -63,15 +88,16 @@ pub struct Layout {
     stack_size: u64,
     task: Option<TaskStruct>,
     preempt_count: Option<u64>,
+    cpu_number: Option<u64>,
     /// The per-CPU pointer to the interrupt stack's top word, which holds the interrupted stack pointer.
     irq_stack: Option<u64>,
 }
 
 impl Layout {
-    pub(crate) fn read(vmlinux: &Vmlinux<'_>, symbols: &SymbolTable, functions: &Functions) -> Self {
+    pub(crate) fn read(vmlinux: &Vmlinux<'_>, symbols: &SymbolTable, functions: &Functions, btf: Option<&Btf>) -> Self {
         let hot = symbols.address("pcpu_hot");
         let task = || {
-            let btf = Btf::parse(vmlinux.section(".BTF")?.1)?;
+            let btf = btf?;
             let in_hot = || Some(hot?.wrapping_add(btf.offset("pcpu_hot", "current_task")?));
             let field = |name| btf.offset("task_struct", name);
             let current = symbols.address("current_task").or_else(in_hot)?;
@@ -83,12 +109,13 @@ impl Layout {
         let mut irq_entries = functions.iter().filter(|(_, function)| linux::is_irq_entry(function.name()));
         Self {
             stack_size: (init_stack.map(|stack| stack.end - stack.start))
-                .filter(|size| size.is_power_of_two())
+                .filter(|&size| size.is_power_of_two() && size >= 4096)
                 .unwrap_or(DEFAULT_STACK_SIZE),
             task: task(),
             preempt_count: symbols
                 .address("__preempt_count")
                 .or(hot.map(|hot| hot.wrapping_add(PCPU_HOT_PREEMPT_COUNT))),
+            cpu_number: symbols.address("cpu_number").or(hot.map(|hot| hot.wrapping_add(PCPU_HOT_CPU_NUMBER))),
             irq_stack: irq_entries
                 .find_map(|(_, entry)| arch::irq_stack_variable(vmlinux.bytes(entry.extent()), entry.extent().start)),
         }
@@ -102,38 +129,71 @@ impl Layout {
             stack_size: self.stack_size,
             task: self.task.map(|task| TaskStruct { current: moved(task.current), ..task }),
             preempt_count: self.preempt_count.map(moved),
+            cpu_number: self.cpu_number.map(moved),
             irq_stack: self.irq_stack.map(moved),
         }
     }
 
     /// The running task, and the stack that `slot` is on. Without BTF, tasks are told apart by their stacks.
     pub fn locate(&self, cpu: &impl Cpu, slot: u64) -> Option<Whereabouts> {
-        let stack_of = |address: u64| address & !(self.stack_size - 1);
         if let Some(fields) = self.task {
-            let task = word(cpu, cpu.gs_base().wrapping_add(fields.current))?;
-            let task_stack = word(cpu, task.wrapping_add(fields.stack))?;
-            let own = slot.wrapping_sub(task_stack) < self.stack_size;
-            let other_stack = (!own).then(|| self.cpu_stack(cpu, slot).unwrap_or(stack_of(slot)));
+            let task = cpu.word(cpu.gs_base(), fields.current)?;
+            let task_stack = cpu.word(task, fields.stack)?;
+            let other_stack = (!self.is_on(task_stack, slot)).then(|| self.other_stack(&self.stacks(cpu), slot));
             return Some(Whereabouts { task, task_stack, other_stack });
         }
         // An NMI can land on an exception that landed on an interrupt.
-        let mut interrupted = slot;
-        let other_stack = self.cpu_stack(cpu, slot);
+        let (mut interrupted, stacks) = (slot, self.stacks(cpu));
+        let other_stack = self.cpu_stack(&stacks, slot);
         let mut link = other_stack;
         for _ in 0..4 {
             let Some(at) = link else { break };
-            interrupted = word(cpu, at)?;
-            link = self.cpu_stack(cpu, interrupted);
+            interrupted = cpu.word(at, 0)?;
+            link = self.cpu_stack(&stacks, interrupted);
         }
-        Some(Whereabouts { task: stack_of(interrupted), task_stack: stack_of(interrupted), other_stack })
+        Some(Whereabouts { task: self.stack_of(interrupted), task_stack: self.stack_of(interrupted), other_stack })
+    }
+
+    /// Whether `slot` is on the task's stack that has this base.
+    #[inline]
+    pub fn is_on(&self, task_stack: u64, slot: u64) -> bool {
+        slot.wrapping_sub(task_stack) < self.stack_size
+    }
+
+    /// The base of the stack that `slot` is on, if that is a task's.
+    pub fn stack_of(&self, slot: u64) -> u64 {
+        slot & !(self.stack_size - 1)
+    }
+
+    /// [`Whereabouts::other_stack`], for a slot that is not on the running task's.
+    pub fn other_stack(&self, stacks: &CpuStacks, slot: u64) -> u64 {
+        self.cpu_stack(stacks, slot).unwrap_or(self.stack_of(slot))
+    }
+
+    fn stacks(&self, cpu: &impl Cpu) -> CpuStacks {
+        let irq = self.irq_stack.and_then(|pointer| cpu.word(cpu.gs_base(), pointer));
+        CpuStacks { irq: irq.unwrap_or(0), exceptions: cpu.exception_stacks() }
+    }
+
+    /// `None` if the kernel does not say where all of them are.
+    pub fn offsets(&self) -> Option<Offsets> {
+        let (task, short) = (self.task?, |offset: u64| i32::try_from(offset.cast_signed()).ok());
+        Some(Offsets {
+            cpu_number: short(self.cpu_number?)?,
+            preempt_count: short(self.preempt_count?)?,
+            current: short(task.current)?,
+            irq_stack: self.irq_stack.and_then(short),
+            pid: short(task.pid)?,
+            comm: short(task.comm).filter(|&comm| comm < i32::MAX - 8)?,
+            stack: short(task.stack)?,
+        })
     }
 
     /// If `address` is on one of the CPU's own stacks, the word there that holds the interrupted stack pointer.
-    fn cpu_stack(&self, cpu: &impl Cpu, address: u64) -> Option<u64> {
+    fn cpu_stack(&self, stacks: &CpuStacks, address: u64) -> Option<u64> {
         let holds = |top: u64, size: u64| top.wrapping_sub(address) < size;
-        let irq_stack = self.irq_stack.and_then(|pointer| word(cpu, cpu.gs_base().wrapping_add(pointer)));
-        irq_stack.filter(|&top| holds(top, self.stack_size - 8)).or_else(|| {
-            let tops = cpu.exception_stacks().into_iter().filter(|&top| top != 0 && holds(top, IST_STACK_SIZE));
+        Some(stacks.irq).filter(|&top| top != 0 && holds(top, self.stack_size - 8)).or_else(|| {
+            let tops = stacks.exceptions.into_iter().filter(|&top| top != 0 && holds(top, IST_STACK_SIZE));
             tops.min().map(|top| top.wrapping_sub(IST_SAVED_SP))
         })
     }
@@ -146,13 +206,13 @@ impl Layout {
     /// The pid and name of a task that [`Self::locate`] gave.
     pub fn identity(&self, cpu: &impl Cpu, task: u64) -> Option<(u32, [u8; 16])> {
         let fields = self.task?;
-        let pid = u32::from_le_bytes(fetch(cpu, task.wrapping_add(fields.pid))?);
-        Some((pid, fetch(cpu, task.wrapping_add(fields.comm))?))
+        let pid = u32::from_le_bytes(cpu.bytes(task, fields.pid)?);
+        Some((pid, cpu.bytes(task, fields.comm)?))
     }
 
     /// Whether the kernel's own count says that it is inside an interrupt.
     pub fn in_interrupt(&self, cpu: &impl Cpu) -> bool {
-        let count = self.preempt_count.and_then(|count| fetch(cpu, cpu.gs_base().wrapping_add(count)));
-        count.is_some_and(|count| u32::from_le_bytes(count) & IN_INTERRUPT != 0)
+        let count = self.preempt_count.and_then(|count| cpu.bytes(cpu.gs_base(), count));
+        count.is_some_and(|count| counts_as_interrupt(u32::from_le_bytes(count)))
     }
 }

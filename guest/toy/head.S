@@ -21,6 +21,10 @@ FUNCTION(secondary_startup_64)
 	movl %eax, %es
 	movl %eax, %ss
 	movq initial_stack, %rsp
+	movl $0xc0000080, %ecx		/* MSR_EFER */
+	rdmsr
+	orl $0x800, %eax		/* NXE */
+	wrmsr
 	movl $0xc0000101, %ecx		/* MSR_GS_BASE */
 	movl initial_gs, %eax
 	xorl %edx, %edx
@@ -124,7 +128,7 @@ gdt_pointer:
 	.word gdt_pointer - gdt - 1
 	.quad gdt
 
-/* The first 32 MiB, both at their own address and at KERNEL_BASE. */
+/* The first 32 MiB, both at their own address and at KERNEL_BASE. As in Linux, the last gigabyte has a table. */
 	.balign 4096
 top_page_table:
 	.quad PHYS(gigabytes) + 3
@@ -133,7 +137,9 @@ top_page_table:
 gigabytes:
 	.quad PHYS(large_pages) + 3
 	.fill 509, 8, 0
-	.quad PHYS(large_pages) + 3, 0
+	.quad PHYS(large_pages) + 3, PHYS(last_gigabyte) + 3
+last_gigabyte:
+	.fill 512, 8, 0
 large_pages:
 	.set page, 0
 	.rept 16

@@ -39,7 +39,7 @@ impl HostSymbols {
     pub fn symbol(&self, index: usize) -> Symbol {
         let Function { extent, name, module } = &self.0[index];
         let name = format!("{:#}", rustc_demangle::demangle(name));
-        Symbol { name, aliases: Vec::new(), module: Some(module.clone()), address: extent.start }
+        Symbol { name, module: Some(module.clone()), address: extent.start, ..Symbol::default() }
     }
 }
 

@@ -55,6 +55,12 @@ enum Verb {
     },
     /// Let go a guest that --hold has stopped
     Go,
+    /// Save the window of --ring as a trace; the guest runs on
+    Snapshot {
+        /// The trace; one that is there already is kept as FILE.old
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+    },
     /// End the run, and wait for its trace
     Stop,
 }
@@ -93,6 +99,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Verb::Status { json: true } => writeln!(out, "{}", serde_json::to_string_pretty(&control.status()?)?)?,
         Verb::Status { json: false } => show(&control.status()?, &mut out)?,
         Verb::Go => control.go()?,
+        Verb::Snapshot { output } => control.snapshot(&output)?,
         Verb::Stop => control.stop()?,
     }
     Ok(())

@@ -11,13 +11,20 @@ pub struct Args {
     /// Add the functions in init text, which is freed after boot
     #[arg(long)]
     boot: bool,
-    /// List only the functions that match
+    /// List the events that -e can record instead
+    #[arg(long, conflicts_with = "boot")]
+    events: bool,
+    /// List only those that match
     #[arg(value_name = "GLOB", value_delimiter = ',')]
     patterns: Vec<String>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let names = guestgraph::traceable_functions(&args.kernel, &args.patterns, args.boot)?;
+    let names = if args.events {
+        guestgraph::traceable_events(&args.kernel, &args.patterns)?
+    } else {
+        guestgraph::traceable_functions(&args.kernel, &args.patterns, args.boot)?
+    };
     let text: String = names.iter().flat_map(|name| [printable(name), "\n".into()]).collect();
     Ok(io::stdout().write_all(text.as_bytes())?)
 }

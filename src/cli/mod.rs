@@ -10,7 +10,6 @@ mod pager;
 mod record;
 mod replay;
 mod terminal;
-mod trace_file;
 mod values;
 
 use std::fmt::Display;

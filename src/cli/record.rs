@@ -7,10 +7,9 @@ use guestgraph::control::{Control, Socket};
 use guestgraph::graph::End;
 use guestgraph::graph::builder::DEPTH_LIMIT;
 use guestgraph::graph::text::printable;
-use guestgraph::{Branches, Copied, Engine, Filter, HostChoice, Options, Outcome, Recording, Streams};
+use guestgraph::{Branches, Copied, Disk, Engine, Filter, HostChoice, Options, Outcome, Recording, Streams, TraceFile};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use super::trace_file::TraceFile;
 use super::values::SourceChoice;
 use super::{DEFAULT_TRACE, say, terminal, values};
 
@@ -28,6 +27,9 @@ pub struct Args {
     /// The guest's memory [default: 512M, or more if its files need it]
     #[arg(short, long, value_name = "SIZE", value_parser = values::size)]
     memory: Option<u64>,
+    /// A raw disk image, as /dev/vda and onwards
+    #[arg(long, value_name = "FILE[:ro]", value_parser = values::disk())]
+    disk: Vec<Disk>,
     /// Copy a file or directory into the guest, to the same absolute path or to DST
     #[arg(long, value_name = "SRC[:DST]", value_parser = values::copied())]
     copy: Vec<Copied>,
@@ -36,6 +38,12 @@ pub struct Args {
     output: PathBuf,
     #[command(flatten)]
     tracing: Tracing,
+    /// Record from start_kernel on
+    #[arg(long)]
+    boot: bool,
+    /// Keep only the newest part of the trace, of this size
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    ring: Option<u64>,
     /// Take `guestgraph ctl` on this Unix socket, which appears when recording begins
     #[arg(long, value_name = "SOCKET")]
     control: Option<PathBuf>,
@@ -77,9 +85,21 @@ pub struct Tracing {
     /// Keep only calls whose depth is less than N
     #[arg(short = 'D', long, value_name = "N")]
     depth: Option<usize>,
+    /// Record the kernel's events too, such as sched:sched_switch or 'irq:*'
+    #[arg(short, long, value_name = "EVENT", value_delimiter = ',')]
+    event: Vec<String>,
+    /// Record each call's arguments
+    #[arg(long)]
+    args: bool,
+    /// Record each call's result
+    #[arg(long)]
+    retval: bool,
     /// How calls are observed
     #[arg(long, value_enum, default_value_t)]
     engine: Engine,
+    /// How much may wait in each vCPU's ring, under the inline engine [default: all that it holds]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    inline_buffer: Option<u64>,
     /// Attach branch tracers; auto tries pt, lbr and step, and bts and host-lbr see the host's side
     #[arg(long, value_name = "SOURCE", value_parser = values::source())]
     branches: Option<SourceChoice>,
@@ -116,6 +136,8 @@ impl Tracing {
             (branches.source, branches.vcpus) = (source, self.branch_vcpu.concat());
             branches
         });
+        (options.events, options.args, options.retval) = (self.event, self.args, self.retval);
+        options.inline_buffer = self.inline_buffer.map(|bytes| bytes as usize);
         options.branch_buffer = self.branch_buffer.map_or(options.branch_buffer, |bytes| bytes as usize);
         (options.engine, options.cpus, options.timeout) = (self.engine, self.cpus, self.timeout);
         (options.host, options.host_kernel, options.verbose) = (self.host, self.host_kernel, self.verbose);
@@ -127,6 +149,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let mut options = args.tracing.options(args.kernel);
     (options.initrd, options.append, options.memory) = (args.initrd, args.append, args.memory);
     (options.copies, options.command) = (args.copy, args.command);
+    (options.disks, options.boot, options.ring) = (args.disk, args.boot, args.ring.map(|bytes| bytes as usize));
     (options.control, options.hold) = (args.control.is_some().then(Control::new), args.hold);
 
     let (recording, mut streams) = prepare(&options, &args.output)?;

@@ -78,6 +78,7 @@ impl Source {
             min_duration: self.time.unwrap_or_default().into(),
             max_depth: self.depth.map(usize::from),
             roots: self.graph.iter().map(|text| Pattern::new(text)).collect(),
+            ..Selection::default()
         };
         selection.check(&trace)?;
         Ok((trace, selection))
@@ -97,7 +98,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         args.source.expect_branches(&trace);
     }
     let colour = pager::colour(args.color);
-    let style = replay::Style { colour, callers: args.caller, log: args.verbose, branches: args.branches };
+    let style = replay::Style { colour, callers: args.caller, log: args.verbose, branches: args.branches, ..Default::default() };
     Ok(pager::with_output(!args.no_pager, |out| match args.last_branches {
         Some(count) => branch_list::write_last(&trace, &selection, count as usize, out),
         None => replay::write(&trace, &selection, style, out),

@@ -1,12 +1,14 @@
 //! Parsers for option values.
 
 use std::ffi::OsString;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
-use guestgraph::Copied;
 use guestgraph::bts::Source;
+use guestgraph::graph::Nanos;
+use guestgraph::{Copied, Disk};
 
 fn split_number(text: &str) -> Option<(f64, &str)> {
     let text = text.trim();
@@ -44,6 +46,23 @@ fn duration(text: &str, bare_unit: f64) -> Option<Duration> {
         (number, "") => Duration::try_from_secs_f64(number * bare_unit).ok(),
         _ => humantime::parse_duration(text).ok(),
     }
+}
+
+/// `2s~3.5s`, `2s~` or `~300ms`; a bare number is in seconds.
+pub fn range(text: &str) -> Result<Range<Nanos>, &'static str> {
+    let end = |part: &str, otherwise| if part.trim().is_empty() { Some(Nanos(otherwise)) } else { duration(part, 1.0).map(Nanos::from) };
+    let range = text.split_once('~').or(text.split_once("..")).and_then(|(from, to)| Some(end(from, 0)?..end(to, u64::MAX)?));
+    range.filter(|range| !range.is_empty()).ok_or("expected FROM~TO, such as 2s~3.5s or 2s~, with FROM before TO")
+}
+
+/// `FILE` or `FILE:ro`. A file whose own name ends so is taken whole.
+pub fn disk() -> impl TypedValueParser<Value = Disk> {
+    OsStringValueParser::new().map(|text: OsString| {
+        let bare = text.as_bytes().strip_suffix(b":ro").filter(|_| !std::path::Path::new(&text).exists());
+        let mut disk = Disk::new(bare.map_or(&*text, std::ffi::OsStr::from_bytes));
+        disk.read_only = bare.is_some();
+        disk
+    })
 }
 
 /// `0,2` or `1-3`.

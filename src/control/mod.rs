@@ -5,17 +5,21 @@
 pub(crate) mod protocol;
 mod socket;
 
+use std::ffi::OsStr;
 use std::fmt;
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use guestgraph_bts::{Buffer, Handle, Mode, Source, Tracers};
 
+use guestgraph_graph::{Summary, Window};
+
 use self::protocol::{Answer, Reply, Request};
 pub use self::protocol::{Status, TracerState, TracerStatus, VcpuStatus};
 pub use self::socket::Socket;
-use crate::{Error, Filter};
+use crate::{Error, Filter, TraceFile};
 
 pub(crate) enum Message {
     Ask(Request, Sender<Answer>),
@@ -31,6 +35,16 @@ struct Local {
     receiver: Mutex<Option<Receiver<Message>>>,
     /// Set once the trace is finished, or once it is clear that there will be none.
     finished: OnceLock<()>,
+    /// The run's flight recorder, if it has one.
+    window: OnceLock<Window>,
+}
+
+impl Local {
+    fn save(&self, path: &Path, summary: &Summary) -> Result<(), Error> {
+        let window = self.window.get();
+        let window = window.ok_or_else(|| Error::Usage("a snapshot saves the window of --ring, and this run has none".into()))?;
+        window.save(TraceFile::new(path)?, summary).map_err(Error::Trace)
+    }
 }
 
 /// A run's end of a [`Control`]. Dropping it tells the other end that the run is over.
@@ -44,6 +58,10 @@ impl Inbox {
     pub fn serve(&self, take: impl FnMut(Message)) {
         let receiver = self.receiver.lock().unwrap_or_else(PoisonError::into_inner);
         receiver.iter().take_while(|message| !matches!(message, Message::Over)).for_each(take);
+    }
+
+    pub fn keep_window(&self, window: Window) {
+        _ = self.local.window.set(window);
     }
 
     pub fn close(&self) {
@@ -89,7 +107,7 @@ impl Control {
     /// For the run whose [`crate::Options::control`] is set to a clone of this.
     pub fn new() -> Self {
         let (sender, receiver) = channel();
-        Self(Link::Local(Arc::new(Local { sender, receiver: Mutex::new(Some(receiver)), finished: OnceLock::new() })))
+        Self(Link::Local(Arc::new(Local { sender, receiver: Mutex::new(Some(receiver)), finished: OnceLock::new(), window: OnceLock::new() })))
     }
 
     /// For the run that serves the [`Socket`] at `path`.
@@ -120,9 +138,12 @@ impl Control {
 
     fn ask(&self, request: Request) -> Result<Reply, Error> {
         let is_stop = matches!(request, Request::Stop);
+        let path = if let Request::Snapshot { path } = &request { Some(PathBuf::from(OsStr::from_bytes(path))) } else { None };
         let answer = self.relay(request)?;
-        if let (true, Link::Local(local)) = (is_stop, &self.0) {
-            local.finished.wait();
+        match (&self.0, path, &answer) {
+            (Link::Local(local), ..) if is_stop => _ = local.finished.wait(),
+            (Link::Local(local), Some(path), Some(Ok(Reply::Flushed(summary)))) => local.save(&path, summary)?,
+            _ => {}
         }
         match answer {
             None if is_stop => Ok(Reply::Done),
@@ -162,6 +183,20 @@ impl Control {
     /// Adds to the filter's patterns.
     pub fn extend_filter(&self, filter: Filter) -> Result<(), Error> {
         self.ask(Request::Filter { filter, append: true }).map(drop)
+    }
+
+    /// Saves what [`crate::Options::ring`] holds now as a trace. The guest runs on.
+    pub fn snapshot(&self, path: &Path) -> Result<(), Error> {
+        let path = std::path::absolute(path).map_err(|cause| Error::Read { path: path.into(), cause })?;
+        self.ask(Request::Snapshot { path: path.as_os_str().as_bytes().into() }).map(drop)
+    }
+
+    pub(crate) fn flush(&self) -> Result<(), Error> {
+        self.ask(Request::Flush).map(drop)
+    }
+
+    pub(crate) fn set_topics(&self, (calls, events): (Vec<String>, Vec<String>)) -> Result<(), Error> {
+        self.ask(Request::Topics { calls, events }).map(drop)
     }
 
     /// What is being recorded.

@@ -1,6 +1,7 @@
 //! What a controller and a run say to each other: as JSON on the socket, and as postcard into the emulated host.
 
 use guestgraph_bts::Source;
+use guestgraph_graph::Summary;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Filter};
@@ -12,6 +13,12 @@ pub enum Request {
     Detach { vcpu: Option<u16>, id: Option<u64> },
     SetPaused { vcpu: Option<u16>, pid: Option<u32>, paused: bool },
     Filter { filter: Filter, append: bool },
+    /// All that consumers have registered for.
+    Topics { calls: Vec<String>, events: Vec<String> },
+    /// Everything so far is to be in the store.
+    Flush,
+    /// The same, and then the run's own process saves its window to the path that has these bytes.
+    Snapshot { path: Vec<u8> },
     Status,
     Go,
     Stop,
@@ -23,6 +30,7 @@ pub enum Reply {
     Done,
     Attached(Vec<TracerStatus>),
     Status(Status),
+    Flushed(Box<Summary>),
 }
 
 /// An [`Error`] in a form that travels.

@@ -9,6 +9,7 @@ use crate::kernel_file::KernelFile;
 
 /// KVM for QEMU's emulated CPU, and the serial port to the outside.
 const MODULES: [&str; 3] = ["virtio_pci", "virtio_console", "kvm_amd"];
+const FOR_DISKS: &str = "virtio_blk";
 const FIX: &str = "run scripts/setup, or give --host-kernel a distribution's kernel that has its modules installed";
 
 pub struct HostKernel {
@@ -30,14 +31,14 @@ fn cached() -> Vec<PathBuf> {
 
 impl HostKernel {
     /// `given` if there is one; else the first that will do of those in the cache and then `guest`.
-    pub fn find(given: Option<&Path>, guest: Option<&Path>) -> Result<Self, Error> {
+    pub fn find(given: Option<&Path>, guest: Option<&Path>, has_disks: bool) -> Result<Self, Error> {
         let candidates = match given {
             Some(given) => vec![given.into()],
             None => cached().into_iter().chain(guest.map(PathBuf::from)).collect(),
         };
         let mut faults = Vec::new();
         for path in candidates {
-            match Self::open(path) {
+            match Self::open(path, has_disks) {
                 Ok(kernel) => return Ok(kernel),
                 Err(fault) => faults.push(fault),
             }
@@ -46,11 +47,12 @@ impl HostKernel {
         Err(Error::lacking(format!("there is no kernel for the emulated host ({why})"), FIX))
     }
 
-    fn open(path: PathBuf) -> Result<Self, String> {
+    fn open(path: PathBuf, has_disks: bool) -> Result<Self, String> {
         let image = KernelFile::open(&path).map_err(|error| error.to_string())?.image;
         let unfit = |why: &dyn std::fmt::Display| format!("{}: {why}", path.display());
         let release = image.release().ok_or_else(|| unfit(&"it is not Linux"))?;
-        let modules = Modules::of(&path, &release).and_then(|modules| modules.in_load_order(&MODULES));
+        let wanted = Vec::from_iter(MODULES.into_iter().chain(has_disks.then_some(FOR_DISKS)));
+        let modules = Modules::of(&path, &release).and_then(|modules| modules.in_load_order(&wanted));
         let modules = modules.map_err(|error| unfit(&error))?;
         let image =
             image.into_qemu_bootable().ok_or_else(|| unfit(&"QEMU cannot boot a vmlinux without CONFIG_PVH"))?;

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use guestgraph_graph::{Chunk, Store};
 use rustix::mount::{MountFlags, mount};
 
 use super::link::{self, Down, Stream, Up};
@@ -51,13 +52,14 @@ fn serve() -> Result<std::convert::Infallible, Box<dyn std::error::Error>> {
         loaded.map_err(|error| format!("cannot load {}: {error}", path.display()))?;
     }
     let port = Arc::new(Port { file: open_port()?, sending: Mutex::new(()), closed: Default::default() });
-    let plan: Plan = postcard::from_bytes(&fs::read(PLAN)?)?;
+    let mut plan: Plan = postcard::from_bytes(&fs::read(PLAN)?)?;
+    plan.disks.iter_mut().zip('a'..).for_each(|(disk, letter)| disk.path = format!("/dev/vd{letter}").into());
     // This waits for the other end to be connected; until then a read would find the end of the file.
     port.send(&Up::Ready)?;
 
     let (input, pieces) = channel();
     let streams = Streams {
-        trace: Box::new(Output(port.clone(), Stream::Trace)),
+        trace: Box::new(io::sink()),
         stdout: Box::new(Output(port.clone(), Stream::Stdout)),
         stderr: Box::new(Output(port.clone(), Stream::Stderr)),
         notices: Box::new(Output(port.clone(), Stream::Notices)),
@@ -84,9 +86,11 @@ fn serve() -> Result<std::convert::Infallible, Box<dyn std::error::Error>> {
         }
     });
 
-    let outcome = native_host()
-        .and_then(|(host, speed)| session::run(&plan, &host, speed, streams, plan.is_live().then_some(&inbox)));
-    port.send(&Up::Done(outcome.map_err(|error| error.to_string())))?;
+    let (store, inbox) = (Output(port.clone(), Stream::Trace), plan.is_live().then_some(&inbox));
+    let outcome = native_host().and_then(|(host, speed)| session::run(&plan, (&host, speed), store, streams, inbox));
+    // What the guest wrote to its disks.
+    rustix::fs::sync();
+    port.send(&Up::Done(outcome.map(Box::new).map_err(|error| error.to_string())))?;
     // The outside ends QEMU once it has read everything.
     loop {
         thread::park();
@@ -121,12 +125,24 @@ impl Port {
 
 struct Output(Arc<Port>, Stream);
 
-impl Write for Output {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+impl Output {
+    fn send(&self, message: &Up) -> io::Result<()> {
         if self.0.closed[self.1 as usize].load(Ordering::Relaxed) {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        self.0.send(&Up::Output(self.1, bytes.into())).map(|()| bytes.len())
+        self.0.send(message)
+    }
+}
+
+impl Store for Output {
+    fn put(&mut self, chunk: Chunk) -> io::Result<()> {
+        self.send(&Up::Chunk(chunk))
+    }
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.send(&Up::Output(self.1, bytes.into())).map(|()| bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

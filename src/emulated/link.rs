@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 
+use guestgraph_graph::Chunk;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -24,12 +25,13 @@ pub enum Stream {
 pub enum Up {
     /// The emulated host has booted.
     Ready,
+    Chunk(Chunk),
     Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Input comes only when it is asked for, so that it never holds up a [`Down::Interrupt`].
     WantInput(usize),
     /// To the latest [`Down::Ask`].
     Answer(Answer),
-    Done(Result<Outcome, String>),
+    Done(Result<Box<Outcome>, String>),
 }
 
 /// From outside.

@@ -1,7 +1,7 @@
 //! The emulated host: this same program, as pid 1 of a Linux inside QEMU, whose emulated CPU has AMD's virtualisation.
 //!
 //! Everything that can be done beforehand is done outside, at full speed. The plan goes in with the initramfs, and the
-//! trace and the command's streams come back over a virtio serial port.
+//! trace and the command's streams come back over a virtio serial port. The trace is compressed outside too.
 
 mod host_kernel;
 mod inner;
@@ -11,6 +11,7 @@ mod qemu;
 
 use std::path::{Path, PathBuf};
 
+use guestgraph_graph::Store;
 use guestgraph_guest::initramfs::Initramfs;
 
 pub use self::host_kernel::HostKernel;
@@ -37,26 +38,28 @@ pub struct EmulatedHost {
 
 impl EmulatedHost {
     /// Finds QEMU, and a kernel for it: `given`, else one from the cache, else `guest`.
-    pub fn find(given: Option<&Path>, guest: Option<&Path>) -> Result<Self, Error> {
+    pub fn find(given: Option<&Path>, guest: Option<&Path>, has_disks: bool) -> Result<Self, Error> {
         if !inner::is_served() {
             let fix = "call guestgraph::serve_emulated_host() at the start of its main";
             return Err(Error::lacking("this program cannot run inside the emulated host", fix));
         }
-        Ok(Self { qemu: find_qemu()?, kernel: HostKernel::find(given, guest)? })
+        Ok(Self { qemu: find_qemu()?, kernel: HostKernel::find(given, guest, has_disks)? })
     }
 
-    pub fn run(self, plan: Plan, streams: Streams, inbox: Option<&Inbox>) -> Result<Outcome, Error> {
+    pub fn run(self, plan: Plan, store: impl Store, streams: Streams, inbox: Option<&Inbox>) -> Result<Outcome, Error> {
         let (initramfs, library_path) = self.initramfs(&plan).map_err(|error| Error::Emulated(error.to_string()))?;
         // The archive, the files from it, and the plan read from those.
         let mut memory = HOST_MEMORY + plan.memory + 4 * initramfs.len() as u64;
         if plan.may_branch() {
             memory += BUFFERS_PER_VCPU * u64::from(plan.header.cpus) * plan.branch_buffer as u64;
         }
-        let machine = qemu::Machine { kernel: &self.kernel.image, initramfs: &initramfs, library_path, memory };
+        // They stay locked until the run ends.
+        let disks: Vec<_> = plan.disks.iter().map(|disk| Ok((disk.open()?, disk.read_only))).collect::<Result<_, Error>>()?;
+        let machine = qemu::Machine { kernel: &self.kernel.image, initramfs: &initramfs, library_path, memory, disks: &disks };
         let (qemu, link) = Qemu::start(&self.qemu, &machine)?;
         let timeout = plan.timeout;
         drop((plan, initramfs, self));
-        outer::relay(qemu, link, streams, timeout, inbox)
+        outer::relay(qemu, link, (store, streams), timeout, inbox)
     }
 
     fn initramfs(&self, plan: &Plan) -> Result<(Vec<u8>, Option<String>), Box<dyn std::error::Error>> {

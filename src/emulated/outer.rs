@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel, sync_channel}
 use std::thread;
 use std::time::{Duration, Instant};
 
-use guestgraph_graph::End;
+use guestgraph_graph::{End, Store};
 
 use super::link::{self, Down, Stream, Up};
 use super::qemu::Qemu;
@@ -25,7 +25,7 @@ const GRACE: Duration = Duration::from_secs(30);
 pub fn relay(
     qemu: Qemu,
     port: UnixStream,
-    streams: Streams,
+    ends: (impl Store, Streams),
     timeout: Option<Duration>,
     inbox: Option<&Inbox>,
 ) -> Result<Outcome, Error> {
@@ -37,7 +37,7 @@ pub fn relay(
             .into_iter()
             .zip([answers])
             .for_each(|(inbox, answers)| _ = scope.spawn(move || forward(inbox, down, &answers)));
-        let outcome = listen(qemu, (&messages, down), streams, timeout, answer);
+        let outcome = listen(qemu, (&messages, down), ends, timeout, answer);
         inbox.into_iter().for_each(Inbox::close);
         outcome
     })
@@ -59,11 +59,11 @@ fn forward(inbox: &Inbox, down: &Sender<Down>, answers: &Receiver<Option<Answer>
 fn listen(
     qemu: Qemu,
     (messages, down): (&Receiver<Up>, &Sender<Down>),
-    streams: Streams,
+    (mut store, streams): (impl Store, Streams),
     timeout: Option<Duration>,
     answers: Sender<Option<Answer>>,
 ) -> Result<Outcome, Error> {
-    let Streams { mut trace, mut stdout, mut stderr, mut notices, stdin, interrupt } = streams;
+    let Streams { trace: _, mut stdout, mut stderr, mut notices, stdin, interrupt } = streams;
     let want_input = feed(stdin, down.clone());
 
     let (mut ready, mut interrupted, mut trace_error) = (false, false, None);
@@ -84,19 +84,21 @@ fn listen(
                 _ = answers.send(None);
                 give_up = timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_add(GRACE)));
             }
+            Ok(Up::Chunk(chunk)) => {
+                if let Some(Err(error)) = trace_error.is_none().then(|| store.put(chunk)) {
+                    _ = down.send(Down::Closed(Stream::Trace));
+                    trace_error = Some(error);
+                }
+                give_up = give_up.map(|at| at.max(Instant::now() + GRACE));
+            }
             Ok(Up::Output(stream, bytes)) => {
                 let to = match stream {
-                    Stream::Trace if trace_error.is_some() => continue,
-                    Stream::Trace => &mut trace,
                     Stream::Stdout => &mut stdout,
                     Stream::Stderr => &mut stderr,
-                    Stream::Notices => &mut notices,
+                    Stream::Notices | Stream::Trace => &mut notices,
                 };
-                if let Err(error) = to.write_all(&bytes).and_then(|()| to.flush()) {
+                if to.write_all(&bytes).and_then(|()| to.flush()).is_err() {
                     _ = down.send(Down::Closed(stream));
-                    if let Stream::Trace = stream {
-                        trace_error = Some(error);
-                    }
                 }
                 // Time spent waiting for a slow reader is not the recorder's silence.
                 give_up = give_up.map(|at| at.max(Instant::now() + GRACE));
@@ -104,7 +106,7 @@ fn listen(
             Ok(Up::Answer(answer)) => _ = answers.send(Some(answer)),
             Ok(Up::WantInput(most)) => _ = want_input.send(most),
             Ok(Up::Done(result)) => {
-                return trace_error.map_or(result.map_err(Error::Emulated), |it| Err(Error::Trace(it)));
+                return trace_error.map_or(result.map(|it| *it).map_err(Error::Emulated), |it| Err(Error::Trace(it)));
             }
             Err(RecvTimeoutError::Disconnected) => return Err(qemu.failure("stopped before the run ended")),
             Err(RecvTimeoutError::Timeout) if give_up.is_some_and(|at| Instant::now() >= at) => {

@@ -40,6 +40,8 @@ pub struct Machine<'a> {
     /// For the program that runs as init.
     pub library_path: Option<String>,
     pub memory: u64,
+    /// Each with whether it is read-only.
+    pub disks: &'a [(File, bool)],
 }
 
 pub struct Qemu {
@@ -89,6 +91,10 @@ impl Qemu {
             .stderr(complaints.try_clone()?)
             // Ctrl-C must reach us alone, so that the trace can be finished.
             .process_group(0);
+        for (file, read_only) in machine.disks {
+            let access = if *read_only { "on" } else { "off" };
+            command.args(["-drive", &format!("file={},format=raw,if=virtio,readonly={access},werror=report", path_of(file))]);
+        }
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
         Ok((Self { child: command.spawn()?, logs: [complaints, console], _inputs: [kernel, initramfs] }, ours))

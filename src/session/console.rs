@@ -1,22 +1,15 @@
 //! The guest's serial console: its lines are the kernel log, and without a command it is the user's terminal too.
 
-use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use guestgraph_graph::text::printable;
-use guestgraph_guest::linux;
 use guestgraph_vmm::Vm;
-
-use crate::Outcome;
 
 /// Longer lines are split. Linux's own are at most this long.
 const MAX_LINE: usize = 1024;
-/// The lines kept up to a panic's message, which is enough for an oops, and with the backtrace that follows it.
-const TAIL_LINES: usize = 40;
-const TAIL_LINES_IN_PANIC: usize = 200;
 const RETRY_INPUT: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
@@ -26,9 +19,6 @@ pub struct Console {
     /// Takes each line, made printable.
     copy: Option<Box<dyn Write + Send>>,
     line: Vec<u8>,
-    tail: VecDeque<String>,
-    panicked: bool,
-    advice: Option<&'static str>,
 }
 
 impl Console {
@@ -76,22 +66,7 @@ impl Console {
         }
         let line = String::from_utf8_lossy(&std::mem::take(&mut self.line)).into_owned();
         self.copy.take_if(|copy| copy.write_all(format!("{}\n", printable(&line)).as_bytes()).is_err());
-        self.panicked = (self.panicked || linux::announces_panic(&line)) && !linux::announces_reboot(&line);
-        self.advice = self.advice.or(linux::advice(&line));
-        if self.tail.len() >= if self.panicked { TAIL_LINES_IN_PANIC } else { TAIL_LINES } {
-            self.tail.pop_front();
-        }
-        self.tail.push_back(line.clone());
         Some(line)
-    }
-
-    pub fn saw_panic(&self) -> bool {
-        self.panicked
-    }
-
-    /// Adds the console's last words to `outcome`.
-    pub fn explain(self, outcome: Outcome) -> Outcome {
-        Outcome { console_tail: self.tail.into(), advice: self.advice.map(String::from), ..outcome }
     }
 }
 
@@ -109,17 +84,4 @@ pub fn read_in_background(mut input: Box<dyn Read + Send>, mut take: impl FnMut(
         }
         take(&[]);
     });
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn long_backtrace_does_not_push_the_panics_message_out_of_the_tail() {
-        let mut console = Console::default();
-        let log = "boot\n".repeat(100) + "Kernel panic - not syncing: why\n" + &" ? frame\n".repeat(100);
-        log.bytes().for_each(|byte| _ = console.put(byte));
-        assert_eq!(console.explain(Outcome::default()).console_tail[TAIL_LINES], "Kernel panic - not syncing: why");
-    }
 }

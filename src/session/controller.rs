@@ -118,8 +118,14 @@ impl Controller<'_, '_> {
             Request::Filter { filter, append } => {
                 lock(recorder).with_tracer(|tracer, output| tracer.set_filter(filter, append, output))?;
             }
+            Request::Topics { calls, mut events } => {
+                events.extend(self.sources.plan.tracing.iter().flat_map(|tracing| tracing.fixed_events.clone()));
+                lock(recorder).with_tracer(|tracer, output| tracer.set_topics(calls, events, output))?;
+            }
+            Request::Flush | Request::Snapshot { .. } => return Ok(Reply::Flushed(Box::new(lock(recorder).snapshot()?))),
             Request::Status => {
                 return lock(recorder).with_tracer(|tracer, output| {
+                    tracer.drain(output);
                     let (filter, calls) = (tracer.filter().words(), output.totals.calls);
                     Ok(Reply::Status(Status { held: self.held, filter, calls, vcpus: tracer.status() }))
                 });

@@ -5,14 +5,17 @@ mod console;
 mod controller;
 mod recorder;
 
+use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use guestgraph_graph::{End, Writer};
+use guestgraph_bts::Source;
+use guestgraph_graph::{End, Header, Store, Writer};
 use guestgraph_guest::command::{REQUEST_PORT, Request};
+use guestgraph_vmm::inline::Costs;
 use guestgraph_vmm::{self as vmm, Boot, Host, Machine, Monitor, PhysAddr, Speed, Step, Stop, Vcpu, Vm};
 
 use self::command::Command;
@@ -20,14 +23,15 @@ use self::console::Console;
 use self::controller::{Controller, Sources};
 use self::recorder::Recorder;
 use crate::control::Inbox;
-use crate::plan::Plan;
+use crate::plan::{Plan, read_at_breakpoints, without_inline};
+use crate::tracer::InlinePlan;
 use crate::{Error, Outcome, Streams};
 
 /// How soon Ctrl-C and the time limit are noticed.
 const POLL: Duration = Duration::from_millis(50);
 
 /// A panic on one thread ends the run, and is passed on when that thread is joined.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -43,19 +47,43 @@ struct Session<'a> {
     verdict: OnceLock<(End, Option<u8>)>,
 }
 
-pub fn run(plan: &Plan, host: &Host, speed: Speed, streams: Streams, inbox: Option<&Inbox>) -> Result<Outcome, Error> {
-    let Streams { trace, stdout, stderr, mut notices, stdin, interrupt } = streams;
+/// Tries the inline engine's trampolines on this host, if the plan has that engine and `launch` allows it.
+fn try_inline(plan: &Plan, host: &Host, launch: Option<Source>, notices: &mut dyn Write) -> Result<Option<InlinePlan>, Error> {
+    let Some(inline) = plan.tracing.as_ref().and_then(|tracing| tracing.inline) else { return Ok(None) };
+    let notice = match launch.filter(|&source| source != Source::Step) {
+        Some(source) => without_inline(&read_at_breakpoints(source), false)?,
+        None => match Costs::measure(host) {
+            Ok(costs) => return Ok(Some(InlinePlan { costs, ring_bytes: inline.ring_bytes, insisted: inline.insisted })),
+            Err(error) => without_inline(&error.to_string(), inline.insisted)?,
+        },
+    };
+    _ = notices.write_all((notice + "\n").as_bytes());
+    Ok(None)
+}
+
+/// The trace goes to `store`, and not to that of `streams`.
+pub fn run(
+    plan: &Plan,
+    (host, speed): (&Host, Speed),
+    store: impl Store + 'static,
+    streams: Streams,
+    inbox: Option<&Inbox>,
+) -> Result<Outcome, Error> {
+    let Streams { trace: _, stdout, stderr, mut notices, stdin, interrupt } = streams;
     let mut sources = Sources::new(plan, host, speed);
     let launch = sources.for_launch(&mut notices)?;
+    let inline = try_inline(plan, host, launch, &mut notices)?;
+    let engine = if inline.is_none() && plan.has_probes() { "breakpoint".into() } else { plan.header.engine.clone() };
+    let disks = plan.disks.iter().map(|disk| Ok(vmm::Disk { file: disk.open()?, read_only: disk.read_only }));
     let (cmdline, cpus) = (&plan.header.cmdline, plan.header.cpus);
     let boot = Boot { kernel: &plan.image, initrd: &plan.initrd, cmdline, cpus, memory: plan.memory };
-    let machine = Machine::new(host, &boot)?;
+    let machine = Machine::new(host, &boot, disks.collect::<Result<_, Error>>()?)?;
     if plan.may_branch() {
         machine.offer_lbr(host);
     }
     let (vm, (on_begin, begun)) = (&machine.vm().clone(), channel());
-    let open_trace = || Writer::new(trace, &plan.header).map_err(Error::Trace);
-    let recorder = Recorder::new(plan, vm, speed, plan.may_branch().then_some(on_begin), open_trace)?;
+    let open_trace = || Writer::to(store, &Header { engine, ..plan.header.clone() }).map_err(Error::Trace);
+    let recorder = Recorder::new(plan, vm, (speed, inline), plan.may_branch().then_some(on_begin), open_trace)?;
 
     let (console, command) = if plan.has_command() {
         let stderr = command::Shared::new(stderr);
@@ -90,14 +118,12 @@ pub fn run(plan: &Plan, host: &Host, speed: Speed, streams: Streams, inbox: Opti
     }
     let (end, exit_status) = match stop {
         Ok(Stop::Requested) => session.verdict.into_inner().unwrap_or_default(),
-        Ok(Stop::Reset | Stop::TripleFault) if console.saw_panic() => (End::Panic, None),
         Ok(Stop::PowerOff | Stop::Reset) => (End::Poweroff, None),
         Ok(Stop::TripleFault) => (End::Crash, None),
         Err(_) => (End::Unknown, None),
     };
     let outcome = recorder.finish(end, exit_status);
-    stop?;
-    Ok(console.explain(outcome?))
+    stop.and(outcome)
 }
 
 impl Session<'_> {
@@ -107,7 +133,7 @@ impl Session<'_> {
     }
 
     fn serve(&self, command: &Command, vcpu: &mut Vcpu<'_>) -> Result<(), vmm::Error> {
-        let [what, address, number] = vcpu.arguments();
+        let [what, address, number, ..] = vcpu.arguments();
         let answer = match Request::decode(what, address, number) {
             Some(Request::Start) => return lock(&self.recorder).begin(),
             Some(Request::Stop) => {
@@ -139,16 +165,25 @@ impl Monitor for Session<'_> {
     fn port_write(&self, vcpu: &mut Vcpu<'_>, port: u16) -> Result<(), vmm::Error> {
         match &self.command {
             Some(command) if port == REQUEST_PORT => self.serve(command, vcpu),
-            _ => lock(&self.recorder).port_write(vcpu, port),
+            _ => {
+                // The wait for the lock is the tracer's cost too.
+                let began = Instant::now();
+                lock(&self.recorder).port_write(vcpu, port, began)
+            }
         }
     }
 
-    fn memory_write(&self, _: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) -> Result<(), vmm::Error> {
-        lock(&self.recorder).memory_write(address, bytes)
+    fn memory_write(&self, vcpu: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) -> Result<(), vmm::Error> {
+        lock(&self.recorder).memory_write(vcpu, address, bytes)
     }
 
     fn stepped(&self, vcpu: &Vcpu<'_>, step: Step) -> Result<(), vmm::Error> {
-        lock(&self.recorder).stepped(vcpu, step)
+        let began = Instant::now();
+        lock(&self.recorder).stepped(vcpu, step, began)
+    }
+
+    fn about_to_step(&self, vcpu: &mut Vcpu<'_>) -> Result<bool, vmm::Error> {
+        lock(&self.recorder).about_to_step(vcpu)
     }
 
     fn woken(&self, _: &Vm, cpu: u16) -> Result<(), vmm::Error> {
@@ -166,6 +201,10 @@ impl Monitor for Session<'_> {
         } else if left.is_zero() {
             self.end(vm, End::Timeout, None);
         }
-        Ok(lock(&self.recorder).tick()?.unwrap_or(POLL).min(left).min(POLL))
+        let mut recorder = lock(&self.recorder);
+        if recorder.has_given_up() {
+            self.end(vm, End::Panic, None);
+        }
+        Ok(recorder.tick()?.unwrap_or(POLL).min(left).min(POLL))
     }
 }

@@ -1,104 +1,119 @@
-//! Which probes are armed at any moment.
+//! Which probes are armed at any moment, and in which form.
 //!
-//! Most probes matter only while some task is inside a recorded call. Arming a hundred thousand of them for each such
-//! call would cost more than the call, so they are armed once, and afterwards lifted only as they prove to be in the
-//! way: code that runs outside recorded calls soon runs free, and the next call has just that much to arm again.
+//! Most probes matter only while some task is inside a recorded call. The first such call arms them, and trampolines
+//! then stay. Traps cost too much for that, and arming a hundred thousand for each call would cost more than the call.
+//! So they are lifted as they prove to be in the way: code that runs outside recorded calls soon runs free, and the next
+//! call has just that much to arm again.
 
-use guestgraph_vmm::Vm;
-use guestgraph_vmm::breakpoint::{Breakpoints, ProbeId};
+use guestgraph_vmm::probe::{Form, ProbeId, Probes};
+use guestgraph_vmm::{Paused, Vm};
 
-use crate::probes::{Probe, Role, When};
+use super::recipes::Recipes;
+use crate::probes::{Mark, Probe, Role, Table, When};
 
 /// Lifting stops every vCPU, so it waits for this many useless hits in a row.
 const PATIENCE: usize = 64;
 
-#[derive(Default)]
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Traps,
+    /// Traps, until the first entry shows the kernel's page tables.
+    InlineSoon,
+    Inline,
+}
+
 pub struct Arming {
-    /// To be armed when a task next enters a recorded call.
+    pub mode: Mode,
+    /// Whether some vCPU is stepped inside roots, whose entries must then stop the guest.
+    pub stepping: bool,
+    pub recipes: Recipes,
+    /// Whether a recorded call has been made since the table last changed, and whether one ever has.
+    started: bool,
+    ever_started: bool,
+    /// Lifted for being in the way.
     waiting: Vec<ProbeId>,
-    /// Hit since a task was last inside one.
+    /// Hit since a task was last inside a recorded call.
     in_the_way: Vec<ProbeId>,
-    watching_patches: bool,
-}
-
-fn ids<'a>(probes: &'a [Probe], wanted: impl Fn(&Probe) -> bool + 'a) -> impl Iterator<Item = ProbeId> {
-    (0..).zip(probes).filter(move |(_, probe)| wanted(probe)).map(|(id, _)| id)
-}
-
-fn arm(engine: &mut Breakpoints, vm: &Vm, ids: impl IntoIterator<Item = ProbeId>) {
-    let paused = vm.pause();
-    for id in ids {
-        engine.arm(&paused, id);
-    }
-}
-
-fn ends_patch(probe: &Probe) -> bool {
-    matches!(probe.role, Role::Exit { ends_patch: true })
 }
 
 impl Arming {
-    /// Arms what is needed from the start.
-    pub fn new(probes: &[Probe], engine: &mut Breakpoints, vm: &Vm) -> Self {
-        let mut arming = Self { in_the_way: Vec::with_capacity(PATIENCE), ..Self::default() };
-        arming.change(probes, engine, vm, false);
-        arming
+    pub fn new(mode: Mode, recipes: Recipes) -> Self {
+        let (waiting, in_the_way) = (Vec::new(), Vec::with_capacity(PATIENCE));
+        Self { mode, stepping: false, recipes, started: false, ever_started: false, waiting, in_the_way }
     }
 
-    /// The same probes are wanted at other times now. `inside` says whether any task is inside a recorded call.
-    pub fn change(&mut self, probes: &[Probe], engine: &mut Breakpoints, vm: &Vm, inside: bool) {
-        let paused = vm.pause();
+    fn form(&self, table: &Table, probe: &Probe) -> Option<Form> {
+        let is_inline = self.mode == Mode::Inline;
+        let is_armed = match (probe.when, probe.role) {
+            (When::Always, _) => true,
+            // A trampoline reads a task's name only when it has a reason to.
+            (_, Role::Exit { renames: true, .. }) if is_inline && self.ever_started => true,
+            (When::OnceStarted, _) => self.ever_started,
+            (When::Inside, _) => self.started,
+            (When::Never, _) => false,
+        };
+        let recipe = match probe.role {
+            Role::Entry(function) if is_inline => {
+                let rule = table.rules[function.index()];
+                let begins_steps = self.stepping && table.focused && (rule.root || rule.mark == Some(Mark::Resume));
+                self.recipes.for_entry(rule).filter(|_| !begins_steps && (self.started || !rule.starts()))
+            }
+            Role::Exit { is_return, renames } if is_inline => Some(self.recipes.for_exit(is_return, renames, table)),
+            _ => None,
+        };
+        is_armed.then(|| recipe.map_or(Form::Trap, Form::Inline))
+    }
+
+    pub fn apply_to(&self, table: &Table, engine: &mut Probes, paused: &Paused<'_>, ids: impl Iterator<Item = ProbeId>) {
+        ids.for_each(|id| engine.set(paused, id, self.form(table, &table.probes[id as usize])));
+    }
+
+    /// Brings every probe into line.
+    pub fn apply(&mut self, table: &Table, engine: &mut Probes, paused: &Paused<'_>) {
         self.waiting.clear();
         self.in_the_way.clear();
-        for (id, probe) in (0..).zip(probes) {
-            match probe.when {
-                When::Always => _ = engine.arm(&paused, id),
-                When::OnceStarted | When::Inside => self.waiting.push(id),
-                When::OnceLifted if self.watching_patches => {}
-                When::OnceLifted | When::Never => engine.disarm(&paused, id),
-            }
-        }
-        if inside {
-            self.arm_for_call(engine, vm);
-        }
+        self.apply_to(table, engine, paused, 0..table.probes.len() as ProbeId);
+    }
+
+    /// Call [`Self::apply`] after this. `inside` says whether any task is inside a recorded call.
+    pub fn restart(&mut self, inside: bool) {
+        self.started = inside;
+        self.ever_started |= inside;
     }
 
     /// Whether [`Self::arm_for_call`] has anything to do.
     pub fn is_waiting(&self) -> bool {
-        !self.waiting.is_empty()
+        !self.started || !self.waiting.is_empty()
     }
 
     /// A task is entering a recorded call.
-    pub fn arm_for_call(&mut self, engine: &mut Breakpoints, vm: &Vm) {
-        arm(engine, vm, self.waiting.drain(..));
+    pub fn arm_for_call(&mut self, table: &Table, engine: &mut Probes, paused: &Paused<'_>) {
+        if self.started {
+            let waiting = std::mem::take(&mut self.waiting);
+            return self.apply_to(table, engine, paused, waiting.into_iter());
+        }
+        self.restart(true);
+        self.apply(table, engine, paused);
     }
 
-    /// Call after each hit, with whether any task is now inside a recorded call.
-    pub fn after_hit(&mut self, probes: &[Probe], engine: &mut Breakpoints, vm: &Vm, id: ProbeId, inside: bool) {
-        if inside {
+    /// Call after each trap, with whether any task is now inside a recorded call.
+    pub fn after_hit(&mut self, table: &Table, engine: &mut Probes, vm: &Vm, id: ProbeId, inside: bool) {
+        if inside || self.mode != Mode::Traps {
             return self.in_the_way.clear();
         }
-        let probe = &probes[id as usize];
-        if probe.when == When::Inside && !(self.watching_patches && ends_patch(probe)) {
+        if table.probes[id as usize].when == When::Inside {
             self.in_the_way.push(id);
         }
         if self.in_the_way.len() == PATIENCE {
             let paused = vm.pause();
-            self.in_the_way.iter().for_each(|&id| engine.disarm(&paused, id));
+            self.in_the_way.iter().for_each(|&id| engine.set(&paused, id, None));
             self.waiting.append(&mut self.in_the_way);
         }
     }
 
-    /// The guest has overwritten a probe, so from now on the returns of its patching functions are wanted.
-    pub fn watch_patches(&mut self, probes: &[Probe], engine: &mut Breakpoints, vm: &Vm) {
-        if !std::mem::replace(&mut self.watching_patches, true) {
-            self.in_the_way.clear();
-            arm(engine, vm, ids(probes, ends_patch));
-        }
-    }
-
     /// Lifts everything but the return stub, which frames may still be pointing at.
-    pub fn disarm_all(&mut self, probes: &[Probe], engine: &mut Breakpoints, vm: &Vm) {
-        let paused = vm.pause();
-        ids(probes, |probe| !matches!(probe.role, Role::ReturnStub)).for_each(|id| engine.disarm(&paused, id));
+    pub fn disarm_all(&mut self, table: &Table, engine: &mut Probes, paused: &Paused<'_>) {
+        let probes = (0..).zip(&table.probes).filter(|(_, probe)| !matches!(probe.role, Role::ReturnStub));
+        probes.for_each(|(id, _)| engine.set(paused, id, None));
     }
 }

@@ -6,28 +6,40 @@ use guestgraph_bts::{Occasion, Record, Source};
 use guestgraph_graph::{Nanos, TaskId};
 use guestgraph_vmm::{Error, Step, Vcpu};
 
+use super::meter::Stop;
 use super::{Output, Tracer};
 
 /// How often the hardware's rings are emptied when no probe is hit. PT fills a few megabytes in about ten times this.
 const POLL: Duration = Duration::from_millis(2);
 
 impl Tracer<'_> {
-    pub fn stepped(&mut self, vcpu: &Vcpu<'_>, step: Step, output: &mut Output<'_>) -> Result<(), Error> {
-        let cpu = vcpu.index();
-        let Some(lane) = self.lanes.get(usize::from(cpu)).filter(|_| !self.stopped) else { return Ok(()) };
+    pub fn stepped(&mut self, vcpu: &Vcpu<'_>, step: Step, began: Instant, output: &mut Output<'_>) -> Result<(), Error> {
+        if self.lanes.is_empty() || self.stopped {
+            return Ok(());
+        }
         self.totals.vm_exits += 1;
+        if step != Step::Straight {
+            self.drain(output);
+            self.take_step(vcpu, step, output)?;
+        }
+        output.charge(vcpu.index(), self.meter.stop(Stop::Step, vcpu.index(), began));
+        self.clock.step(vcpu, began)
+    }
+
+    fn take_step(&mut self, vcpu: &Vcpu<'_>, step: Step, output: &mut Output<'_>) -> Result<(), Error> {
+        let (cpu, lane) = (vcpu.index(), &self.lanes[usize::from(vcpu.index())]);
         match step {
             // Another source may have taken over in the middle of the step.
             Step::Branch { from, to, interrupted } if lane.tracers.recording() == Some(Source::Step) => {
                 lane.tracers.moved(from.0, to.0, interrupted);
             }
             Step::Lost => lane.tracers.lost_step(),
-            _ => return self.clock.step(vcpu, Instant::now()),
+            _ => return Ok(()),
         }
         // At once, while the vCPU's registers are still those that the branch left.
         self.read_branches(cpu, Some(vcpu), None, output)?;
         self.refocus(cpu);
-        self.clock.step(vcpu, Instant::now())
+        Ok(())
     }
 
     pub fn woken(&mut self, cpu: u16, output: &mut Output<'_>) -> Result<(), Error> {

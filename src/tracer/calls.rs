@@ -9,11 +9,14 @@ use guestgraph_guest::{FunctionId, Kernel};
 
 use super::Output;
 use super::tasks::Tasks;
-use crate::probes::{Hook, Rule};
+use crate::probes::{Mark, Rule};
 
 /// What is known of the task that a vCPU is running, and what is not to be recorded there.
 #[derive(Clone, Default)]
 pub struct Running {
+    /// What the guest knows it by, and the base of its stack.
+    pub key: u64,
+    pub stack: u64,
     /// Its latest event, if it has a number.
     pub latest: Option<At>,
     pub identity: Option<Identity>,
@@ -22,24 +25,29 @@ pub struct Running {
 }
 
 impl Running {
+    #[inline]
     pub fn is_muted(&self) -> bool {
-        self.paused || self.identity.is_some_and(|identity| self.paused_pids.contains(&identity.pid))
+        self.paused || (!self.paused_pids.is_empty() && self.identity.is_some_and(|it| self.paused_pids.contains(&it.pid)))
     }
 }
 
 /// A function has been entered.
-pub struct Call {
+pub struct Call<'a> {
     pub function: FunctionId,
     pub rule: Rule,
     pub return_address: u64,
     /// Whether the kernel's own count says that this is inside an interrupt.
     pub in_interrupt: bool,
     pub origin: Origin,
+    pub arguments: Option<&'a [u64]>,
 }
 
 pub struct Calls<'a> {
     kernel: &'a Kernel,
     slide: u64,
+    /// From the first to the last byte of the kernel's interrupt text, and of its tracers' return hooks.
+    irq_span: (u64, u64),
+    hook_span: (u64, u64),
     pub builder: Builder,
     pub tasks: Tasks,
     /// By vCPU.
@@ -48,40 +56,82 @@ pub struct Calls<'a> {
 
 impl<'a> Calls<'a> {
     pub fn new(kernel: &'a Kernel, slide: u64, cpus: u16, max_depth: Option<usize>) -> Self {
-        let running = vec![Running::default(); cpus.into()];
-        Self { kernel, slide, builder: Builder::new(max_depth), tasks: Tasks::default(), running }
+        let (running, hooks) = (vec![Running::default(); cpus.into()], kernel.return_hooks().iter().copied());
+        let (irq_span, hook_span) = (kernel.irq_span(), (hooks.clone().min().unwrap_or(1), hooks.max().unwrap_or(0)));
+        Self { kernel, slide, irq_span, hook_span, builder: Builder::new(max_depth), tasks: Tasks::default(), running }
     }
 
-    /// Notes that `cpu` is at `place`, and at an entry with this `hook` if any. Its task gets a number if `wanted`.
+    /// Notes that `cpu` is at `place`, and at an entry with this `mark` if any. Its task gets a number if `wanted`.
+    #[inline(always)]
     pub fn place(
         &mut self,
         (time, cpu): (Nanos, u16),
         (place, slot): (&Whereabouts, u64),
-        hook: Option<Hook>,
+        mark: Option<Mark>,
         wanted: bool,
         output: &mut Output<'_>,
     ) -> Option<At> {
-        while let Some(dead) = self.tasks.bury(cpu, place, hook == Some(Hook::Birth)) {
+        let (running, stack) = (&mut self.running[usize::from(cpu)], place.other_stack.map_or(Stack::Own, Stack::Other));
+        if running.key == place.task && mark.is_none() && !self.tasks.any_dying() {
+            match &mut running.latest {
+                Some(latest) => {
+                    (latest.time, latest.stack, latest.slot) = (time, stack, slot);
+                    return Some(*latest);
+                }
+                None if !wanted => return None,
+                None => {}
+            }
+        }
+        self.place_afresh((time, cpu), (place, stack, slot), mark, wanted, output)
+    }
+
+    #[inline(never)]
+    fn place_afresh(
+        &mut self,
+        (time, cpu): (Nanos, u16),
+        (place, stack, slot): (&Whereabouts, Stack, u64),
+        mark: Option<Mark>,
+        wanted: bool,
+        output: &mut Output<'_>,
+    ) -> Option<At> {
+        while let Some(dead) = self.tasks.bury(cpu, place, mark == Some(Mark::Birth)) {
             self.builder.end_task(&dead, output);
         }
         let task = if wanted { Some(self.tasks.known_or_new(place)) } else { self.tasks.known(place) };
-        let stack = place.other_stack.map_or(Stack::Own, Stack::Other);
-        let at = task.map(|task| At { time, cpu, task, stack, slot });
-        at.into_iter().for_each(|at| self.tasks.saw(place, at, hook == Some(Hook::Death)));
-        self.running[usize::from(cpu)].latest = at;
+        let at = task.map(|task| At { time, cpu, task, stack, slot, result: None });
+        at.into_iter().for_each(|at| self.tasks.saw(place, at, mark == Some(Mark::Death)));
+
+        let before = std::mem::replace(&mut self.running[usize::from(cpu)].latest, at);
+        if before.map(|before| before.task) != task {
+            before.into_iter().for_each(|before| self.builder.switch(&At { time, ..before }, true, output));
+            at.into_iter().for_each(|at| self.builder.switch(&at, false, output));
+        }
+        for (index, running) in self.running.iter_mut().enumerate() {
+            if index == usize::from(cpu) {
+                (running.key, running.stack) = (place.task, place.task_stack);
+            } else if running.key == place.task {
+                (running.key, running.latest) = (0, None);
+            }
+        }
         at
     }
 
     /// Returns whether it opened a frame. While recording is paused it still does, unseen, so that the nesting is right
     /// afterwards.
-    pub fn enter(&mut self, at: At, call: &Call, output: &mut Output<'_>) -> bool {
-        let Call { function, rule: Rule { root, shown, .. }, return_address, in_interrupt, origin } = *call;
-        let running = &self.running[usize::from(at.cpu)];
-        let irq = in_interrupt
-            || self.kernel.is_irq_text(self.kernel.functions()[function].extent().start)
-            || self.kernel.is_irq_text(return_address.wrapping_sub(self.slide));
-        let (identity, shown) = (running.identity, shown && !running.is_muted());
-        self.builder.enter(&Entry { at, site: function.0, return_address, identity, irq, root, shown, origin }, output)
+    #[inline(always)]
+    pub fn enter(&mut self, at: At, call: &Call<'_>, output: &mut Output<'_>) -> bool {
+        let Call { function, rule, mut return_address, in_interrupt, origin, arguments } = *call;
+        let is_in = |(first, last): (u64, u64), address: u64| (first..=last).contains(&address.wrapping_sub(self.slide));
+        // A tail call from a function that the guest itself traces.
+        if is_in(self.hook_span, return_address) && self.kernel.return_hooks().contains(&return_address.wrapping_sub(self.slide)) {
+            return_address = self.builder.return_address(&at).unwrap_or(return_address);
+        }
+        let from_irq_text = || is_in(self.irq_span, return_address) && self.kernel.is_irq_text(return_address.wrapping_sub(self.slide));
+        let (irq, running) = (in_interrupt || rule.irq || from_irq_text(), &self.running[usize::from(at.cpu)]);
+        let (identity, is_heard) = (running.identity, !running.is_muted());
+        let (root, shown, alone) = (rule.root, rule.shown && is_heard, rule.alone && is_heard);
+        let entry = Entry { at, site: function.0, return_address, identity, irq, root, shown, alone, origin, arguments };
+        self.builder.enter(&entry, output)
     }
 
     /// Whether the task that `cpu` is running is inside a recorded call.

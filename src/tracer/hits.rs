@@ -1,119 +1,192 @@
-//! A breakpoint has been hit.
+//! A probe has stopped the guest.
 
 use std::time::Instant;
 
 use guestgraph_bts::{Occasion, Source};
 use guestgraph_graph::Origin;
+use guestgraph_graph::builder::At;
 use guestgraph_guest::FunctionId;
 use guestgraph_guest::tasks::Whereabouts;
-use guestgraph_vmm::breakpoint::{Hit, ProbeId};
+use guestgraph_vmm::inline::Reader;
+use guestgraph_vmm::probe::{Hit, ProbeId};
 use guestgraph_vmm::{Error, Vcpu, VirtAddr};
 
+use super::arming::Mode;
 use super::calls::Call;
+use super::meter::Stop;
+use super::recipes::Recipes;
 use super::{Output, Stopped, Tracer};
-use crate::probes::{Hook, Role, Rule};
+use crate::probes::{Mark, Role};
 
-/// The function, and its return address.
-type Entered = (FunctionId, u64);
+/// What a vCPU is doing at an entry or an exit.
+#[derive(Clone, Copy)]
+struct Sighting {
+    slot: VirtAddr,
+    /// The function, and its return address.
+    entered: Option<(FunctionId, u64)>,
+    is_return: bool,
+}
 
 impl Tracer<'_> {
-    pub fn port_write(&mut self, vcpu: &mut Vcpu<'_>, port: u16, output: &mut Output<'_>) -> Result<(), Error> {
-        let Some(hit) = self.engine.hit(vcpu, port).filter(|_| !self.stopped) else { return Ok(()) };
-        self.totals.vm_exits += 1;
-        let (probe, slot, return_address) = match hit {
-            Hit::Entry { probe, slot, return_address } => (probe, slot, Some(return_address.0)),
-            Hit::Exit { probe, slot } => (probe, slot, None),
-            Hit::Lost => {
-                output.lost(vcpu.index());
+    /// `began` is when the exit reached the recorder.
+    pub fn port_write(&mut self, vcpu: &mut Vcpu<'_>, port: u16, began: Instant, output: &mut Output<'_>) -> Result<(), Error> {
+        if Reader::is_its_port(port) {
+            self.make_room(vcpu, began, output);
+            return Ok(());
+        }
+        let Some(id) = self.engine.trapped(vcpu, port) else { return Ok(()) };
+        self.totals.vm_exits += u64::from(!self.stopped);
+        self.hit(vcpu, id, began, output)?;
+        output.charge(vcpu.index(), self.meter.stop(Stop::Trap, vcpu.index(), began));
+        if self.arming.mode == Mode::Traps && !self.stopped { self.clock.hit(vcpu, began) } else { Ok(()) }
+    }
+
+    /// Returns whether there was a probe, which it has taken.
+    pub fn about_to_step(&mut self, vcpu: &mut Vcpu<'_>, output: &mut Output<'_>) -> Result<bool, Error> {
+        self.engine.ahead_of(vcpu).map(|id| self.hit(vcpu, id, Instant::now(), output)).transpose().map(|hit| hit.is_some())
+    }
+
+    fn hit(&mut self, vcpu: &mut Vcpu<'_>, id: ProbeId, mut now: Instant, output: &mut Output<'_>) -> Result<(), Error> {
+        let (cpu, role) = (vcpu.index(), self.table.probes[id as usize].role);
+        self.drain(output);
+        if let Role::Entry(function) = role {
+            let arms = self.rule(function).starts() && self.arming.is_waiting();
+            if self.arming.mode == Mode::InlineSoon || (arms && self.arming.mode == Mode::Inline) {
+                self.go_inline(vcpu, arms, output)?;
+                self.engine.run_again(vcpu, id);
                 return Ok(());
+            } else if arms {
+                self.arm_for_call()?;
+                now = Instant::now();
             }
-            Hit::Stale => return Ok(()),
-        };
-        let entered = match self.table.probes[probe as usize].role {
-            Role::Entry(function) => return_address.map(|address| (function, address)),
-            Role::Exit { .. } | Role::ReturnStub => None,
-        };
-        let rule = entered.map(|(function, _)| self.rule(function)).unwrap_or_default();
-        if rule.root {
-            self.arm_for_call()?;
         }
-        if rule.hook == Some(Hook::Patcher) && self.engine.swap_return(vcpu, slot) {
-            self.patching = Some(slot);
-        }
+        let sighting = match (self.engine.hit(vcpu, id), role) {
+            (Hit::Entry { slot, return_address }, Role::Entry(function)) => {
+                Some(Sighting { slot, entered: Some((function, return_address.0)), is_return: false })
+            }
+            (Hit::At { slot }, Role::Exit { is_return, .. }) => Some(Sighting { slot, entered: None, is_return }),
+            (Hit::At { slot }, Role::ReturnStub) => Some(Sighting { slot, entered: None, is_return: true }),
+            (Hit::At { slot }, Role::Hook(purpose, _)) => {
+                self.hook(vcpu, purpose, slot, output)?;
+                None
+            }
+            (Hit::At { slot }, Role::Event(source, _)) => {
+                self.arming.recipes.fetch(Recipes::for_event(source), vcpu, &mut self.words);
+                let (words, at) = (std::mem::take(&mut self.words), self.place_of(vcpu, slot, output));
+                at.into_iter().for_each(|at| self.entry_event(&at, source, self.arming.recipes.split(&words).1, output));
+                self.words = words;
+                None
+            }
+            _ => {
+                output.lost(cpu);
+                None
+            }
+        };
+        let Some(sighting) = sighting.filter(|_| !self.stopped) else {
+            self.engine.go_on(vcpu, id);
+            return Ok(());
+        };
 
         // The host's branches go under the call that made this exit, and the guest's under whatever came before it.
-        let (cpu, place) = (vcpu.index(), self.layout.locate(&Stopped(vcpu), slot.0));
+        let (place, is_entry) = (self.layout.locate(&Stopped(vcpu), sighting.slot.0), sighting.entered.is_some());
         let hardware = self.lanes.get(usize::from(cpu)).and_then(|lane| lane.tracers.recording());
         let hardware = hardware.filter(|&source| source != Source::Step);
-        if hardware.is_some_and(|source| source.sees_guest() || entered.is_none()) {
+        if hardware.is_some_and(|source| source.sees_guest() || !is_entry) {
             self.collect(cpu, Occasion::Hit, place.and_then(|place| self.calls.tasks.known(&place)), output)?;
         }
-        if hardware.is_some() && entered.is_none() {
-            self.report_carried_out(vcpu, probe, output)?;
+        let went_on = self.engine.go_on(vcpu, id);
+        if hardware.is_some() && !is_entry {
+            self.report_carried_out(vcpu, id, output)?;
         }
-        let now = Instant::now();
-        if place.and_then(|place| self.record(vcpu, now, (&place, slot), entered, rule, output)).is_none() {
+        if place.filter(|_| went_on).and_then(|place| self.record(vcpu, now, &place, sighting, output)).is_none() {
             output.lost(cpu);
         }
-        match hardware.filter(|_| entered.is_some()) {
-            Some(source) if source.sees_guest() => self.report_carried_out(vcpu, probe, output)?,
+        match hardware.filter(|_| is_entry) {
+            Some(source) if source.sees_guest() => self.report_carried_out(vcpu, id, output)?,
             Some(_) => self.collect(cpu, Occasion::Hit, None, output)?,
             None => {}
         }
 
-        if entered.is_none() && self.patching.take_if(|frame| *frame == slot).is_some() {
-            self.engine.rearm_lifted(&self.vm);
+        if matches!(role, Role::ReturnStub) {
+            self.close_window(sighting.slot, output)?;
         }
         self.refocus(cpu);
-        self.arming.after_hit(&self.table.probes, &mut self.engine, &self.vm, probe, self.calls.builder.any_open());
-        self.clock.hit(vcpu, now)
+        self.arming.after_hit(&self.table, &mut self.engine, &self.vm, id, self.calls.builder.any_open());
+        Ok(())
+    }
+
+    /// Gives the task that `vcpu` is running a number and a name, for a record that is no call.
+    pub(super) fn place_of(&mut self, vcpu: &Vcpu<'_>, slot: VirtAddr, output: &mut Output<'_>) -> Option<At> {
+        let place = self.layout.locate(&Stopped(vcpu), slot.0)?;
+        self.identify(vcpu, &place);
+        self.calls.place((output.now(), vcpu.index()), (&place, slot.0), None, true, output)
     }
 
     /// No hardware sees the branch that a probe displaced.
     fn report_carried_out(&mut self, vcpu: &Vcpu<'_>, probe: ProbeId, output: &mut Output<'_>) -> Result<(), Error> {
         let Some(VirtAddr(to)) = vcpu.jumped_to() else { return Ok(()) };
-        let site = self.table.probes[probe as usize].address.wrapping_add(self.slide);
-        self.lanes[usize::from(vcpu.index())].tracers.moved(site, to, false);
+        self.lanes[usize::from(vcpu.index())].tracers.moved(self.engine.address(probe).0, to, false);
         self.read_branches(vcpu.index(), None, None, output)
     }
 
-    /// Takes an entry, or else an exit. `None` if the guest's state is not what it should be.
+    /// `None` if the guest's state is not what it should be.
     fn record(
         &mut self,
         vcpu: &Vcpu<'_>,
         now: Instant,
-        (place, slot): (&Whereabouts, VirtAddr),
-        entered: Option<Entered>,
-        rule: Rule,
+        place: &Whereabouts,
+        Sighting { slot, entered, is_return }: Sighting,
         output: &mut Output<'_>,
     ) -> Option<()> {
-        let cpu = vcpu.index();
-        if rule.hook == Some(Hook::Birth) && place.other_stack.is_none() {
+        let (cpu, time) = (vcpu.index(), (now - output.epoch()).into());
+        let rule = entered.map(|(function, _)| self.rule(function)).unwrap_or_default();
+        if rule.mark == Some(Mark::Birth) && place.other_stack.is_none() {
             // What the stack's last owner left. Its death is only inferred, and to forget a live frame would crash the
             // guest; but nothing below a running frame is live.
             self.engine.forget_stack(VirtAddr(place.task_stack)..slot);
         }
-        let source = self.lanes.get(usize::from(cpu)).and_then(|lane| lane.source());
-        let time = (now - output.epoch()).into();
-        let at = self.calls.place((time, cpu), (place, slot.0), rule.hook, rule.root || source.is_some(), output);
-        let Some(at) = at else { return Some(()) };
-        if entered.is_some() || source.is_some() {
-            self.identify(vcpu, place);
-        }
-        if self.totals.branch_tracers > 0 {
-            self.merge_hit(&at, source, entered.map(|(_, return_address)| return_address), output);
-        }
+        let recipes = &self.arming.recipes;
+        let recipe = if entered.is_some() { recipes.for_trapped_entry(rule) } else { recipes.for_exit(is_return, false, &self.table) };
+        let mut words = std::mem::take(&mut self.words);
+        recipes.fetch(recipe, vcpu, &mut words);
+        let (arguments, fetched) = if entered.is_some() { recipes.split(&words) } else { (None, &words[..]) };
+        let event = rule.event.filter(|&source| !self.parting_event((time, cpu), source, fetched, output));
 
-        let Some((function, return_address)) = entered else {
-            match source {
-                Some(Source::Step) if vcpu.is_stepped() => self.calls.builder.begin_exit(&at),
-                _ => self.calls.builder.exit(&at, output),
+        let source = self.lanes.get(usize::from(cpu)).and_then(|lane| lane.source());
+        let wanted = rule.starts() || source.is_some() || event.is_some();
+        let mut is_sound = true;
+        if let Some(at) = self.calls.place((time, cpu), (place, slot.0), rule.mark, wanted, output) {
+            if entered.is_some() || source.is_some() {
+                self.identify(vcpu, place);
             }
-            return Some(());
-        };
-        let in_interrupt = self.layout.in_interrupt(&Stopped(vcpu));
-        let opened =
-            self.calls.enter(at, &Call { function, rule, return_address, in_interrupt, origin: Origin::Probe }, output);
-        (!opened || self.engine.swap_return(vcpu, slot)).then_some(())
+            if self.totals.branch_tracers > 0 {
+                self.merge_hit(&at, source, entered.map(|(_, return_address)| return_address), output);
+            }
+            match entered {
+                Some((function, return_address)) => {
+                    event.into_iter().for_each(|source| self.entry_event(&at, source, fetched, output));
+                    let (in_interrupt, origin) = (self.layout.in_interrupt(&Stopped(vcpu)), Origin::Probe);
+                    let opened = self.calls.enter(at, &Call { function, rule, return_address, in_interrupt, origin, arguments }, output);
+                    let must_return = opened || self.awaited.contains_key(&slot.0);
+                    is_sound = !must_return || self.kernel.exits().is_some() || self.engine.swap_return(vcpu, slot);
+                }
+                None if source == Some(Source::Step) && vcpu.is_stepped() => {
+                    self.calls.builder.begin_exit(&at);
+                    self.return_event(&at, fetched.first().copied(), output);
+                }
+                None => self.exit(at, fetched.first().copied(), output),
+            }
+        }
+        self.words = words;
+        is_sound.then_some(())
+    }
+
+    /// `result` is its register, if that was read.
+    #[inline(always)]
+    pub(super) fn exit(&mut self, at: At, result: Option<u64>, output: &mut Output<'_>) {
+        self.calls.builder.exit(&At { result: result.filter(|_| self.values.retval), ..at }, output);
+        if !self.awaited.is_empty() {
+            self.return_event(&at, result, output);
+        }
     }
 }

@@ -6,11 +6,12 @@ use guestgraph_bts::{Branch, Source, Transfer};
 use guestgraph_graph::builder::{At, Stack};
 use guestgraph_graph::{Nanos, Origin, TaskId};
 use guestgraph_guest::{FunctionId, Plumbing, follows_call};
+use guestgraph_vmm::fetch::{Base, Fetch};
 use guestgraph_vmm::{Error, Vcpu, VirtAddr};
 use rustc_hash::FxHashMap;
 
 use super::calls::Call;
-use super::{Output, Stopped, Tracer};
+use super::{Code, Output, Stopped, Tracer};
 use crate::branches::Shadow;
 
 /// What it takes to follow records that come with no registers.
@@ -31,31 +32,23 @@ impl Merge {
 }
 
 impl Tracer<'_> {
-    fn function_at(&self, address: u64) -> Option<FunctionId> {
-        self.kernel.functions().at(address.wrapping_sub(self.slide))
-    }
-
-    fn plumbing_at(&self, address: u64) -> Option<Plumbing> {
-        self.kernel.plumbing(self.function_at(address)?)
-    }
-
     /// The function that `branch` enters, if its calls are for branch records to show.
-    fn entered_by(&self, branch: &Branch) -> Option<FunctionId> {
-        let function = self.function_at(branch.to)?;
-        let (rule, extent) = (self.rule(function), self.kernel.functions()[function].extent());
+    fn entered_by(&self, branch: &Branch, code: &Code<'_>) -> Option<FunctionId> {
+        let (function, extent) = code.at(branch.to).map(|found| (found.id, found.extent()))?;
+        let rule = self.rule(function);
         let is_way_in = match branch.transfer {
             Transfer::Call => true,
             // A loop may go back to its function's first byte.
-            Transfer::Jump | Transfer::Conditional => !extent.contains(&branch.from.wrapping_sub(self.slide)),
-            Transfer::Return => self.plumbing_at(branch.from) == Some(Plumbing::Dispatcher),
+            Transfer::Jump | Transfer::Conditional => !extent.contains(&branch.from),
+            Transfer::Return => code.at(branch.from).and_then(|found| found.plumbing) == Some(Plumbing::Dispatcher),
             _ => false,
         };
-        let matters = !rule.probed && (rule.shown || rule.root || rule.hook.is_some());
-        (is_way_in && matters && extent.start.wrapping_add(self.slide) == branch.to).then_some(function)
+        let matters = !rule.probed && (rule.shown || rule.starts() || rule.mark.is_some());
+        (is_way_in && matters && extent.start == branch.to).then_some(function)
     }
 
-    fn enter_by_branch(&mut self, at: At, call: &Call, output: &mut Output<'_>) -> Result<(), Error> {
-        if self.calls.enter(at, call, output) && call.rule.root {
+    fn enter_by_branch(&mut self, at: At, call: &Call<'_>, output: &mut Output<'_>) -> Result<(), Error> {
+        if self.calls.enter(at, call, output) && call.rule.starts() {
             self.arm_for_call()?;
         }
         Ok(())
@@ -69,7 +62,7 @@ impl Tracer<'_> {
         output: &mut Output<'_>,
     ) -> Result<(), Error> {
         let (cpu, rsp) = (vcpu.index(), vcpu.stack_pointer());
-        let entered = self.entered_by(branch).and_then(|function| {
+        let entered = self.entered_by(branch, output.code()).and_then(|function| {
             let VirtAddr(return_address) = self.engine.return_address(vcpu, rsp)?;
             // Assembly also jumps to labels with anything at all on top of its stack.
             let before = vcpu.read_word(VirtAddr(return_address.wrapping_sub(8)));
@@ -85,7 +78,7 @@ impl Tracer<'_> {
             return Ok(());
         };
         let before = self.calls.running[usize::from(cpu)].latest;
-        let Some(at) = self.calls.place((branch.time, cpu), (&place, slot), rule.hook, true, output) else {
+        let Some(at) = self.calls.place((branch.time, cpu), (&place, slot), rule.mark, true, output) else {
             return Ok(());
         };
         let switched_from = before.filter(|before| before.task != at.task);
@@ -96,11 +89,13 @@ impl Tracer<'_> {
             self.identify(vcpu, &place);
         }
         let Some((function, return_address)) = entered else {
-            self.calls.builder.exit(&at, output);
+            let result = self.values.retval.then(|| Fetch::from(Base::Result).from_vcpu(vcpu));
+            self.calls.builder.exit(&At { result, ..at }, output);
             return Ok(());
         };
-        let in_interrupt = self.layout.in_interrupt(&Stopped(vcpu));
-        self.enter_by_branch(at, &Call { function, rule, return_address, in_interrupt, origin: Origin::Branch }, output)
+        let (in_interrupt, registers) = (self.layout.in_interrupt(&Stopped(vcpu)), vcpu.arguments());
+        let (origin, arguments) = (Origin::Branch, self.values.args.then_some(&registers[..]));
+        self.enter_by_branch(at, &Call { function, rule, return_address, in_interrupt, origin, arguments }, output)
     }
 
     /// Whether a task that has been switched out cannot run again unnoticed.
@@ -111,7 +106,7 @@ impl Tracer<'_> {
 
     /// `cpu` took `branch` some time ago.
     pub(super) fn merge_branch(&mut self, cpu: u16, branch: &Branch, output: &mut Output<'_>) -> Result<(), Error> {
-        let (from, to) = (self.plumbing_at(branch.from), self.plumbing_at(branch.to));
+        let [from, to] = [branch.from, branch.to].map(|address| output.code().at(address)?.plumbing);
         let index = usize::from(cpu);
         if to == Some(Plumbing::ContextSwitch) && self.merge.sure[index] {
             if !self.table.sees_switches {
@@ -122,7 +117,7 @@ impl Tracer<'_> {
         if !self.merge.sure[index] && !self.means.probes && to != Some(Plumbing::ContextSwitch) {
             self.begin_nameless_task(cpu, branch.time, output);
         }
-        let entered = self.entered_by(branch);
+        let entered = self.entered_by(branch, output.code());
         let Some(latest) = self.calls.running[index].latest.as_mut().filter(|_| self.merge.sure[index]) else {
             return Ok(());
         };
@@ -148,13 +143,13 @@ impl Tracer<'_> {
             return Ok(());
         };
         let call =
-            Call { function, rule: self.rule(function), return_address, in_interrupt: false, origin: Origin::Branch };
+            Call { function, rule: self.rule(function), return_address, in_interrupt: false, origin: Origin::Branch, arguments: None };
         self.enter_by_branch(At { stack, slot, ..at }, &call, output)
     }
 
     /// With no probe to say which task is running, each stretch between context switches counts as one.
     fn begin_nameless_task(&mut self, cpu: u16, time: Nanos, output: &mut Output<'_>) {
-        let at = At { time, cpu, task: self.calls.tasks.new_id(), stack: Stack::Own, slot: 0 };
+        let at = At { time, cpu, task: self.calls.tasks.new_id(), stack: Stack::Own, slot: 0, result: None };
         let running = &mut self.calls.running[usize::from(cpu)];
         running.identity = None;
         if let Some(last) = running.latest.replace(at) {
@@ -205,7 +200,7 @@ impl Tracer<'_> {
             let elsewhere =
                 |task: TaskId| self.calls.running.iter().any(|it| it.latest.is_some_and(|at| at.task == task));
             for task in self.calls.builder.busy_tasks().filter(|&task| !elsewhere(task)).collect::<Vec<_>>() {
-                self.lose_track(&At { time: output.now(), cpu, task, stack: Stack::Own, slot: 0 }, output);
+                self.lose_track(&At { time: output.now(), cpu, task, stack: Stack::Own, slot: 0, result: None }, output);
             }
         }
     }

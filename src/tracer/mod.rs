@@ -3,31 +3,47 @@
 mod arming;
 mod branches;
 mod calls;
+mod code;
+mod events;
 mod hits;
+mod log;
 mod merge;
+mod meter;
+mod modules;
 mod output;
+mod patching;
+mod recipes;
+mod rings;
+mod stock;
 mod tasks;
 mod verbs;
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use guestgraph_bts::Tracers;
 use guestgraph_graph::{Comm, Identity, Summary};
 use guestgraph_guest::tasks::{Cpu, Layout, Whereabouts};
-use guestgraph_guest::{FunctionId, Kernel, Prologue};
-use guestgraph_vmm::breakpoint::{Breakpoints, Kind, ProbeId};
+use guestgraph_guest::{FunctionId, Kernel, Memory, Prologue};
+use guestgraph_vmm::probe::{Kind, Probes};
 use guestgraph_vmm::{Error, Paused, PhysAddr, SlowClock, Speed, Vcpu, VirtAddr, Vm};
+use rustc_hash::FxHashMap;
 
-use self::arming::Arming;
+use self::arming::{Arming, Mode};
 use self::calls::Calls;
+pub use self::code::Code;
+use self::events::Awaited;
 use self::merge::Merge;
+use self::meter::Meter;
+use self::modules::Modules;
 pub use self::output::Output;
-use crate::Filter;
+use self::patching::Patching;
+use self::recipes::Recipes;
+pub use self::rings::InlinePlan;
+use self::rings::Rings;
 use crate::branches::{GuestText, GuestVcpu, Lane};
-use crate::plan::Tracing;
-use crate::probes::{Means, Role, Rule, Table};
+use crate::plan::{Tracing, Values};
+use crate::probes::{Means, Role, Rule, Table, Wanted};
 
 /// Where a running kernel is.
 #[derive(Clone, Copy)]
@@ -38,23 +54,43 @@ pub struct Placement {
     pub text: PhysAddr,
 }
 
+impl Placement {
+    /// Its image is in one piece.
+    pub fn physical(self, kernel: &Kernel, link_address: u64) -> PhysAddr {
+        self.text + link_address.wrapping_sub(kernel.text().start)
+    }
+}
+
 pub struct Tracer<'a> {
     vm: Arc<Vm>,
     kernel: &'a Kernel,
     slide: u64,
     layout: Layout,
     means: Means,
-    filter: Filter,
-    table: Cow<'a, Table>,
-    engine: Breakpoints,
+    values: Values,
+    wanted: Wanted,
+    /// The rules and probes of modules come after the kernel's. A probe's place is its id.
+    table: Table,
+    /// How many probes the kernel's lasting text has, and how many with its init text.
+    lasting: usize,
+    with_init: usize,
+    entry_kind: Kind,
+    engine: Probes,
     arming: Arming,
+    inline: Option<InlinePlan>,
+    rings: Rings,
     clock: SlowClock,
+    meter: Meter,
     calls: Calls<'a>,
+    /// By slot.
+    awaited: FxHashMap<u64, Awaited>,
+    /// Room for what a trap fetches.
+    words: Vec<u64>,
     /// By vCPU. There are none unless branch tracers can be attached.
     lanes: Vec<Lane>,
     merge: Merge,
-    /// The frame of the guest's latest call to a function that patches text, until that returns.
-    patching: Option<VirtAddr>,
+    patching: Patching,
+    modules: Modules,
     stopped: bool,
     /// The counts that the trace ends with.
     totals: Summary,
@@ -63,11 +99,13 @@ pub struct Tracer<'a> {
 
 struct Stopped<'a, 'b>(&'a Vcpu<'b>);
 
-impl Cpu for Stopped<'_, '_> {
+impl Memory for Stopped<'_, '_> {
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
         self.0.read(VirtAddr(address), into)
     }
+}
 
+impl Cpu for Stopped<'_, '_> {
     fn gs_base(&self) -> u64 {
         self.0.gs_base()
     }
@@ -82,59 +120,78 @@ impl<'a> Tracer<'a> {
     pub fn new(
         tracing: &'a Tracing,
         vm: &Arc<Vm>,
-        Placement { slide, text }: Placement,
-        speed: Speed,
+        placement: Placement,
+        (speed, inline): (Speed, Option<InlinePlan>),
         epoch: Instant,
     ) -> Result<Self, Error> {
-        let Tracing { kernel, table, means, filter, may_branch } = tracing;
-        let entry = if kernel.prologue() == Prologue::Fentry { Kind::Entry } else { Kind::EntryAfterPrologue };
-        let sites = table.probes.iter().map(|probe| {
-            let kind = match probe.role {
-                Role::Entry(_) => entry,
-                Role::Exit { .. } => Kind::Exit,
-                Role::ReturnStub => Kind::ReturnStub,
-            };
-            (VirtAddr(probe.address) + slide, kind)
-        });
-        let extent = VirtAddr(kernel.text().start) + slide..VirtAddr(kernel.text().end) + slide;
-        let return_stub = sites.clone().next_back().filter(|site| site.1 == Kind::ReturnStub).map(|site| site.0.0);
-        let guest_text = GuestText { extent: extent.start.0..extent.end.0, physical: text, return_stub };
+        let (Tracing { kernel, table, means, wanted, values, may_branch, .. }, slide) = (tracing, placement.slide);
+        let (layout, cpus) = (kernel.tasks().slid(slide), vm.cpus());
+        let entry_kind = if kernel.prologue() == Prologue::Fentry { Kind::Entry } else { Kind::EntryAfterPrologue };
+        let recipes = Recipes::new(kernel.events(), layout.offsets().map(|offsets| offsets.current), *values);
+        let mut arming = Arming::new(if inline.is_some() { Mode::InlineSoon } else { Mode::Traps }, recipes);
 
-        let (mut clock, since) = (SlowClock::new(vm, speed), Instant::now());
-        let set_up = |paused: &Paused<'_>| {
-            let mut engine = Breakpoints::new(vm, paused, extent, text, sites)?;
-            Ok((Arming::new(&table.probes, &mut engine, vm), engine))
+        let (mut engine, mut clock, since) = (Probes::new(vm)?, SlowClock::new(vm, speed), Instant::now());
+        let mut set_up = |paused: &Paused<'_>| {
+            for text in [kernel.text()].into_iter().chain(kernel.init_text().filter(|_| means.boot)) {
+                let translate = |page: VirtAddr| Some(placement.physical(kernel, page.0.wrapping_sub(slide)));
+                engine.add_text(vm, paused, VirtAddr(text.start) + slide..VirtAddr(text.end) + slide, translate)?;
+            }
+            engine.reserve(table.probes.len());
+            for probe in &table.probes {
+                let kind = match probe.role {
+                    Role::Entry(_) => entry_kind,
+                    Role::Exit { .. } => Kind::Exit,
+                    Role::ReturnStub => Kind::ReturnStub,
+                    Role::Hook(_, site) | Role::Event(_, site) => Kind::Hook { len: site.len, pushed: site.pushed },
+                };
+                engine.add(VirtAddr(probe.address) + slide, kind);
+            }
+            arming.apply(table, &mut engine, paused);
+            Ok::<(), Error>(())
         };
         // Taking the clock over is slow the first time, and would bring a tick into the first call. But only while KVM
-        // has the clock can the guest be told that it was held.
-        let (arming, engine) =
-            if means.probes && !means.live { clock.hiding(vm, set_up)? } else { set_up(&vm.pause()) }?;
+        // has the clock can the guest be told that it was held, and a kernel that has just begun has no clock.
+        let hides = means.probes && inline.is_none() && !means.live && !means.boot;
+        if hides { clock.hiding(vm, set_up)? } else { set_up(&vm.pause()) }?;
 
-        let lane =
-            |index| Lane::new(Tracers::new(GuestVcpu { vm: vm.clone(), index, text: guest_text.clone() }, epoch));
-        let mut lanes: Vec<Lane> = (0..vm.cpus()).filter(|_| *may_branch).map(lane).collect();
+        let return_stub = kernel.spare_text().filter(|_| means.probes).map(|address| address.wrapping_add(slide));
+        let extent = kernel.text().start.wrapping_add(slide)..kernel.text().end.wrapping_add(slide);
+        let text = GuestText { extent, physical: placement.text, return_stub };
+        let lane = |index| Lane::new(Tracers::new(GuestVcpu { vm: vm.clone(), index, text: text.clone() }, epoch));
+        let mut lanes: Vec<Lane> = (0..cpus).filter(|_| *may_branch).map(lane).collect();
         lanes.iter_mut().for_each(|lane| lane.set_focus(!table.focused));
         Ok(Self {
             vm: vm.clone(),
             kernel,
             slide,
-            layout: kernel.tasks().slid(slide),
+            layout,
             means: *means,
-            filter: filter.clone(),
-            table: Cow::Borrowed(table),
+            values: *values,
+            wanted: wanted.clone(),
+            table: table.clone(),
+            lasting: table.probes.partition_point(|probe| kernel.text().contains(&probe.address)),
+            with_init: table.probes.len(),
+            entry_kind,
             engine,
             arming,
+            inline,
+            rings: Rings::new(cpus),
             clock,
-            calls: Calls::new(kernel, slide, vm.cpus(), filter.depth),
+            meter: Meter::new(speed.exit, cpus),
+            calls: Calls::new(kernel, slide, cpus, wanted.filter.depth),
+            awaited: FxHashMap::default(),
+            words: Vec::new(),
             lanes,
-            merge: Merge::new(vm.cpus()),
-            patching: None,
+            merge: Merge::new(cpus),
+            patching: Patching::default(),
+            modules: Modules::default(),
             stopped: false,
             totals: Summary::default(),
             since,
         })
     }
 
+    #[inline(always)]
     fn rule(&self, function: FunctionId) -> Rule {
         self.table.rules[function.index()]
     }
@@ -150,28 +207,15 @@ impl<'a> Tracer<'a> {
     fn arm_for_call(&mut self) -> Result<(), Error> {
         if self.arming.is_waiting() {
             // This can take longer than a tick. It must neither count towards the call nor bring an interrupt into it.
-            self.clock.expect_hits(&self.vm)?;
-            self.arming.arm_for_call(&mut self.engine, &self.vm);
-            self.clock.expect_hits(&self.vm)?;
+            self.expect_traps()?;
+            self.arming.arm_for_call(&self.table, &mut self.engine, &self.vm.pause());
+            self.expect_traps()?;
         }
         Ok(())
     }
 
-    pub fn memory_write(&mut self, address: PhysAddr, bytes: &[u8], output: &mut Output<'_>) -> Result<(), Error> {
-        // What has run so far has to be decoded against the code as it was.
-        if self.engine.guards(address) {
-            self.poll_branches(output)?;
-        }
-        let Some(lifted) = self.engine.guest_write(&self.vm, address, bytes).filter(|_| !self.stopped) else {
-            return Ok(());
-        };
-        self.totals.vm_exits += 1;
-        self.totals.text_writes += 1;
-        self.totals.probes_lifted += lifted as u64;
-        if lifted > 0 {
-            self.arming.watch_patches(&self.table.probes, &mut self.engine, &self.vm);
-        }
-        Ok(())
+    fn expect_traps(&mut self) -> Result<(), Error> {
+        if self.arming.mode == Mode::Traps { self.clock.expect_hits(&self.vm) } else { Ok(()) }
     }
 
     pub fn msr_write(&mut self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), Error> {
@@ -181,37 +225,6 @@ impl<'a> Tracer<'a> {
 
     /// Says how soon it needs the next call, if it cares.
     pub fn tick(&mut self, output: &mut Output<'_>) -> Result<Option<Duration>, Error> {
-        Ok([self.poll_branches(output)?, self.clock.tick(&self.vm)?].into_iter().flatten().min())
-    }
-
-    /// Records nothing more, and lets the guest run free.
-    pub fn stop(&mut self, output: &mut Output<'_>) -> Result<(), Error> {
-        self.take_stock(output)?;
-        self.arming.disarm_all(&self.table.probes, &mut self.engine, &self.vm);
-        Ok(())
-    }
-
-    fn take_stock(&mut self, output: &mut Output<'_>) -> Result<(), Error> {
-        if self.stopped {
-            return Ok(());
-        }
-        let released = self.release_branches(output);
-        self.stopped = true;
-        let (withheld, real) = (self.clock.withheld(), self.since.elapsed());
-        self.totals.clock_dilation = real.as_secs_f64() / real.saturating_sub(withheld).as_secs_f64().max(1e-9);
-        let name = |id: ProbeId| match self.table.probes[id as usize].role {
-            Role::Entry(function) if self.rule(function).shown => Some(self.kernel.functions()[function].name().into()),
-            _ => None,
-        };
-        self.totals.unprobed = self.engine.unarmed().filter_map(name).collect();
-        released
-    }
-
-    /// Closes what dead tasks left open, and gives the tracer's counts.
-    pub fn finish(mut self, output: &mut Output<'_>) -> Summary {
-        // Only arming can fail, and there is no guest left to arm.
-        _ = self.take_stock(output);
-        self.calls.finish(output);
-        self.totals
+        Ok([self.poll_rings(output), self.poll_branches(output)?, self.clock.tick(&self.vm)?].into_iter().flatten().min())
     }
 }

@@ -1,38 +1,80 @@
 //! The trace as it is being written.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use guestgraph_bts::{Branch, Gap, Source};
 use guestgraph_graph::branch::Seen;
 use guestgraph_graph::builder::Sink;
-use guestgraph_graph::{Kind, Location, Nanos, Record, Summary, Symbol, SymbolId, TaskId, Writer};
-use guestgraph_guest::{FunctionId, Functions};
+use guestgraph_graph::{Kind, Location, Nanos, Record, Summary, SymbolId, TaskId, Writer};
+use guestgraph_guest::printk::{Log, Newest};
+use guestgraph_guest::{FunctionId, Memory};
+use guestgraph_vmm::{AddressSpace, MAX_CPUS, PhysAddr, VirtAddr};
 use rustc_hash::FxHashMap;
 
+use super::code::Code;
+use super::log::Tail;
 use crate::Outcome;
 use crate::branches::HostSymbols;
+
+/// A kernel has fewer calls than this, so more return addresses are a guest's inventions.
+const MOST_CALLERS: usize = 1 << 20;
+
+/// The kernel's memory, whatever its vCPUs are running. Nothing is mapped until the kernel has been found.
+#[derive(Clone, Default)]
+pub struct KernelMemory(pub Option<AddressSpace>);
+
+impl KernelMemory {
+    pub fn translate(&self, address: VirtAddr) -> Option<PhysAddr> {
+        self.0.as_ref()?.translate(address)
+    }
+}
+
+impl Memory for KernelMemory {
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        self.0.as_ref()?.read(VirtAddr(address), into)
+    }
+}
 
 /// The trace gets only the symbols that it uses.
 pub struct Output<'a> {
     pub writer: Writer,
     epoch: Instant,
-    /// The guest's functions, and how far they have moved, once that is known.
-    guest: Option<(&'a Functions, u64)>,
-    symbols: FxHashMap<FunctionId, SymbolId>,
+    pub memory: KernelMemory,
+    code: Option<Code<'a>>,
+    /// By function.
+    symbols: Vec<Option<SymbolId>>,
+    callers: FxHashMap<u64, Location>,
     host: Option<HostSymbols>,
     host_symbols: FxHashMap<usize, SymbolId>,
+    /// By vCPU: the tracer's cost since its last timed record.
+    costs: [u64; MAX_CPUS as usize],
+    /// The kernel's own ring, and whether that has ever been read.
+    printk: Option<(Log, bool)>,
+    pub log: Tail,
     pub totals: Outcome,
 }
 
 impl<'a> Output<'a> {
     pub fn new(writer: Writer) -> Self {
-        let (symbols, host_symbols, totals) = Default::default();
-        Self { writer, epoch: Instant::now(), guest: None, symbols, host: None, host_symbols, totals }
+        let (memory, code, symbols, callers, host, host_symbols, costs, printk, log, totals) = Default::default();
+        Self { writer, epoch: Instant::now(), memory, code, symbols, callers, host, host_symbols, costs, printk, log, totals }
     }
 
-    pub fn name_guest(&mut self, functions: &'a Functions, slide: u64) {
-        self.guest = Some((functions, slide));
+    /// The kernel has been found.
+    pub fn name_guest(&mut self, code: Code<'a>) {
+        self.printk = code.kernel.log().map(|log| (log.clone(), false));
+        self.code = Some(code);
+    }
+
+    pub fn code(&self) -> &Code<'a> {
+        self.code.as_ref().expect("the kernel is found before it is traced")
+    }
+
+    /// Addresses may then mean other functions.
+    pub fn code_mut(&mut self) -> &mut Code<'a> {
+        self.callers.clear();
+        self.code.as_mut().expect("the kernel is found before it is traced")
     }
 
     pub fn name_host(&mut self) {
@@ -47,39 +89,64 @@ impl<'a> Output<'a> {
         self.epoch.elapsed().into()
     }
 
-    fn push_now(&mut self, cpu: u16, task: TaskId, kind: Kind) {
-        self.push(Record { time: self.now(), cpu, task, kind });
+    #[inline(always)]
+    pub fn charge_nanos(&mut self, cpu: u16, cost: u64) {
+        self.costs[usize::from(cpu % MAX_CPUS)] += cost;
     }
 
-    pub fn log(&mut self, line: String) {
-        self.push_now(0, TaskId(0), Kind::Log(line.into()));
+    pub fn charge(&mut self, cpu: u16, cost: Duration) {
+        self.charge_nanos(cpu, Nanos::from(cost).0);
+    }
+
+    pub fn push_now(&mut self, cpu: u16, kind: Kind) {
+        self.push(Record::new(self.now(), cpu, TaskId(0), kind));
+    }
+
+    fn add_to_log(&mut self, line: String) {
+        self.log.add(&line);
+        self.push_now(0, Kind::Log(line.into()));
+    }
+
+    /// Takes what is new in the kernel's own ring, if that can be read.
+    pub fn read_log(&mut self, newest: Newest) {
+        let (Some((log, was_read)), Some(code), mut lines) = (&mut self.printk, &self.code, Vec::new()) else { return };
+        *was_read |= log.new_lines(&self.memory, code.slide, newest, |line| lines.push(line)).is_some();
+        lines.into_iter().for_each(|line| self.add_to_log(line));
+    }
+
+    pub fn console_line(&mut self, line: String) {
+        self.read_log(Newest::Wait);
+        if !(matches!(self.printk, Some((_, true))) && (Log::is_its_line(&line) || self.log.has(&line))) {
+            self.add_to_log(line);
+        }
     }
 
     pub fn change(&mut self, words: String) {
-        self.push_now(0, TaskId(0), Kind::Change(words.into()));
+        self.push_now(0, Kind::Change(words.into()));
+    }
+
+    pub fn gap_in_calls(&mut self, words: &str) {
+        self.totals.gaps += 1;
+        self.push_now(0, Kind::Gap(words.into()));
     }
 
     pub fn lost(&mut self, cpu: u16) {
-        self.push_now(cpu, TaskId(0), Kind::Lost);
+        self.push_now(cpu, Kind::Lost);
     }
 
     pub fn branch(&mut self, cpu: u16, task: TaskId, source: Source, branch: &Branch) {
         let [from, to] = [branch.from, branch.to]
             .map(|address| if source.sees_guest() { self.in_guest(address, 0) } else { self.in_host(address) });
-        let kind = Kind::Branch(source, Seen::Branch { transfer: branch.transfer, from, to });
-        self.push(Record { time: branch.time, cpu, task, kind });
+        self.push(Record::new(branch.time, cpu, task, Kind::Branch(source, Seen::Branch { transfer: branch.transfer, from, to })));
     }
 
     pub fn gap(&mut self, time: Nanos, cpu: u16, task: TaskId, source: Source, gap: Gap) {
-        self.push(Record { time, cpu, task, kind: Kind::Branch(source, Seen::Gap(gap)) });
+        self.push(Record::new(time, cpu, task, Kind::Branch(source, Seen::Gap(gap))));
     }
 
     /// Within the function that holds the byte `back` before `address`.
-    fn in_guest(&mut self, address: u64, back: u64) -> Location {
-        let found = self.guest.and_then(|(functions, slide)| {
-            let id = functions.at(address.wrapping_sub(slide).wrapping_sub(back))?;
-            Some((id, address.wrapping_sub(slide) - functions[id].extent().start))
-        });
+    pub fn in_guest(&mut self, address: u64, back: u64) -> Location {
+        let found = self.code().at(address.wrapping_sub(back)).map(|it| (it.id, address.wrapping_sub(it.extent().start)));
         Location { symbol: found.map(|(id, _)| self.function(id.0)), offset: found.map_or(address, |found| found.1) }
     }
 
@@ -93,40 +160,54 @@ impl<'a> Output<'a> {
         }
     }
 
+    #[cold]
+    fn define(&mut self, id: FunctionId) -> SymbolId {
+        let symbol = self.writer.define(self.code().symbol(id));
+        self.symbols.resize(self.symbols.len().max(id.index() + 1), None);
+        *self.symbols[id.index()].insert(symbol)
+    }
+
+    #[cold]
+    fn learn_caller(&mut self, return_address: u64) -> Location {
+        if self.callers.len() >= MOST_CALLERS {
+            self.callers.clear();
+        }
+        // A call that never returns can be its function's last instruction.
+        let location = self.in_guest(return_address, 1);
+        *self.callers.entry(return_address).or_insert(location)
+    }
+
     pub fn finish(self, summary: Summary) -> io::Result<Outcome> {
         self.writer.finish(&summary)?;
-        Ok(Outcome { summary, ..self.totals })
+        Ok(self.log.explain(Outcome { summary, ..self.totals }))
     }
 }
 
 impl Sink for Output<'_> {
+    #[inline(always)]
     fn function(&mut self, site: u32) -> SymbolId {
-        *self.symbols.entry(FunctionId(site)).or_insert_with(|| {
-            let (functions, slide) = self.guest.expect("the kernel is found before any of its calls");
-            let function = &functions[FunctionId(site)];
-            self.writer.define(Symbol {
-                name: function.name().into(),
-                aliases: function.names()[1..].to_vec(),
-                module: None,
-                address: function.extent().start.wrapping_add(slide),
-            })
-        })
+        self.symbols.get(site as usize).copied().flatten().unwrap_or_else(|| self.define(FunctionId(site)))
     }
 
+    #[inline(always)]
     fn caller(&mut self, return_address: u64) -> Location {
-        // A call that never returns can be its function's last instruction.
-        self.in_guest(return_address, 1)
+        self.callers.get(&return_address).copied().unwrap_or_else(|| self.learn_caller(return_address))
     }
 
-    fn push(&mut self, record: Record) {
+    #[inline(always)]
+    fn push(&mut self, mut record: Record) {
         match record.kind {
             Kind::Enter { .. } => self.totals.calls += 1,
+            Kind::Event(_) => self.totals.events += 1,
             Kind::Lost => self.totals.lost += 1,
             Kind::Overrun => self.totals.overruns += 1,
             Kind::Branch(_, Seen::Branch { .. }) => self.totals.branches += 1,
             Kind::Branch(_, Seen::Gap(_)) => self.totals.branch_gaps += 1,
             _ => {}
         }
-        self.writer.push(&record);
+        if record.kind.is_timed() {
+            record.cost = Nanos(std::mem::take(&mut self.costs[usize::from(record.cpu % MAX_CPUS)]));
+        }
+        self.writer.push(record);
     }
 }

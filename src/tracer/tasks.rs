@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 /// A task that is on its way out. It makes a few more calls, and is gone once its vCPU runs anything else.
 struct Dying {
     key: u64,
+    stack: u64,
     /// Its latest event.
     last: At,
 }
@@ -15,6 +16,8 @@ struct Dying {
 #[derive(Default)]
 pub struct Tasks {
     live: FxHashMap<u64, TaskId>,
+    /// By the base of their stacks.
+    stacks: FxHashMap<u64, TaskId>,
     seen: u32,
     /// At most one for each vCPU.
     dying: Vec<Dying>,
@@ -22,13 +25,32 @@ pub struct Tasks {
 
 impl Tasks {
     pub fn known(&self, place: &Whereabouts) -> Option<TaskId> {
-        self.live.get(&place.task).copied()
+        self.with_key(place.task)
+    }
+
+    pub fn with_key(&self, key: u64) -> Option<TaskId> {
+        self.live.get(&key).copied()
+    }
+
+    pub fn with_stack(&self, base: u64) -> Option<TaskId> {
+        self.stacks.get(&base).copied()
+    }
+
+    #[inline(always)]
+    pub fn any_dying(&self) -> bool {
+        !self.dying.is_empty()
+    }
+
+    /// Notes an event of a task that may be dying, and says whether it is.
+    pub fn saw_again(&mut self, at: At) -> bool {
+        self.dying.iter_mut().find(|dying| dying.last.task == at.task).map(|dying| dying.last = at).is_some()
     }
 
     pub fn known_or_new(&mut self, place: &Whereabouts) -> TaskId {
         self.known(place).unwrap_or_else(|| {
             let id = self.new_id();
             self.live.insert(place.task, id);
+            self.stacks.insert(place.task_stack, id);
             id
         })
     }
@@ -44,10 +66,8 @@ impl Tasks {
 
     /// Notes an event of a known task, which is its last traceable call if `dies`.
     pub fn saw(&mut self, place: &Whereabouts, at: At, dies: bool) {
-        match self.dying.iter_mut().find(|dying| dying.last.task == at.task) {
-            Some(dying) => dying.last = at,
-            None if dies => self.dying.push(Dying { key: place.task, last: at }),
-            None => {}
+        if !self.saw_again(at) && dies {
+            self.dying.push(Dying { key: place.task, stack: place.task_stack, last: at });
         }
     }
 
@@ -57,6 +77,7 @@ impl Tasks {
         let gone = |dying: &Dying| if dying.key == place.task { born } else { dying.last.cpu == cpu };
         let dead = self.dying.swap_remove(self.dying.iter().position(gone)?);
         self.live.remove(&dead.key);
+        self.stacks.remove(&dead.stack);
         Some(dead.last)
     }
 

@@ -1,15 +1,15 @@
 //! Changes to what is recorded, while the guest runs. Each is noted in the trace where it fell.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
 use guestgraph_bts::{Cause, Occasion, Source, Tracers};
 use guestgraph_graph::TaskId;
 use guestgraph_guest::FunctionId;
 
+use super::arming::Mode;
 use super::{Output, Tracer};
 use crate::control::{TracerStatus, VcpuStatus};
-use crate::probes::{Means, Table};
+use crate::probes::{Means, Table, Wanted};
 use crate::{Error, Filter};
 
 fn on(vcpu: Option<u16>) -> String {
@@ -50,6 +50,7 @@ impl Tracer<'_> {
         }
         let vm = self.vm.clone();
         let _paused = vm.pause();
+        self.drain(output);
         let ids = (self.totals.branch_tracers + 1..).zip(cpus.iter().map(|&cpu| (cpu, usize::from(cpu))));
         for (id, (cpu, index)) in ids.clone() {
             self.collect(cpu, Occasion::Poll, None, output)?;
@@ -71,6 +72,7 @@ impl Tracer<'_> {
                 self.merge_gap(cpu, output.now(), None, output);
             }
         }
+        self.follow_tracers(output);
         // The ticks that empty the hardware come more often now.
         self.vm.nudge();
         Ok(attached)
@@ -90,6 +92,7 @@ impl Tracer<'_> {
             }
             output.change(format!("detached tracer {id} from vCPU {cpu}"));
         }
+        self.follow_tracers(output);
         Ok(())
     }
 
@@ -105,6 +108,7 @@ impl Tracer<'_> {
         }
         let vm = self.vm.clone();
         let _paused = vm.pause();
+        self.drain(output);
         for cpu in self.vcpus(vcpu)? {
             let index = usize::from(cpu);
             self.collect(cpu, Occasion::Poll, None, output)?;
@@ -128,30 +132,55 @@ impl Tracer<'_> {
 
     /// A filter that is refused changes nothing.
     pub fn set_filter(&mut self, given: Filter, append: bool, output: &mut Output<'_>) -> Result<(), Error> {
-        let cpus = self.vcpus(None)?;
-        let mut filter =
-            if append { self.filter.clone() } else { Filter { depth: self.filter.depth, ..Filter::default() } };
+        let now = &self.wanted.filter;
+        let mut filter = if append { now.clone() } else { Filter { depth: now.depth, ..Filter::default() } };
         filter.extend(given);
+        let words = Some(filter.words().join(" ")).filter(|words| !words.is_empty()).unwrap_or("empty".into());
+        self.set_wanted(Wanted { filter, ..self.wanted.clone() }, format!("the filter is now {words}"), output)
+    }
+
+    /// These are all the calls and events that consumers want now.
+    pub fn set_topics(&mut self, calls: Vec<String>, events: Vec<String>, output: &mut Output<'_>) -> Result<(), Error> {
+        let words = format!("consumers now want the calls [{}] and the events [{}]", calls.join(","), events.join(","));
+        self.set_wanted(Wanted { filter: self.wanted.filter.clone(), calls, events }, words, output)
+    }
+
+    fn set_wanted(&mut self, wanted: Wanted, words: String, output: &mut Output<'_>) -> Result<(), Error> {
+        let (cpus, vm) = (self.vcpus(None)?, self.vm.clone());
+        let paused = vm.pause();
+        self.drain(output);
         let branches =
             self.means.branches || self.lanes.iter().any(|lane| lane.attached().is_some_and(Source::sees_guest));
         let still_open: Vec<FunctionId> = self.calls.builder.open_sites().map(FunctionId).collect();
-        let table = Table::new(self.kernel, &filter, Means { branches, ..self.means }, &still_open)?;
-
-        let vm = self.vm.clone();
-        let _paused = vm.pause();
+        let mut table = Table::new(self.kernel, &wanted, Means { branches, ..self.means }, &still_open)?;
         self.poll_branches(output)?;
-        let words = filter.words().join(" ");
-        output.change(format!("the filter is now {}", if words.is_empty() { "empty" } else { &words }));
-        self.calls.builder.change_roots(|site| table.rules[site as usize].root);
-        (self.filter, self.table) = (filter, Cow::Owned(table));
-        let inside = self.calls.builder.any_open();
-        self.clock.hiding(&vm, |_| self.arming.change(&self.table.probes, &mut self.engine, &vm, inside))?;
+        output.change(words);
+
+        table.rules.extend(&self.table.rules[table.rules.len()..]);
+        table.probes.extend(&self.table.probes[table.probes.len()..]);
+        (self.wanted, self.table) = (wanted, table);
+        self.expect_traps()?;
+        self.arming.restart(self.calls.builder.any_open());
+        (0..output.code().modules.len()).for_each(|index| self.rule_module(index, &paused, output));
+        self.calls.builder.change_roots(|site| self.table.rules[site as usize].root);
+        self.arming.apply(&self.table, &mut self.engine, &paused);
         cpus.for_each(|cpu| self.refocus(cpu));
         Ok(())
     }
 
     pub fn filter(&self) -> &Filter {
-        &self.filter
+        &self.wanted.filter
+    }
+
+    /// The inline engine has to stop the guest where stepping begins, and hardware is read at every probe.
+    fn follow_tracers(&mut self, output: &mut Output<'_>) {
+        let sources = || self.lanes.iter().filter_map(|lane| lane.attached());
+        let (stepping, hardware) = (sources().any(|it| it == Source::Step), sources().find(|&it| it != Source::Step));
+        let has_changed = std::mem::replace(&mut self.arming.stepping, stepping) != stepping && self.table.focused;
+        if self.arming.mode != Mode::Traps && (has_changed || hardware.is_some()) {
+            hardware.into_iter().for_each(|source| self.fall_back(crate::plan::read_at_breakpoints(source), output));
+            self.arming.apply(&self.table, &mut self.engine, &self.vm.pause());
+        }
     }
 
     pub fn status(&self) -> Vec<VcpuStatus> {

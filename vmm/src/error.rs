@@ -33,6 +33,9 @@ pub enum Error {
     /// The text to be guarded is not in the guest's RAM.
     #[error("cannot guard the kernel's text: it is not in the guest's memory")]
     TextOutsideRam,
+    /// The guest does not allow the inline engine.
+    #[error("{0}")]
+    NoInline(String),
     /// KVM gave up on the guest.
     #[error("KVM cannot run the guest's code at {rip:#x} on vCPU {cpu} ({exit})")]
     Stuck {

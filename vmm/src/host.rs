@@ -83,36 +83,55 @@ impl Host {
 
     /// Times a tiny guest. That takes a few milliseconds, or a few tens on the slowest hosts.
     pub fn measure(&self) -> Result<Speed, Error> {
-        let vm = self.kvm.create_vm().map_err(Error::system("create a VM"))?;
-        let (ram, mut slots) = (Ram::new(layout::HIGH_MEMORY)?, Slots::default());
-        slots.map(&vm, &ram, 0)?;
-        let mut vcpu = vm.create_vcpu(0).map_err(Error::system("create a vCPU"))?;
-        cpuid::configure(&self.kvm, &vcpu, 0, 1)?;
-        let entry = PhysAddr(layout::CMDLINE);
-        ram.write(entry, BENCHMARK);
-        boot::enter_long_mode(&ram, &vcpu, entry)?;
-
+        let mut scratch = Scratch::new(self, BENCHMARK)?;
         let (mut spin, mut exit) = (Duration::MAX, Duration::MAX);
         for _ in 0..PASSES {
-            spin = spin.min(time_exits(&mut vcpu, 1)?);
-            exit = exit.min(time_exits(&mut vcpu, EXITS)? / EXITS);
+            spin = spin.min(scratch.time_exits(1)?);
+            exit = exit.min(scratch.time_exits(EXITS)? / EXITS);
         }
         let running = spin.saturating_sub(exit).max(Duration::from_micros(1));
         Ok(Speed { mips: f64::from(2 * SPINS) / running.as_secs_f64() / 1e6, exit })
     }
 }
 
-/// In this thread's CPU time, so that a busy host does not seem a slow one.
-fn time_exits(vcpu: &mut VcpuFd, mut exits: u32) -> Result<Duration, Error> {
-    let now = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
-    let start = now();
-    while exits > 0 {
-        match vcpu.run() {
-            Ok(VcpuExit::IoOut(..)) => exits -= 1,
-            Ok(other) => return Err(Error::Stuck { cpu: 0, rip: layout::CMDLINE, exit: format!("{other:?}") }),
-            Err(error) if error.errno() == libc::EINTR => {}
-            Err(error) => return Err(Error::system("run a test guest")(error)),
+/// A machine with one vCPU and no devices, for trying things in.
+pub(crate) struct Scratch {
+    pub vcpu: VcpuFd,
+    pub ram: Ram,
+    _slots: Slots,
+}
+
+impl Scratch {
+    pub const ENTRY: u64 = layout::CMDLINE;
+    /// The port that its program writes to.
+    pub const PORT: u8 = 0xe0;
+
+    pub fn new(host: &Host, program: &[u8]) -> Result<Self, Error> {
+        let vm = host.kvm.create_vm().map_err(Error::system("create a VM"))?;
+        let (ram, mut slots) = (Ram::new(layout::HIGH_MEMORY)?, Slots::default());
+        slots.overlay(&vm, &ram, &ram, Vec::new())?;
+        let vcpu = vm.create_vcpu(0).map_err(Error::system("create a vCPU"))?;
+        cpuid::configure(&host.kvm, &vcpu, 0, 1)?;
+        ram.write(PhysAddr(Self::ENTRY), program);
+        boot::enter_long_mode(&ram, &vcpu, PhysAddr(Self::ENTRY))?;
+        Ok(Self { vcpu, ram, _slots: slots })
+    }
+
+    pub fn run_to_exit(&mut self) -> Result<(), Error> {
+        loop {
+            match self.vcpu.run() {
+                Ok(VcpuExit::IoOut(..)) => return Ok(()),
+                Ok(other) => return Err(Error::Stuck { cpu: 0, rip: Self::ENTRY, exit: format!("{other:?}") }),
+                Err(error) if error.errno() == libc::EINTR => {}
+                Err(error) => return Err(Error::system("run a test guest")(error)),
+            }
         }
     }
-    Ok(now() - start)
+
+    /// In this thread's CPU time, so that a busy host does not seem a slow one.
+    fn time_exits(&mut self, exits: u32) -> Result<Duration, Error> {
+        let now = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let start = now();
+        (0..exits).try_for_each(|_| self.run_to_exit()).map(|()| now() - start)
+    }
 }

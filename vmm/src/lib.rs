@@ -13,7 +13,7 @@
 //!
 //! let kernel = std::fs::read("vmlinuz")?;
 //! let boot = Boot { kernel: &kernel, initrd: &[], cmdline: "console=ttyS0 panic=-1", cpus: 2, memory: 256 << 20 };
-//! let stop = Machine::new(&Host::open()?, &boot)?.run(&Console)?;
+//! let stop = Machine::new(&Host::open()?, &boot, Vec::new())?.run(&Console)?;
 //! println!("{stop:?}");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -22,17 +22,19 @@
 
 mod address;
 mod arch;
-pub mod breakpoint;
 mod clock;
 mod devices;
 mod error;
+pub mod fetch;
 mod gate;
-mod guard;
 mod host;
+pub mod inline;
 mod machine;
 mod memory;
+pub mod probe;
 mod remote;
 mod runner;
+mod space;
 mod step;
 mod tripwire;
 mod vcpu;
@@ -41,11 +43,13 @@ mod vm;
 pub use address::{PhysAddr, VirtAddr};
 pub use arch::{MSR_GS_BASE, tsc_khz};
 pub use clock::SlowClock;
+pub use devices::Disk;
 pub use error::Error;
 pub use gate::{Paused, Stop};
 pub use host::{Host, Speed};
-pub use machine::{Boot, MAX_CPUS, Machine, Monitor};
-pub use remote::Remote;
+pub use machine::{Boot, MAX_CPUS, MAX_DISKS, Machine, Monitor};
+pub use remote::{Remote, State};
+pub use space::AddressSpace;
 pub use step::Step;
 pub use tripwire::Tripwire;
 pub use vcpu::Vcpu;

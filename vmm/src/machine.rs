@@ -9,7 +9,7 @@ use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, kvm_pit_config};
 use kvm_ioctls::{VcpuFd, VmFd};
 
 use crate::arch::{boot, cpuid, layout};
-use crate::devices::Devices;
+use crate::devices::{Devices, Disk};
 use crate::gate::Gate;
 use crate::memory::{Ram, Slots};
 use crate::runner::Runner;
@@ -17,6 +17,8 @@ use crate::{Error, Host, PhysAddr, Step, Stop, Vcpu, Vm};
 
 /// The most vCPUs that a machine can have.
 pub const MAX_CPUS: u16 = 8;
+/// The most disks.
+pub const MAX_DISKS: usize = layout::DISK_IRQS.len();
 
 /// What to boot, and on what.
 #[derive(Clone, Copy)]
@@ -54,6 +56,12 @@ pub trait Monitor: Sync {
         vcpu.write_msr(index, value)
     }
 
+    /// A stepped vCPU is at an instruction that could be an inline probe's site. Returns whether it has been dealt with
+    /// as a hit, in which case the instruction does not run.
+    fn about_to_step(&self, vcpu: &mut Vcpu<'_>) -> Result<bool, Error> {
+        Ok(false)
+    }
+
     /// A vCPU that [`crate::Remote::set_stepping`] named has made a step.
     fn stepped(&self, vcpu: &Vcpu<'_>, step: Step) -> Result<(), Error> {
         Ok(())
@@ -78,13 +86,13 @@ pub struct Machine {
 
 impl Machine {
     /// Builds the machine and loads the guest.
-    pub fn new(host: &Host, boot: &Boot<'_>) -> Result<Self, Error> {
-        if !(1..=MAX_CPUS).contains(&boot.cpus) {
-            return Err(Error::load(format!("it can have from 1 to {MAX_CPUS} vCPUs")));
+    pub fn new(host: &Host, boot: &Boot<'_>, disks: Vec<Disk>) -> Result<Self, Error> {
+        if !(1..=MAX_CPUS).contains(&boot.cpus) || disks.len() > MAX_DISKS {
+            return Err(Error::load(format!("it can have from 1 to {MAX_CPUS} vCPUs, and {MAX_DISKS} disks")));
         }
         let fd = host.kvm.create_vm().map_err(Error::system("create a VM"))?;
         let (ram, mut slots) = (Ram::new(boot.memory)?, Slots::default());
-        slots.map(&fd, &ram, 0)?;
+        slots.overlay(&fd, &ram, &ram, Vec::new())?;
         fd.set_tss_address(layout::KVM_TSS).map_err(Error::system("place KVM's TSS"))?;
         fd.create_irq_chip().map_err(Error::system("create the interrupt controllers"))?;
         let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
@@ -97,9 +105,9 @@ impl Machine {
             remotes.push(second_handle(&fd, &vcpu)?);
             vcpus.push(vcpu);
         }
-        boot::enter_long_mode(&ram, &vcpus[0], boot::load(&ram, boot)?)?;
+        boot::enter_long_mode(&ram, &vcpus[0], boot::load(&ram, boot, disks.len())?)?;
 
-        let (gate, devices) = (Gate::new(remotes)?, Mutex::new(Devices::new(&fd)?));
+        let (gate, devices) = (Gate::new(remotes)?, Mutex::new(Devices::new(&fd, &ram, disks)?));
         let (slots, spare_vcpu) = (Mutex::new(slots), OnceLock::new());
         Ok(Self { vcpus, vm: Arc::new(Vm { fd, gate, ram, slots, devices, cpus: boot.cpus, spare_vcpu }) })
     }

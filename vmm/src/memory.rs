@@ -3,13 +3,13 @@
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap};
 
-use crate::arch::layout::MMIO_GAP;
+use crate::arch::layout::{Area, INLINE_CODE, INLINE_RINGS, MMIO_GAP};
 use crate::{Error, PhysAddr};
 
 /// Host memory that stands at guest-physical addresses. Clones share it. Access outside it gives `None`.
@@ -17,10 +17,10 @@ use crate::{Error, PhysAddr};
 pub struct Ram(Arc<GuestMemoryMmap>);
 
 impl Ram {
-    /// `size` bytes from address 0, around the gap for devices.
+    /// `size` bytes from address 0, around the gap for devices, and in that gap the inline engine's memory.
     pub fn new(size: u64) -> Result<Self, Error> {
         let high = MMIO_GAP.end..MMIO_GAP.end.saturating_add(size.saturating_sub(MMIO_GAP.start));
-        Self::at(&[0..size.min(MMIO_GAP.start), high])
+        Self::at(&[0..size.min(MMIO_GAP.start), INLINE_CODE.physical..INLINE_RINGS.physical + INLINE_RINGS.len, high])
     }
 
     pub fn at(ranges: &[Range<u64>]) -> Result<Self, Error> {
@@ -35,8 +35,23 @@ impl Ram {
         &self.0
     }
 
+    /// What the guest is told that it has.
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.0.iter().map(|region: &GuestRegionMmap| region.start_addr().0..region.start_addr().0 + region.len())
+        let regions = self.0.iter().filter(|region| !MMIO_GAP.contains(&region.start_addr().0));
+        regions.map(|region: &GuestRegionMmap| region.start_addr().0..region.start_addr().0 + region.len())
+    }
+
+    pub fn is_guests(&self, address: PhysAddr) -> bool {
+        self.ranges().any(|range| range.contains(&address.0))
+    }
+
+    fn pointer(&self, address: PhysAddr, len: usize) -> Option<*mut u8> {
+        Some(self.0.get_slice(GuestAddress(address.0), len).ok()?.ptr_guard_mut().as_ptr())
+    }
+
+    pub fn words(&self, address: PhysAddr, bytes: usize) -> Words {
+        let start = self.pointer(address, bytes).filter(|_| address.0.is_multiple_of(8));
+        Words { start: start.expect("the layout has them").cast(), len: bytes / 8, _mapping: self.clone() }
     }
 
     pub fn read(&self, address: PhysAddr, into: &mut [u8]) -> Option<()> {
@@ -53,10 +68,28 @@ impl Ram {
     }
 }
 
+/// Words of [`Ram`] that a running guest shares with the host.
+pub struct Words {
+    start: *const AtomicU64,
+    len: usize,
+    _mapping: Ram,
+}
+
+// SAFETY: the words are atomic, and their mapping belongs to no thread.
+unsafe impl Send for Words {}
+
+impl Words {
+    #[inline(always)]
+    pub fn get(&self) -> &[AtomicU64] {
+        // SAFETY: `Ram::words` checked that they are aligned and lie in one mapping, which this keeps alive.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
 struct Slot {
     range: Range<u64>,
     /// Keeps the memory alive for as long as KVM maps it.
-    ram: Ram,
+    _ram: Ram,
     read_only: bool,
 }
 
@@ -65,47 +98,57 @@ struct Slot {
 pub struct Slots(Vec<Option<Slot>>);
 
 impl Slots {
-    /// Maps all of `ram`.
-    pub fn map(&mut self, vm: &VmFd, ram: &Ram, flags: u32) -> Result<(), Error> {
-        ram.ranges().try_for_each(|range| self.add(vm, range, ram, flags))
-    }
-
     /// Whether a write of the guest's to `address` simply lands.
     pub fn is_plain(&self, address: PhysAddr) -> bool {
         self.0.iter().flatten().any(|slot| !slot.read_only && slot.range.contains(&address.0))
     }
 
-    /// Maps `overlay`, read-only, in place of the RAM at its addresses.
-    pub fn overlay(&mut self, vm: &VmFd, overlay: &Ram) -> Result<(), Error> {
-        for hole in overlay.ranges() {
-            let covers = |slot: &Slot| slot.range.start <= hole.start && hole.end <= slot.range.end;
-            let index =
-                self.0.iter().position(|slot| slot.as_ref().is_some_and(covers)).ok_or(Error::TextOutsideRam)?;
+    /// Maps all the guest's `ram`, but for `holes` in it, where `shadow` is mapped read-only.
+    pub fn overlay(&mut self, vm: &VmFd, ram: &Ram, shadow: &Ram, mut holes: Vec<Range<u64>>) -> Result<(), Error> {
+        holes.sort_by_key(|hole| hole.start);
+        let mut wanted = Vec::new();
+        for Range { mut start, end } in ram.ranges() {
+            for hole in holes.iter().filter(|hole| hole.start < end) {
+                let (first, last) = (hole.start.max(start), hole.end.max(start));
+                wanted.extend([(start..first, false), (first..last, true)]);
+                start = last;
+            }
+            wanted.push((start..end, false));
+        }
+        wanted.retain(|(range, _)| !range.is_empty());
+
+        // Each change drops all of KVM's mappings, so a slot that is right stays.
+        for (index, place) in self.0.iter_mut().enumerate() {
+            let Some(slot) = place.as_ref().filter(|slot| ram.is_guests(PhysAddr(slot.range.start))) else { continue };
+            if let Some(kept) = wanted.iter().position(|it| *it == (slot.range.clone(), slot.read_only)) {
+                wanted.swap_remove(kept);
+                continue;
+            }
             let deleted = kvm_userspace_memory_region { slot: index as u32, ..Default::default() };
             // SAFETY: a region of no size deletes the slot, and gives KVM no memory.
             unsafe { vm.set_user_memory_region(deleted) }.map_err(Error::system("unmap guest memory"))?;
-            let Some(Slot { range, ram, .. }) = self.0[index].take() else { continue };
-            self.add(vm, range.start..hole.start, &ram, 0)?;
-            self.add(vm, hole.end..range.end, &ram, 0)?;
+            *place = None;
         }
-        self.map(vm, overlay, KVM_MEM_READONLY)
+        wanted.into_iter().try_for_each(|(range, is_hole)| self.add(vm, range, if is_hole { shadow } else { ram }, is_hole))
     }
 
-    fn add(&mut self, vm: &VmFd, range: Range<u64>, ram: &Ram, flags: u32) -> Result<(), Error> {
-        if range.is_empty() {
-            return Ok(());
-        }
+    pub fn add_inline(&mut self, vm: &VmFd, ram: &Ram) -> Result<(), Error> {
+        let mut add = |area: Area, read_only| self.add(vm, area.physical..area.physical + area.len, ram, read_only);
+        add(INLINE_CODE, true).and_then(|()| add(INLINE_RINGS, false))
+    }
+
+    fn add(&mut self, vm: &VmFd, range: Range<u64>, ram: &Ram, read_only: bool) -> Result<(), Error> {
         let memory_size = range.end - range.start;
-        let slice =
-            ram.0.get_slice(GuestAddress(range.start), memory_size as usize).map_err(|_| Error::TextOutsideRam)?;
-        let userspace_addr = slice.ptr_guard_mut().as_ptr() as u64;
-        let slot = self.0.len() as u32;
+        let userspace_addr = ram.pointer(PhysAddr(range.start), memory_size as usize).ok_or(Error::TextOutsideRam)? as u64;
+        let index = self.0.iter().position(Option::is_none).unwrap_or(self.0.len());
+        let (slot, flags) = (index as u32, if read_only { KVM_MEM_READONLY } else { 0 });
         let region =
             kvm_userspace_memory_region { slot, flags, guest_phys_addr: range.start, memory_size, userspace_addr };
-        // SAFETY: `get_slice` checked that the range lies in one mapping of `ram`. The slot holds a reference to that,
+        // SAFETY: `pointer` checked that the range lies in one mapping of `ram`. The slot holds a reference to that,
         // and `Slots` outlives every run of the VM's vCPUs.
         unsafe { vm.set_user_memory_region(region) }.map_err(Error::system("map guest memory"))?;
-        self.0.push(Some(Slot { range, ram: ram.clone(), read_only: flags & KVM_MEM_READONLY != 0 }));
+        self.0.resize_with(self.0.len().max(index + 1), || None);
+        self.0[index] = Some(Slot { range, _ram: ram.clone(), read_only });
         Ok(())
     }
 }

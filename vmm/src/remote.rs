@@ -1,9 +1,31 @@
 //! A vCPU as any thread can reach it.
 
+use crate::arch::layout::INLINE_CODE;
 use crate::arch::msr;
 use crate::arch::paging::PageTables;
 use crate::vcpu::pieces;
 use crate::{Error, VirtAddr, Vm, step};
+
+/// Where a vCPU is.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct State {
+    /// Its instruction pointer.
+    pub instruction_pointer: VirtAddr,
+    /// Its stack pointer.
+    pub stack_pointer: VirtAddr,
+    /// Whether it is in user mode.
+    pub user_mode: bool,
+    /// The base of `%gs` that its kernel uses.
+    pub kernel_gs_base: u64,
+}
+
+impl State {
+    /// Whether it is in one of the inline engine's trampolines.
+    pub fn is_in_trampoline(&self) -> bool {
+        self.instruction_pointer.0.wrapping_sub(INLINE_CODE.start) < INLINE_CODE.len
+    }
+}
 
 /// None of these waits for the vCPU's own thread to do anything but leave the guest.
 #[derive(Clone, Copy)]
@@ -44,6 +66,26 @@ impl Remote<'_> {
     /// Returns whether it took the value. It must be out of the guest.
     pub fn write_msr(self, index: u32, value: u64) -> bool {
         self.vm.gate.with_vcpu(self.index.into(), |fd| msr::write_msr(fd, index, value).unwrap_or(false))
+    }
+
+    /// `None` unless it is in long mode. It must be out of the guest.
+    pub fn state(self) -> Option<State> {
+        const MSR_KERNEL_GS_BASE: u32 = 0xc000_0102;
+        const EFER_LMA: u64 = 1 << 10;
+        self.vm.gate.with_vcpu(self.index.into(), |fd| {
+            let (regs, sregs) = (fd.get_regs().ok()?, fd.get_sregs().ok().filter(|it| it.efer & EFER_LMA != 0)?);
+            let (user_mode, [other_base]) = (sregs.cs.selector & 3 == 3, msr::read_msrs(fd, [MSR_KERNEL_GS_BASE]).ok()?);
+            let kernel_gs_base = if user_mode { other_base } else { sregs.gs.base };
+            Some(State { instruction_pointer: VirtAddr(regs.rip), stack_pointer: VirtAddr(regs.rsp), user_mode, kernel_gs_base })
+        })
+    }
+
+    /// The tops of the stacks that its TSS named at its last exit; zeros if that cannot be read.
+    pub fn exception_stacks(self) -> [u64; 7] {
+        let tss = self.vm.gate.with_vcpu(self.index.into(), |fd| fd.sync_regs_mut().sregs.tr.base);
+        let mut tops = [[0; 8]; 7];
+        self.read(VirtAddr(tss) + crate::arch::TSS_IST_OFFSET, tops.as_flattened_mut());
+        tops.map(u64::from_le_bytes)
     }
 
     /// Fills as much of `into` as the page tables of its last exit map at `address`, and says how much that is.

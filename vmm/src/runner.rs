@@ -65,9 +65,9 @@ impl Runner<'_> {
         }
     }
 
-    /// The vCPU as its last entry left it.
+    /// The vCPU between two steps.
     pub fn vcpu(&mut self) -> Vcpu<'_> {
-        Vcpu::new(self.vm, self.index, &mut self.fd, false)
+        Vcpu::new(self.vm, self.index, &mut self.fd, true)
     }
 
     pub fn enter(&mut self, entry: Entry) -> Result<Ran, Error> {
@@ -106,7 +106,7 @@ fn serve(vm: &Vm, exit: VcpuExit<'_>, monitor: &dyn Monitor) -> Exit {
     let padded = |data: &[u8]| std::array::from_fn(|index| data.get(index).copied().unwrap_or(0));
     match exit {
         VcpuExit::IoOut(port, data) if Devices::has_port(port) => {
-            let effect = vm.devices().write(port, u64::from_le_bytes(padded(data)) as u16);
+            let effect = vm.devices().write(&vm.fd, port, u64::from_le_bytes(padded(data)) as u32);
             match effect {
                 Effect::None => {}
                 Effect::Console(byte) => monitor.console(byte),
@@ -114,7 +114,7 @@ fn serve(vm: &Vm, exit: VcpuExit<'_>, monitor: &dyn Monitor) -> Exit {
             }
         }
         VcpuExit::IoOut(port, _) => return Exit::Port(port),
-        VcpuExit::IoIn(port, data) => vm.devices().read(port, data),
+        VcpuExit::IoIn(port, data) => vm.devices().read(&vm.fd, port, data),
         VcpuExit::MmioRead(_, data) => data.fill(0xff),
         VcpuExit::MmioWrite(address, data) => return Exit::Memory(PhysAddr(address), padded(data), data.len()),
         VcpuExit::X86Wrmsr(write) if write.reason == MsrExitReason::Filter => {

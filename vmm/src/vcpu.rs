@@ -16,7 +16,7 @@ pub struct Vcpu<'a> {
     pub(crate) regs: kvm_regs,
     changed: bool,
     /// Whether `regs.rip` is where to go on, as against wherever the host left it.
-    jumped: bool,
+    pub(crate) jumped: bool,
     stepped: bool,
     pub(crate) tables: PageTables,
     gs_base: u64,
@@ -62,9 +62,28 @@ impl<'a> Vcpu<'a> {
         self.stepped
     }
 
-    /// The registers of a C function's first three arguments.
-    pub fn arguments(&self) -> [u64; 3] {
-        [self.regs.rdi, self.regs.rsi, self.regs.rdx]
+    /// Where it is. After an exit that is at the instruction that made it, or just past that.
+    pub fn instruction_pointer(&self) -> VirtAddr {
+        VirtAddr(self.regs.rip)
+    }
+
+    /// The registers of a C function's arguments.
+    pub fn arguments(&self) -> [u64; 6] {
+        [self.regs.rdi, self.regs.rsi, self.regs.rdx, self.regs.rcx, self.regs.r8, self.regs.r9]
+    }
+
+    /// A general register, by the number that instructions give it.
+    pub(crate) fn register(&self, number: u8) -> u64 {
+        *numbered(&mut { self.regs }, number)
+    }
+
+    pub(crate) fn set_register(&mut self, number: u8, value: u64) {
+        (*numbered(&mut self.regs, number), self.changed) = (value, true);
+    }
+
+    pub(crate) fn can_forbid_execution(&mut self) -> bool {
+        const EFER_NXE: u64 = 1 << 11;
+        self.fd.sync_regs_mut().sregs.efer & EFER_NXE != 0
     }
 
     /// Sets the register of a C function's result.
@@ -72,7 +91,7 @@ impl<'a> Vcpu<'a> {
         (self.regs.rax, self.changed) = (value, true);
     }
 
-    /// Carries out the write that [`Monitor::msr_write`] reported. If the MSR refuses it, the guest takes a fault.
+    /// Carries out the write that [`crate::Monitor::msr_write`] reported. If the MSR refuses it, the guest takes a fault.
     pub fn write_msr(&mut self, index: u32, value: u64) -> Result<(), Error> {
         let taken = arch::write_msr(self.fd, index, value)?;
         self.fd.get_kvm_run().__bindgen_anon_1.msr.error = (!taken).into();
@@ -127,6 +146,12 @@ impl<'a> Vcpu<'a> {
         self.fd.set_sync_dirty_reg(SyncReg::Register);
         self.jumped
     }
+}
+
+fn numbered(regs: &mut kvm_regs, number: u8) -> &mut u64 {
+    let kvm_regs { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, .. } = regs;
+    let all = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
+    all.into_iter().nth(number.into()).expect("there are sixteen")
 }
 
 /// Cuts `len` bytes at `address` at page boundaries.

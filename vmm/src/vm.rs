@@ -44,10 +44,14 @@ impl Vm {
 
     /// Ends a hold.
     pub fn go(&self) {
-        let paused = self.pause();
-        // Otherwise the guest's watchdogs would take the wait for a lockup. It fails for a guest with no kvmclock.
-        (0..self.cpus).for_each(|cpu| _ = paused.with_vcpu(cpu.into(), VcpuFd::kvmclock_ctrl));
+        self.excuse_delay();
         self.gate.set_held(false);
+    }
+
+    /// Tells a guest that has kvmclock that it was stopped, or its watchdogs would take the wait for a lockup.
+    pub fn excuse_delay(&self) {
+        let paused = self.pause();
+        (0..self.cpus).for_each(|cpu| _ = paused.with_vcpu(cpu.into(), VcpuFd::kvmclock_ctrl));
     }
 
     /// Has [`crate::Monitor::tick`] called now.

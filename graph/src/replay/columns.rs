@@ -30,6 +30,11 @@ pub enum Paint {
     Warning,
 }
 
+/// `comm-pid`, whole and as the guest has it.
+pub fn task_name(task: TaskId, identity: Option<Identity>) -> String {
+    identity.map_or_else(|| format!("<task {}>", task.0), |it| format!("{}-{}", it.comm.to_text(), it.pid))
+}
+
 /// `comm-pid`, centred. The name is cut to fit, never the pid.
 pub fn task_label(task: TaskId, identity: Option<Identity>) -> String {
     let label = match identity {
@@ -38,22 +43,28 @@ pub fn task_label(task: TaskId, identity: Option<Identity>) -> String {
             let pid = format!("-{pid}");
             printable(&comm.to_text()).chars().take(TASK_WIDTH - pid.len()).chain(pid.chars()).collect()
         }
-        None => format!("<task {}>", task.0),
+        None => task_name(task, None),
     };
     format!("{label:^TASK_WIDTH$}")
 }
 
-pub struct Line<'a> {
-    out: &'a mut dyn Write,
-    batch: String,
+pub struct Line<W> {
+    out: W,
+    batch: Vec<u8>,
     colour: bool,
 }
 
-impl<'a> Line<'a> {
-    pub fn new(out: &'a mut dyn Write, colour: bool) -> Self {
-        Self { out, batch: String::with_capacity(2 * BATCH), colour }
+impl<W: Write> Line<W> {
+    pub fn new(out: W, colour: bool) -> Self {
+        Self { out, batch: Vec::with_capacity(2 * BATCH), colour }
     }
 
+    #[inline(always)]
+    fn text(&mut self, text: &str) {
+        self.batch.extend_from_slice(text.as_bytes());
+    }
+
+    #[inline(always)]
     pub fn put(&mut self, paint: Paint, text: &str) {
         let code = match paint {
             _ if !self.colour => None,
@@ -65,8 +76,8 @@ impl<'a> Line<'a> {
             Paint::Warning => Some("\x1b[31m"),
         };
         match code {
-            Some(code) => self.batch.extend([code, text, "\x1b[0m"]),
-            None => self.batch.push_str(text),
+            Some(code) => [code, text, "\x1b[0m"].into_iter().for_each(|part| self.text(part)),
+            None => self.text(text),
         }
     }
 
@@ -78,29 +89,37 @@ impl<'a> Line<'a> {
             "# |     |    |           |   |                     |   |   |   |",
         ] {
             self.put(Paint::Faint, line);
-            self.batch.push('\n');
+            self.batch.push(b'\n');
         }
     }
 
+    /// A further line of the heading.
+    pub fn aside(&mut self, text: &str) {
+        self.put(Paint::Faint, &format!("# {text}"));
+        self.batch.push(b'\n');
+    }
+
     /// Everything left of the function's name.
+    #[inline]
     pub fn begin(&mut self, cpu: u16, task: &str, duration: Option<Nanos>, depth: usize) {
         self.cpu_and_task(cpu, task);
-        self.batch.push_str(" | ");
+        self.text(" | ");
         match duration {
             Some(duration) => self.duration(duration),
             None => self.spaces(2 + DURATION_WIDTH),
         }
-        self.batch.push('|');
+        self.batch.push(b'|');
         self.spaces(2 + 2 * depth);
     }
 
     pub fn comment(&mut self, paint: Paint, text: &str) {
-        self.batch.push(' ');
+        self.batch.push(b' ');
         self.put(paint, &format!("/* {text} */"));
     }
 
+    #[inline]
     pub fn end(&mut self) -> io::Result<()> {
-        self.batch.push('\n');
+        self.batch.push(b'\n');
         if self.batch.len() >= BATCH { self.flush() } else { Ok(()) }
     }
 
@@ -108,22 +127,22 @@ impl<'a> Line<'a> {
     pub fn banner(&mut self, cpu: u16, from: &str, to: &str) -> io::Result<()> {
         const RULE: &str = " ------------------------------------------";
         self.put(Paint::Faint, RULE);
-        self.batch.push('\n');
+        self.batch.push(b'\n');
         self.cpu_and_task(cpu, from);
-        self.batch.push_str(" => ");
+        self.text(" => ");
         self.put(Paint::Task, to.trim_end());
-        self.batch.push('\n');
+        self.batch.push(b'\n');
         self.put(Paint::Faint, RULE);
-        self.batch.push('\n');
+        self.batch.push(b'\n');
         self.end()
     }
 
     /// Marks the way into an interrupt, or out of it.
     pub fn arrow(&mut self, cpu: u16, task: &str, inward: bool) -> io::Result<()> {
         self.cpu_and_task(cpu, task);
-        self.batch.push_str(" |   ");
+        self.text(" |   ");
         self.put(Paint::Interrupt, if inward { "==========>" } else { "<==========" });
-        self.batch.push_str(" |");
+        self.text(" |");
         self.end()
     }
 
@@ -134,47 +153,49 @@ impl<'a> Line<'a> {
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        self.out.write_all(self.batch.as_bytes())?;
+        self.out.write_all(&self.batch)?;
         self.batch.clear();
         self.out.flush()
     }
 
+    #[inline]
     fn cpu_and_task(&mut self, cpu: u16, task: &str) {
-        self.batch.push(' ');
-        self.batch.push_str(decimal(cpu.into(), 1, &mut [0; 20]));
-        self.batch.push_str(") ");
+        match cpu {
+            0..10 => self.batch.extend_from_slice(&[b' ', b'0' + cpu as u8, b')', b' ']),
+            _ => self.text(&format!(" {cpu}) ")),
+        }
         self.put(Paint::Task, task);
     }
 
     /// Microseconds, with as many of three decimals as fit in seven digits.
+    #[inline]
     fn duration(&mut self, Nanos(ns): Nanos) {
+        // Most are short, and have one digit before the point.
+        if ns < 10_000 {
+            let digit = |unit: u16| b'0' + (ns as u16 / unit % 10) as u8;
+            let mut column = *b"  0.000 us    ";
+            [column[2], column[4], column[5], column[6]] = [1000, 100, 10, 1].map(digit);
+            return self.batch.extend_from_slice(&column);
+        }
         let mark = MARKS.iter().find(|&&(over, _)| ns > over).map(|&(_, mark)| mark);
         self.put(if mark.is_some() { Paint::Slow } else { Paint::Plain }, mark.unwrap_or("  "));
-        let start = self.batch.len();
-        let mut digits = [0; 20];
-        let digits = decimal(ns, 4, &mut digits);
-        let (whole, fraction) = digits.split_at(digits.len() - 3);
-        self.batch.push_str(whole);
+        let (start, mut digits, count) = (self.batch.len(), [0; 20], ns.ilog10() as usize + 1);
+        digits[..count].iter_mut().rev().fold(ns, |left, digit| {
+            *digit = b'0' + (left % 10) as u8;
+            left / 10
+        });
+        let (whole, fraction) = digits[..count].split_at(count - 3);
+        self.batch.extend_from_slice(whole);
         if whole.len() < 7 {
-            self.batch.push('.');
-            self.batch.push_str(&fraction[..3.min(7 - whole.len())]);
+            self.batch.push(b'.');
+            self.batch.extend_from_slice(&fraction[..3.min(7 - whole.len())]);
         }
-        self.batch.push_str(" us ");
+        self.text(" us ");
         self.spaces(DURATION_WIDTH.saturating_sub(self.batch.len() - start));
     }
 
+    #[inline(always)]
     fn spaces(&mut self, count: usize) {
-        self.batch.extend(std::iter::repeat_n(' ', count));
+        self.batch.resize(self.batch.len() + count, b' ');
     }
-}
-
-/// `value` with leading zeros up to `width` digits.
-fn decimal(mut value: u64, width: usize, digits: &mut [u8; 20]) -> &str {
-    let mut start = digits.len();
-    while value > 0 || digits.len() - start < width {
-        start -= 1;
-        digits[start] = b'0' + (value % 10) as u8;
-        value /= 10;
-    }
-    str::from_utf8(&digits[start..]).expect("digits are ASCII")
 }

@@ -6,12 +6,14 @@ use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
 
+pub(crate) use self::columns::task_name;
 use self::columns::{Line, Paint};
 use crate::branch::{Seen, Source};
 use crate::branch_list::describe;
 use crate::text::printable;
+use crate::value::error_name;
 use crate::{
-    Branch, Call, Close, Ending, Error, Identity, Nanos, Note, Origin, Selection, TaskId, Trace, Visitor, walk,
+    Branch, Call, Close, Ending, Error, Identity, Nanos, Note, Origin, Selection, Symbols, TaskId, Trace, Visitor, walk,
 };
 
 /// How the graph looks.
@@ -25,30 +27,25 @@ pub struct Style {
     pub log: bool,
     /// List the taken branches inside each call.
     pub branches: bool,
+    /// Say how much of each duration was spent asleep and in interrupts.
+    pub split_time: bool,
+    /// Point at each call that fails with an error that none of its callees had.
+    pub error_origins: bool,
 }
 
 /// Writes the selected calls of `trace` to `out`.
 pub fn write(trace: &Trace, selection: &Selection, style: Style, out: &mut dyn Write) -> Result<(), Error> {
-    let names = trace.symbols().iter().map(|symbol| match &symbol.module {
-        Some(module) => printable(&format!("{} [{module}]", symbol.name)).into(),
-        None => printable(&symbol.name).into(),
-    });
-    let mut view = Replay {
-        trace,
-        style,
-        names: names.collect(),
-        line: Line::new(out, style.colour),
-        held: Vec::new(),
-        running: FxHashMap::default(),
-        tasks: FxHashMap::default(),
-        ended: false,
-    };
-    view.line.heading();
+    let mut view = Replay::new(style, out);
+    if trace.summary().is_some_and(|summary| summary.probe_cost_ns > 0) && !selection.raw_time {
+        view.line.aside("durations are less the tracer's own cost, as measured in this run");
+    }
     let walked = walk(trace, selection, &mut view);
-    // What came before a damaged chunk is good, and is still shown.
+    // What came before an impossible record is good, and is still shown.
     if matches!(walked, Ok(()) | Err(Error::Damaged { .. })) {
-        if trace.summary().is_none() {
-            view.line.remark("the trace is truncated")?;
+        match trace.summary() {
+            None => view.line.remark("the trace is truncated")?,
+            Some(summary) if summary.spoiled > 0 => view.line.remark("the guest wrote to the rings: this graph may be wrong")?,
+            Some(_) => {}
         }
         view.line.flush()?;
     }
@@ -57,94 +54,205 @@ pub fn write(trace: &Trace, selection: &Selection, style: Style, out: &mut dyn W
 
 #[derive(Default)]
 struct Task {
-    /// Its column, and the identity that the column was made from.
-    label: Option<(Option<Identity>, String)>,
     cpu: u16,
     depth: usize,
     /// Calls shallower than this were entered before the task's last banner, so their closing braces are named.
     parted_below: usize,
     in_irq: bool,
+    identity: Option<Identity>,
+    /// By depth: the errors of the calls that have failed there, since the call around them began.
+    errors: Vec<Vec<u16>>,
 }
 
-struct Replay<'a> {
-    trace: &'a Trace,
+#[derive(Default)]
+struct Cpu {
+    /// The task that its last line showed, by its id and its place, and the column for it.
+    running: Option<(TaskId, usize, Option<Identity>)>,
+    label: String,
+    /// An entry not yet printed: if the next step is the matching exit, the two fold.
+    held: Option<Call>,
+}
+
+/// The view that [`write`] uses, for a trace that is still being recorded.
+pub struct Replay<W> {
     style: Style,
+    symbols: Symbols,
     names: Vec<String>,
-    line: Line<'a>,
-    /// Entries not yet printed, at most one per vCPU: if the next step is the matching exit, the two fold.
-    held: Vec<Call>,
-    /// The task that each vCPU's last line showed, and its label.
-    running: FxHashMap<u16, (TaskId, String)>,
-    tasks: FxHashMap<TaskId, Task>,
+    line: Line<W>,
+    cpus: Vec<Cpu>,
+    tasks: Vec<Task>,
+    places: FxHashMap<TaskId, usize>,
+    free_places: Vec<usize>,
     /// Whether the trace has ended, and only its open calls are left to list.
     ended: bool,
 }
 
-impl Replay<'_> {
+/// Whose line it is, and where.
+#[derive(Clone, Copy)]
+struct Owner {
+    cpu: u16,
+    task: TaskId,
+    identity: Option<Identity>,
+    irq: bool,
+    depth: usize,
+}
+
+impl Owner {
+    fn of(call: &Call) -> Self {
+        Self { cpu: call.cpu, task: call.task, identity: call.identity, irq: call.irq, depth: call.depth }
+    }
+}
+
+impl<W: Write> Replay<W> {
+    /// Starts with the heading.
+    pub fn new(style: Style, out: W) -> Self {
+        let (symbols, names, cpus, tasks, places, free_places, ended) = Default::default();
+        let mut line = Line::new(out, style.colour);
+        line.heading();
+        Self { style, symbols, names, line, cpus, tasks, places, free_places, ended }
+    }
+
+    #[inline]
+    fn cpu(&mut self, cpu: u16) -> &mut Cpu {
+        if self.cpus.len() <= cpu.into() {
+            self.cpus.resize_with(usize::from(cpu) + 1, Cpu::default);
+        }
+        &mut self.cpus[usize::from(cpu)]
+    }
+
+    fn place(&mut self, task: TaskId) -> usize {
+        *self.places.entry(task).or_insert_with(|| {
+            self.free_places.pop().unwrap_or_else(|| {
+                self.tasks.push(Task::default());
+                self.tasks.len() - 1
+            })
+        })
+    }
+
     /// Prints the held entries that `due` picks, as opening braces.
+    #[inline]
     fn release(&mut self, due: impl Fn(&Call) -> bool) -> io::Result<()> {
-        while let Some(index) = self.held.iter().position(&due) {
-            let call = self.held.remove(index);
-            self.begin(&call, call.cpu, call.identity, None, call.depth + 1)?;
-            self.function(&call, "() {");
-            self.line.end()?;
+        for cpu in 0..self.cpus.len() {
+            if let Some(call) = self.cpus[cpu].held.take_if(|call| due(call)) {
+                self.begin(Owner::of(&call), None, call.depth + 1)?;
+                self.function(&call, " {");
+                self.line.end()?;
+            }
         }
         Ok(())
     }
 
-    /// Starts a line about `call`, after any banner and interrupt arrow. The task is then `depth_after` deep.
-    fn begin(
-        &mut self,
-        call: &Call,
-        cpu: u16,
-        identity: Option<Identity>,
-        duration: Option<Nanos>,
-        depth_after: usize,
-    ) -> io::Result<()> {
-        let task = self.tasks.entry(call.task).or_default();
-        let stale = task.label.take_if(|(made_from, _)| *made_from != identity).is_some();
-        let (_, label) = task.label.get_or_insert_with(|| (identity, columns::task_label(call.task, identity)));
-
-        let (last, last_label) = self.running.entry(cpu).or_insert_with(|| (call.task, label.clone()));
-        if *last != call.task && !self.ended {
-            self.line.banner(cpu, last_label, label)?;
+    /// The vCPU's column is for another task now, or for another name.
+    #[inline(never)]
+    fn relabel(&mut self, Owner { cpu, task, identity, .. }: Owner) -> io::Result<usize> {
+        let (place, label) = (self.place(task), columns::task_label(task, identity));
+        let before = self.cpu(cpu).running.replace((task, place, identity));
+        let last_label = std::mem::replace(&mut self.cpu(cpu).label, label.clone());
+        if before.is_some_and(|before| before.0 != task) {
+            self.tasks[place].parted_below = self.tasks[place].depth;
+            if !self.ended {
+                self.line.banner(cpu, &last_label, &label)?;
+            }
         }
-        if *last != call.task || task.cpu != cpu {
+        Ok(place)
+    }
+
+    /// Starts a line, after any banner and interrupt arrow. The task is then `depth_after` deep. Gives its place.
+    #[inline]
+    fn begin(&mut self, owner: Owner, duration: Option<Nanos>, depth_after: usize) -> io::Result<usize> {
+        let Owner { cpu, identity, irq, depth, .. } = owner;
+        let place = match self.cpu(cpu).running {
+            Some((task, place, known)) if task == owner.task && known == identity => place,
+            _ => self.relabel(owner)?,
+        };
+        let (task, label) = (&mut self.tasks[place], &self.cpus[usize::from(cpu)].label);
+        if task.cpu != cpu {
             task.parted_below = task.depth;
         }
-        if *last != call.task || task.cpu != cpu || stale {
-            *last = call.task;
-            last_label.clone_from(label);
+        if task.in_irq != irq && !self.ended {
+            self.line.arrow(cpu, label, irq)?;
         }
-        if task.in_irq != call.irq && !self.ended {
-            self.line.arrow(cpu, label, call.irq)?;
-        }
-        (task.cpu, task.depth, task.in_irq) = (cpu, depth_after, call.irq);
-        self.line.begin(cpu, label, duration, call.depth);
-        Ok(())
+        (task.cpu, task.depth, task.in_irq, task.identity) = (cpu, depth_after, irq, identity);
+        self.line.begin(cpu, label, duration, depth);
+        Ok(place)
     }
 
+    #[inline]
     fn function(&mut self, call: &Call, tail: &str) {
         let paint = if call.irq { Paint::Interrupt } else { Paint::Plain };
         self.line.put(paint, &self.names[call.function.0 as usize]);
+        if let Some(words) = &call.arguments {
+            let arguments = self.symbols[call.function].show_arguments(words).map(|(name, value)| format!("{name}={value}"));
+            self.line.put(Paint::Plain, &format!("({})", printable(&Vec::from_iter(arguments).join(", "))));
+        } else {
+            self.line.put(Paint::Plain, "()");
+        }
         self.line.put(Paint::Plain, tail);
         if call.origin == Origin::Branch {
             self.line.comment(Paint::Faint, "source: branch");
         }
         if self.style.callers {
-            let caller = self.trace.symbols().show(call.caller).to_string();
+            let caller = self.symbols.show(call.caller).to_string();
             self.line.comment(Paint::Faint, &format!("<-{}", printable(&caller)));
         }
     }
+
+    /// The remarks that only a call's end can give.
+    #[inline(never)]
+    fn outcome(&mut self, place: usize, call: &Call, close: &Close) {
+        let symbol = &self.symbols[call.function];
+        let error = close.result.and_then(|word| symbol.error(word));
+        if let Some(result) = close.result.and_then(|word| symbol.show_result(word)) {
+            let paint = if error.is_some() { Paint::Warning } else { Paint::Faint };
+            self.line.comment(paint, &format!("= {}", printable(&result)));
+        }
+        if self.style.error_origins {
+            let errors = &mut self.tasks[place].errors;
+            errors.resize_with(call.depth + 2, Vec::new);
+            let inner = errors.pop().unwrap_or_default();
+            if let Some(name) = error.filter(|error| !inner.contains(error)).and_then(error_name) {
+                self.line.comment(Paint::Warning, &format!("<== {name} starts here"));
+            }
+            let is_new = |error: &u16| !errors[call.depth].contains(error);
+            let new = error.filter(is_new);
+            errors[call.depth].extend(new);
+        }
+        if close.repeats > 0 {
+            self.line.comment(Paint::Slow, &format!("{} times", close.repeats + 1));
+        }
+        for (time, what) in [(close.asleep, "asleep"), (close.interrupted, "in interrupts")] {
+            if self.style.split_time && time.0 > 0 {
+                self.line.comment(Paint::Faint, &format!("{:.3} us {what}", time.0 as f64 / 1e3));
+            }
+        }
+        if close.overruns > 0 {
+            self.line.comment(Paint::Warning, &format!("overruns: {} calls past the depth limit", close.overruns));
+        }
+    }
+
+    /// A comment on a line of its own, inside `owner.depth` calls.
+    fn inside(&mut self, owner: Owner, paint: Paint, text: &str) -> io::Result<()> {
+        self.release(|held| held.cpu == owner.cpu || held.task == owner.task)?;
+        self.begin(owner, None, owner.depth)?;
+        self.line.put(paint, &format!("/* {text} */"));
+        self.line.end()
+    }
 }
 
-impl Visitor for Replay<'_> {
+impl<W: Write> Visitor for Replay<W> {
+    fn symbols(&mut self, symbols: &Symbols) {
+        self.names.extend(symbols.iter().skip(self.names.len()).map(|symbol| printable(&symbol.full_name()).into()));
+        self.symbols = symbols.clone();
+    }
+
+    #[inline]
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         self.release(|held| held.cpu == call.cpu || held.task == call.task)?;
-        self.held.push(*call);
+        self.cpu(call.cpu).held = Some(call.clone());
         Ok(())
     }
 
+    #[inline]
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
         let caveat = match close.ending {
             Ending::Returned => None,
@@ -158,29 +266,26 @@ impl Visitor for Replay<'_> {
             self.ended = true;
         }
         let plain = caveat.is_none() && close.overruns == 0;
-        let leaf = self.held.iter().position(|held| plain && held.index == call.index && held.cpu == close.cpu);
-        if let Some(index) = leaf {
-            self.held.remove(index);
-            self.begin(call, call.cpu, call.identity, Some(close.duration), call.depth)?;
-            self.function(call, "();");
-            return self.line.end();
+        let place;
+        if self.cpu(close.cpu).held.take_if(|held| plain && held.index == call.index).is_some() {
+            place = self.begin(Owner::of(call), Some(close.duration), call.depth)?;
+            self.function(call, ";");
+        } else {
+            self.release(|held| held.cpu == close.cpu || held.task == call.task)?;
+            let owner = Owner { cpu: close.cpu, identity: close.identity, ..Owner::of(call) };
+            place = self.begin(owner, Some(close.duration), call.depth)?;
+            self.line.put(Paint::Plain, "}");
+            let (task, name) = (&mut self.tasks[place], &self.names[call.function.0 as usize]);
+            let parted = call.depth < task.parted_below;
+            task.parted_below = task.parted_below.min(call.depth);
+            match caveat {
+                Some(caveat) => self.line.comment(Paint::Warning, &format!("{name}: {caveat}")),
+                None if parted => self.line.comment(Paint::Faint, name),
+                None => {}
+            }
         }
-
-        self.release(|held| held.cpu == close.cpu || held.task == call.task)?;
-        self.begin(call, close.cpu, close.identity, Some(close.duration), call.depth)?;
-        self.line.put(Paint::Plain, "}");
-        let task = self.tasks.entry(call.task).or_default();
-        let parted = call.depth < task.parted_below;
-        task.parted_below = task.parted_below.min(call.depth);
-        let name = &self.names[call.function.0 as usize];
-        match caveat {
-            Some(caveat) => self.line.comment(Paint::Warning, &format!("{name}: {caveat}")),
-            None if parted => self.line.comment(Paint::Faint, name),
-            None => {}
-        }
-        if close.overruns > 0 {
-            let overruns = format!("overruns: {} calls past the depth limit", close.overruns);
-            self.line.comment(Paint::Warning, &overruns);
+        if close.result.is_some() || close.repeats + close.overruns > 0 || self.style.split_time {
+            self.outcome(place, call, close);
         }
         self.line.end()
     }
@@ -192,7 +297,7 @@ impl Visitor for Replay<'_> {
         if !self.style.branches && !spoils_graph {
             return Ok(());
         }
-        let text = describe(self.trace.symbols(), branch);
+        let text = describe(&self.symbols, branch);
         let Some(call) = inside else {
             if spoils_graph {
                 self.release(|held| held.cpu == branch.cpu)?;
@@ -200,25 +305,40 @@ impl Visitor for Replay<'_> {
             }
             return Ok(());
         };
-        self.release(|held| held.cpu == branch.cpu || held.task == call.task)?;
-        let identity = self.tasks.get(&call.task).and_then(|task| task.label.as_ref()).and_then(|label| label.0);
-        self.begin(&Call { depth: call.depth + 1, ..*call }, branch.cpu, identity, None, call.depth + 1)?;
-        self.line.put(if is_gap { Paint::Warning } else { Paint::Faint }, &format!("/* {text} */"));
-        self.line.end()
+        self.release(|held| held.task == call.task)?;
+        let place = self.place(call.task);
+        let owner = Owner { cpu: branch.cpu, identity: self.tasks[place].identity, depth: call.depth + 1, ..Owner::of(call) };
+        self.inside(owner, if is_gap { Paint::Warning } else { Paint::Faint }, &text)
     }
 
     fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
         let remark = match note {
             Note::Log(line) if self.style.log => printable(line).into(),
-            Note::Log(_) => return Ok(()),
             Note::Change(words) => printable(words).into(),
+            Note::Gap(words) => format!("gap: {}", printable(words)),
             Note::Lost(cpu) => format!("CPU:{cpu} [LOST 1 EVENTS]"),
+            Note::Damaged(offset) => format!("gap: the chunk at byte {offset} is damaged, and is skipped"),
+            Note::Event(at, event) => {
+                self.release(|held| held.task == at.task)?;
+                let place = self.place(at.task);
+                let irq = self.tasks[place].in_irq && at.depth > 0;
+                let owner = Owner { cpu: at.cpu, task: at.task, identity: at.identity, irq, depth: at.depth };
+                return self.inside(owner, Paint::Task, &printable(&event.line()));
+            }
             Note::TaskExit(task) => {
-                self.tasks.remove(&task);
+                // Its vCPU keeps its id, which is never used again, for the next banner.
+                let place = self.places.remove(&task);
+                place.into_iter().for_each(|place| self.tasks[place] = Task::default());
+                self.free_places.extend(place);
                 return Ok(());
             }
+            _ => return Ok(()),
         };
         self.release(|_| true)?;
         self.line.remark(&remark)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.release(|_| true).and_then(|()| self.line.flush())
     }
 }

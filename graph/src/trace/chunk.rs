@@ -1,6 +1,6 @@
 //! Framing: each chunk is a fixed-size head and a compressed body, both checksummed.
 
-use std::io::{self, Write};
+use std::io;
 
 /// Starts every chunk.
 const SYNC: [u8; 3] = *b"GGC";
@@ -43,8 +43,8 @@ impl Head {
     }
 }
 
-/// Appends one chunk to `out`, in a single write.
-pub fn write(out: &mut impl Write, kind: u8, body: &[u8]) -> io::Result<()> {
+/// One chunk, as it is in a file.
+pub fn pack(kind: u8, body: &[u8]) -> io::Result<Vec<u8>> {
     let stored = zstd::bulk::compress(body, ZSTD_LEVEL)?;
     if body.len().max(stored.len()) > MAX_BODY as usize {
         return Err(io::Error::other("a chunk is too large for the trace format"));
@@ -57,6 +57,5 @@ pub fn write(out: &mut impl Write, kind: u8, body: &[u8]) -> io::Result<()> {
     }
     chunk.extend(crc32fast::hash(&chunk).to_le_bytes());
     chunk.extend(stored);
-    out.write_all(&chunk)?;
-    out.flush()
+    Ok(chunk)
 }

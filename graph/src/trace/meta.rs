@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Header {
-    /// The probe engine: `breakpoint` or `none`.
+    /// The probe engine: `inline`, `breakpoint` or `none`.
     pub engine: String,
     /// How returns were seen: `sites` or `swap`.
     pub returns: Option<String>,
@@ -22,6 +22,10 @@ pub struct Header {
     pub command: Vec<String>,
     /// The filter options, as they would be typed.
     pub filter: Vec<String>,
+    /// Whether arguments were recorded.
+    pub args: bool,
+    /// Whether results were.
+    pub retval: bool,
     /// The number of vCPUs.
     pub cpus: u16,
     /// The most calls that one task could have open.
@@ -39,6 +43,8 @@ pub enum End {
     Poweroff,
     /// `ctl stop` ended it.
     Stopped,
+    /// It had not: this is a snapshot.
+    Snapshot,
     /// The time limit ran out.
     Timeout,
     /// The guest's kernel panicked.
@@ -59,6 +65,7 @@ impl End {
             Self::Exit => "exit",
             Self::Poweroff => "poweroff",
             Self::Stopped => "stopped",
+            Self::Snapshot => "snapshot",
             Self::Timeout => "timeout",
             Self::Panic => "panic",
             Self::Crash => "crash",
@@ -66,6 +73,24 @@ impl End {
             Self::Unknown => "unknown",
         }
     }
+}
+
+/// Where a vCPU was when recording ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Whereabouts {
+    /// Its instruction pointer; `None` if it was not running 64-bit code, or KVM had reset it.
+    pub rip: Option<u64>,
+    /// That as `function+0x1f`, if it is in one of the kernel's.
+    pub symbol: Option<String>,
+    /// Whether it was in user mode.
+    pub user_mode: bool,
+    /// The number in the trace of the task that it was running, if that has one.
+    pub task: Option<u32>,
+    /// That task's pid, where known.
+    pub pid: Option<u32>,
+    /// Its name.
+    pub comm: Option<String>,
 }
 
 /// What is known only once a run is over.
@@ -92,6 +117,18 @@ pub struct Summary {
     pub probes_lifted: u64,
     /// How many branch tracers were attached, in all.
     pub branch_tracers: u64,
+    /// Why a run that began with the inline engine went on with breakpoints, if it did.
+    pub engine_fallback: Option<String>,
+    /// What the probes of one call were measured to cost. Durations have that taken out.
+    pub probe_cost_ns: u64,
+    /// Parts of the inline engine's rings that made no sense, because the guest wrote to them.
+    pub spoiled: u64,
+    /// The patterns for modules that no module matched.
+    pub unmatched: Vec<String>,
+    /// When the flight recorder's window begins, if it has dropped anything.
+    pub window_began_ns: Option<u64>,
+    /// In order.
+    pub vcpus: Vec<Whereabouts>,
 }
 
 impl Default for Summary {
@@ -107,6 +144,12 @@ impl Default for Summary {
             text_writes: 0,
             probes_lifted: 0,
             branch_tracers: 0,
+            engine_fallback: None,
+            probe_cost_ns: 0,
+            spoiled: 0,
+            unmatched: Vec::new(),
+            window_began_ns: None,
+            vcpus: Vec::new(),
         }
     }
 }

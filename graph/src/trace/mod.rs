@@ -4,10 +4,16 @@ mod chunk;
 mod codec;
 mod meta;
 mod reader;
+mod store;
+mod window;
 mod writer;
 
-pub use meta::{End, Header, Summary};
-pub use reader::Trace;
+pub(crate) use codec::Decoder;
+pub use meta::{End, Header, Summary, Whereabouts};
+pub use reader::{Damage, Trace};
+pub(crate) use store::Content;
+pub use store::{Chunk, FileStore, Store};
+pub use window::Window;
 pub use writer::Writer;
 
 /// The format that this release writes.

@@ -31,7 +31,7 @@ impl Sink for Names {
     }
 
     fn push(&mut self, record: Record) {
-        self.writer.push(&record);
+        self.writer.push(record);
     }
 }
 
@@ -79,12 +79,12 @@ impl Guest {
 
     fn at(&mut self, slot: u64) -> At {
         self.time += 1000;
-        At { time: Nanos(self.time), cpu: self.cpu, task: TaskId(self.task), stack: self.stack, slot }
+        At { time: Nanos(self.time), cpu: self.cpu, task: TaskId(self.task), stack: self.stack, slot, result: None }
     }
 
     fn enter(&mut self, name: &str, slot: u64, return_address: u64) {
         let Names { writer, ids } = &mut self.names;
-        let symbol = Symbol { name: name.into(), aliases: vec![format!("{name}_alias")], module: None, address: 0 };
+        let symbol = Symbol { name: name.into(), aliases: vec![format!("{name}_alias")], ..Symbol::default() };
         let site = ids.entry(name.into()).or_insert_with(|| writer.define(symbol)).0;
         let entry = Entry {
             at: self.at(slot),
@@ -93,6 +93,8 @@ impl Guest {
             identity: Some(Identity { pid: 100 + self.task, comm: Comm::new(self.comm) }),
             irq: self.irq,
             origin: self.origin,
+            alone: false,
+            arguments: None,
             root: self.roots.is_empty() || self.roots.contains(&name),
             shown: !self.hidden.contains(&name),
         };

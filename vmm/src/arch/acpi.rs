@@ -1,4 +1,4 @@
-//! The ACPI tables: the CPUs, the interrupt controllers, and how to power off and reset.
+//! The ACPI tables: the CPUs, the interrupt controllers, the disks' bus, and how to power off and reset.
 
 use acpi_tables::facs::FACS;
 use acpi_tables::fadt::{FADTBuilder, Flags};
@@ -18,8 +18,22 @@ const ALIGNMENT: usize = 64;
 /// No VGA and no CMOS clock. The bit for a keyboard controller is clear too.
 const BOOT_ARCH: u16 = 1 << 2 | 1 << 5;
 
+/// The bus, and which line each of its devices interrupts on.
+fn describe_bus(disks: usize, dsdt: &mut Sdt) {
+    const ANY_FUNCTION: u32 = 0xffff;
+    let (ports, mut routes) = (layout::DISK_PORTS, aml::PackageBuilder::new());
+    for (device, irq) in (1u32..).zip(&layout::DISK_IRQS[..disks]) {
+        routes.add_element(&aml::Package::new(vec![&(device << 16 | ANY_FUNCTION), &aml::ZERO, &aml::ZERO, irq]));
+    }
+    let (buses, ports) = (aml::AddressSpace::new_bus_number(0u16, 0), aml::AddressSpace::new_io(ports.start, ports.end - 1, None));
+    let identity = aml::Name::new("_HID".into(), &aml::EISAName::new("PNP0A03"));
+    let resources = aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&buses, &ports]));
+    let routes = aml::Name::new("_PRT".into(), &routes);
+    aml::Device::new("\\_SB_.PCI0".into(), vec![&identity, &resources, &routes]).to_aml_bytes(dsdt);
+}
+
 /// The tables as they lie from [`layout::ACPI_TABLES`] on, the RSDP first.
-pub fn tables(cpus: u8) -> Vec<u8> {
+pub fn tables(cpus: u8, disks: usize) -> Vec<u8> {
     let mut bytes = vec![0; Rsdp::len()];
     let mut place = |table: &dyn Aml| {
         bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
@@ -31,6 +45,9 @@ pub fn tables(cpus: u8) -> Vec<u8> {
     let mut dsdt = Sdt::new(*b"DSDT", 36, 2, OEM, OEM_TABLE, 1);
     let soft_off = aml::Package::new(vec![&layout::SLEEP_TYPE_OFF, &layout::SLEEP_TYPE_OFF]);
     aml::Name::new("_S5_".into(), &soft_off).to_aml_bytes(&mut dsdt);
+    if disks > 0 {
+        describe_bus(disks, &mut dsdt);
+    }
 
     let mut fadt = FADTBuilder::new(OEM, OEM_TABLE, 1)
         .dsdt_64(place(&dsdt))

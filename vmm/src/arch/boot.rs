@@ -31,7 +31,7 @@ fn put(ram: &Ram, address: u64, bytes: &[u8]) -> Result<(), Error> {
 }
 
 /// Puts the guest in memory, and returns its entry point.
-pub fn load(ram: &Ram, boot: &Boot<'_>) -> Result<PhysAddr, Error> {
+pub fn load(ram: &Ram, boot: &Boot<'_>, disks: usize) -> Result<PhysAddr, Error> {
     let (mut image, high) = (Cursor::new(boot.kernel), Some(GuestAddress(layout::HIGH_MEMORY)));
     let is_elf = boot.kernel.starts_with(b"\x7fELF");
     let load = if is_elf { Elf::load } else { BzImage::load };
@@ -69,7 +69,7 @@ pub fn load(ram: &Ram, boot: &Boot<'_>) -> Result<PhysAddr, Error> {
     }
     put(ram, layout::BOOT_PARAMS, params.as_slice())?;
     put(ram, layout::MP_TABLES, &mptable::tables(boot.cpus as u8))?;
-    put(ram, layout::ACPI_TABLES, &acpi::tables(boot.cpus as u8))?;
+    put(ram, layout::ACPI_TABLES, &acpi::tables(boot.cpus as u8, disks))?;
     Ok(PhysAddr(kernel.kernel_load.0 + if is_elf { 0 } else { STARTUP_64 }))
 }
 

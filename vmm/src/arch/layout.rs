@@ -1,6 +1,7 @@
 //! Every fixed address and port of the machine.
 
 pub const PAGE: u64 = 4096;
+pub const LARGE_PAGE: u64 = 2 << 20;
 
 // What the boot loader leaves in low memory. The guest may reuse it.
 pub const GDT: u64 = 0x500;
@@ -28,6 +29,19 @@ pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that Intel's KVM wants for running real mode.
 pub const KVM_TSS: usize = 0xfffb_d000;
 
+/// Memory of the inline engine's, which the guest is not told of.
+#[derive(Clone, Copy)]
+pub struct Area {
+    /// Within a call's reach of Linux's text and modules, in holes on either side of its fixmap.
+    pub start: u64,
+    pub physical: u64,
+    pub len: u64,
+}
+
+pub const INLINE_CODE: Area = Area { start: 0xffff_ffff_ff00_0000, physical: 0xd000_0000, len: LARGE_PAGE };
+/// It stops short of the last large page, since a dereferenced error pointer has to fault.
+pub const INLINE_RINGS: Area = Area { start: 0xffff_ffff_ff80_0000, physical: 0xd020_0000, len: 3 * LARGE_PAGE };
+
 /// COM1.
 pub const SERIAL: std::ops::Range<u16> = 0x3f8..0x400;
 pub const SERIAL_IRQ: u32 = 4;
@@ -45,7 +59,16 @@ pub const SLEEP_TYPE_OFF: u8 = 5;
 /// ACPI's interrupt, which never fires.
 pub const SCI_IRQ: u16 = 9;
 
+pub const PCI_ADDRESS: u16 = 0xcf8;
+pub const PCI_DATA: u16 = 0xcfc;
+/// A line for each disk that there can be. No PC device has these.
+pub const DISK_IRQS: [u32; 4] = [10, 11, 5, 7];
+pub const DISK_PORTS_EACH: u16 = 64;
+pub const DISK_PORTS: std::ops::Range<u16> = 0xc000..0xc000 + DISK_IRQS.len() as u16 * DISK_PORTS_EACH;
+
 // A trap's port must fit in its instruction's one-byte operand. No PC device is at these.
+pub const RING_PORT: u8 = 0xe1;
+pub const HOOK_PORT: u8 = 0xe2;
 pub const TRIPWIRE_PORT: u8 = 0xe3;
 /// For probes at even addresses; the next port is for those at odd ones.
 pub const PROBE_PORT: u8 = 0xe4;

@@ -8,6 +8,7 @@ pub mod mptable;
 pub mod msr;
 pub mod paging;
 pub mod pvclock;
+pub mod trampoline;
 pub mod trap;
 
 use std::time::{Duration, Instant};
@@ -22,10 +23,14 @@ pub const MSR_TSC_DEADLINE: u32 = 0x6e0;
 /// Where the seven interrupt-stack pointers are in a TSS.
 pub const TSS_IST_OFFSET: u64 = 36;
 
+/// This machine's time-stamp counter.
+pub fn tsc() -> u64 {
+    // SAFETY: every x86-64 CPU has RDTSC, and it touches no memory.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
 /// Measures the frequency of this machine's time-stamp counter, in about 10 ms.
 pub fn tsc_khz() -> u64 {
-    // SAFETY: every x86-64 CPU has RDTSC, and it touches no memory.
-    let tsc = || unsafe { std::arch::x86_64::_rdtsc() };
     // Of several tries, the one that was not preempted between its two clocks.
     let sample = || {
         let tries = (0..8).map(|_| (tsc(), Instant::now(), tsc()));

@@ -21,6 +21,14 @@ pub struct Mapping {
     pub executable: bool,
 }
 
+/// An entry for the kernel's use, that either only runs or only holds data. It is not global, or page-table isolation
+/// would not hide it.
+pub fn large_page(address: PhysAddr, is_code: bool) -> u64 {
+    const ACCESSED: u64 = 1 << 5;
+    const DIRTY: u64 = 1 << 6;
+    address.0 | PRESENT | LARGE_PAGE | ACCESSED | if is_code { 0 } else { WRITABLE | DIRTY | NO_EXECUTE }
+}
+
 /// One address space.
 #[derive(Clone, Copy)]
 pub struct PageTables {
@@ -41,6 +49,22 @@ impl PageTables {
 
     pub fn translate(self, ram: &Ram, address: VirtAddr) -> Option<PhysAddr> {
         self.walk(ram, address).map(|mapping| mapping.address)
+    }
+
+    /// The place of the entry for a large page at `address`, if its table exists and it is not in use.
+    pub fn free_large_page(self, ram: &Ram, VirtAddr(address): VirtAddr) -> Option<PhysAddr> {
+        let place = |table: u64, level: u32| PhysAddr(table + 8 * (address >> (12 + 9 * level) & 511));
+        let descend = |table, level| {
+            let entry = ram.load(place(table, level))?;
+            (entry & (PRESENT | WRITABLE | LARGE_PAGE | NO_EXECUTE) == PRESENT | WRITABLE).then_some(entry & FRAME)
+        };
+        let entry = place((2..self.levels).rev().try_fold(self.root, descend)?, 1);
+        (self.levels > 0 && ram.load(entry)? == 0).then_some(entry)
+    }
+
+    /// The same depth of tables, from another root.
+    pub fn with_root(self, root: PhysAddr) -> Self {
+        Self { root: root.0 & FRAME, ..self }
     }
 
     pub fn walk(self, ram: &Ram, VirtAddr(address): VirtAddr) -> Option<Mapping> {

@@ -65,15 +65,13 @@ impl<'a> Cpu<'a> {
 
     /// The value of a general register of any width, or the base of a segment.
     pub fn value(&self, register: Register) -> Option<u64> {
-        let kvm_regs { rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15, .. } = self.regs;
-        let general = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
         match register {
             Register::FS => Some(self.sregs.fs.base),
             Register::GS => Some(self.sregs.gs.base),
             _ if register.is_segment_register() => Some(0),
             _ if register.is_gpr() => {
                 let is_high = matches!(register, Register::AH | Register::CH | Register::DH | Register::BH);
-                let whole = general[register.full_register().number()] >> (8 * u32::from(is_high));
+                let whole = self.vcpu.register(register.full_register().number() as u8) >> (8 * u32::from(is_high));
                 Some(whole & u64::MAX >> (64 - 8 * register.size()))
             }
             _ => None,

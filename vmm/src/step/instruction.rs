@@ -6,6 +6,7 @@ use super::cpu::{INTERRUPT_FLAG, TRAP_FLAG};
 use super::deliver::{self, Event};
 use super::{Step, Stepper, fault, host, repeat};
 use crate::Error;
+use crate::arch::trap;
 use crate::runner::{Entry, Ran};
 
 impl Stepper<'_, '_> {
@@ -42,8 +43,27 @@ impl Stepper<'_, '_> {
                 self.guest_traps = deliver::sysret(cpu, instruction.mnemonic() == Mnemonic::Sysretq)?;
                 self.report_branch(instruction.ip(), from_kernel, false)
             }
+            _ if from_kernel && self.pass_probe(instruction)? => Ok(()),
             _ => self.execute(instruction),
         }
+    }
+
+    /// Lets the monitor carry out an instruction that an inline probe may stand in for. Returns whether it did.
+    fn pass_probe(&mut self, instruction: &Instruction) -> Result<bool, Error> {
+        let (monitor, guest_traps) = (self.runner.monitor, self.guest_traps);
+        if instruction.len() as u64 != trap::LEN && instruction.mnemonic() != Mnemonic::Ret {
+            return Ok(false);
+        }
+        let mut cpu = self.cpu();
+        if !monitor.about_to_step(&mut cpu.vcpu)? {
+            return Ok(false);
+        }
+        let jumped = cpu.vcpu.jumped;
+        cpu.regs = cpu.vcpu.regs;
+        cpu.regs.rip = if jumped { cpu.regs.rip } else { instruction.next_ip() };
+        cpu.store()?;
+        if jumped { self.report_branch(instruction.ip(), true, false)? } else { self.report(Step::Straight)? }
+        self.pass_on_debug_trap(0, guest_traps).map(|_| true)
     }
 
     /// Lets the CPU run `instruction`.

@@ -1,4 +1,7 @@
-//! The devices that KVM does not provide: a serial port, and the registers for powering off and resetting.
+//! The devices that KVM does not provide: a serial port, disks, and the registers for powering off and resetting.
+
+mod block;
+mod pci;
 
 use std::io;
 
@@ -7,7 +10,11 @@ use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
+use self::block::Block;
+pub use self::block::Disk;
+use self::pci::Bus;
 use crate::arch::layout;
+use crate::memory::Ram;
 use crate::{Error, Stop};
 
 const I8042_RESET: u8 = 0xfe;
@@ -41,35 +48,40 @@ pub struct Devices {
     serial: Serial<Irq, NoEvents, Vec<u8>>,
     /// Has no effect, but ACPI checks that it reads back.
     pm1_enable: u16,
+    bus: Bus,
 }
 
 impl Devices {
-    pub fn new(vm: &VmFd) -> Result<Self, Error> {
+    pub fn new(vm: &VmFd, ram: &Ram, disks: Vec<Disk>) -> Result<Self, Error> {
         let irq = EventFd::new(EFD_NONBLOCK | EFD_CLOEXEC).map_err(Error::system("make the serial interrupt"))?;
         vm.register_irqfd(&irq, layout::SERIAL_IRQ).map_err(Error::system("connect the serial interrupt"))?;
-        Ok(Self { serial: Serial::new(Irq(irq), Vec::new()), pm1_enable: 0 })
+        let disks = disks.into_iter().zip(layout::DISK_IRQS).map(|(disk, irq)| Block::new(disk, ram, irq));
+        let bus = Bus::new(disks.collect::<Result<_, _>>()?);
+        Ok(Self { serial: Serial::new(Irq(irq), Vec::new()), pm1_enable: 0, bus })
     }
 
     pub fn has_port(port: u16) -> bool {
         layout::SERIAL.contains(&port)
+            || Bus::has_port(port)
             || matches!(port, layout::I8042_COMMAND | layout::RESET | layout::PM1_ENABLE | layout::PM1_CONTROL)
     }
 
-    pub fn read(&mut self, port: u16, data: &mut [u8]) {
+    pub fn read(&mut self, vm: &VmFd, port: u16, data: &mut [u8]) {
         let value = match port {
             _ if layout::SERIAL.contains(&port) => self.serial.read((port - layout::SERIAL.start) as u8).into(),
             // Idle, so that a kernel that is about to reset does not wait for it.
             layout::I8042_COMMAND | layout::PM1_EVENT => 0,
-            layout::PM1_ENABLE => self.pm1_enable,
-            layout::PM1_CONTROL => SCI_ENABLED,
-            _ => u16::MAX,
+            layout::PM1_ENABLE => self.pm1_enable.into(),
+            layout::PM1_CONTROL => SCI_ENABLED.into(),
+            _ if Bus::has_port(port) => self.bus.read(vm, port),
+            _ => u32::MAX,
         };
         data.fill(0xff);
         data.iter_mut().zip(value.to_le_bytes()).for_each(|(to, byte)| *to = byte);
     }
 
-    pub fn write(&mut self, port: u16, value: u16) -> Effect {
-        let [byte, _] = value.to_le_bytes();
+    pub fn write(&mut self, vm: &VmFd, port: u16, whole: u32) -> Effect {
+        let (value, byte) = (whole as u16, whole as u8);
         let soft_off = SLEEP_ENABLE >> SLEEP_TYPE_SHIFT | u16::from(layout::SLEEP_TYPE_OFF);
         match port {
             _ if layout::SERIAL.contains(&port) => {
@@ -81,6 +93,7 @@ impl Devices {
             layout::PM1_CONTROL if value >> SLEEP_TYPE_SHIFT & 0xf == soft_off => return Effect::Stop(Stop::PowerOff),
             layout::RESET if byte & layout::RESET_VALUE == layout::RESET_VALUE => return Effect::Stop(Stop::Reset),
             layout::I8042_COMMAND if byte == I8042_RESET => return Effect::Stop(Stop::Reset),
+            _ if Bus::has_port(port) => self.bus.write(vm, port, whole),
             _ => {}
         }
         Effect::None

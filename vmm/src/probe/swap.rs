@@ -8,26 +8,23 @@ use crate::{Vcpu, VirtAddr};
 /// Bounds what a guest can make the host keep, by abandoning frames at ever new addresses.
 const MOST_KEPT: usize = 1 << 20;
 
+#[derive(Default)]
 pub struct SwappedReturns {
-    stub: Option<VirtAddr>,
+    pub stub: Option<VirtAddr>,
     /// By slot. No two live frames share one, whatever their tasks, so getting the guest back to the right place does
     /// not depend on telling its tasks apart.
     real: BTreeMap<VirtAddr, VirtAddr>,
 }
 
 impl SwappedReturns {
-    pub fn new(stub: Option<VirtAddr>) -> Self {
-        Self { stub, real: BTreeMap::new() }
-    }
-
     /// Where the frame returns to, given what its slot holds. After a tail call that is the stub already.
+    #[inline]
     pub fn real(&self, slot: VirtAddr, found: VirtAddr) -> VirtAddr {
         if self.stub == Some(found) { self.real.get(&slot).copied().unwrap_or(found) } else { found }
     }
 
     pub fn swap(&mut self, vcpu: &Vcpu<'_>, slot: VirtAddr) -> Option<()> {
-        let Some(stub) = self.stub else { return Some(()) };
-        let found = VirtAddr(vcpu.read_word(slot)?);
+        let (stub, found) = (self.stub?, VirtAddr(vcpu.read_word(slot)?));
         if found != stub {
             (self.real.len() < MOST_KEPT).then_some(())?;
             vcpu.write(slot, &stub.0.to_le_bytes())?;
@@ -36,11 +33,10 @@ impl SwappedReturns {
         Some(())
     }
 
-    /// Sends a vCPU that has returned to the stub on its way, and gives the slot that it returned through.
-    pub fn resume(&mut self, vcpu: &mut Vcpu<'_>) -> Option<VirtAddr> {
+    /// Sends a vCPU that has returned to the stub on its way.
+    pub fn resume(&mut self, vcpu: &mut Vcpu<'_>) -> Option<()> {
         let slot = VirtAddr(vcpu.regs.rsp.wrapping_sub(8));
-        vcpu.jump(self.real.remove(&slot)?);
-        Some(slot)
+        self.real.remove(&slot).map(|real| vcpu.jump(real))
     }
 
     pub fn forget(&mut self, stack: Range<VirtAddr>) {

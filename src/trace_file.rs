@@ -4,10 +4,12 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::anyhow;
 use rustix::fs::{Access, access};
 
-/// Is created by the first write, so that a run which fails to start leaves an earlier trace alone.
+use crate::Error;
+
+/// A file for a trace. It is created by the first write, so that a run which fails to start leaves an earlier trace
+/// alone; that one is then kept with `.old` added to its name.
 pub struct TraceFile {
     path: PathBuf,
     file: Option<File>,
@@ -15,14 +17,14 @@ pub struct TraceFile {
 
 impl TraceFile {
     /// Fails now, rather than after a boot, if the file could not be created.
-    pub fn new(path: &Path) -> anyhow::Result<Self> {
+    pub fn new(path: &Path) -> Result<Self, Error> {
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(".".as_ref());
         let writable = match path.metadata() {
             Ok(found) if found.is_dir() => Err(rustix::io::Errno::ISDIR),
             Ok(found) if !found.is_file() => access(path, Access::WRITE_OK),
             _ => access(directory.join("."), Access::WRITE_OK),
         };
-        writable.map_err(|cause| anyhow!("cannot write {}: {cause}; choose another place with -o", path.display()))?;
+        writable.map_err(|cause| Error::lacking(format!("cannot write {}: {cause}", path.display()), "choose another place with -o"))?;
         Ok(Self { path: path.into(), file: None })
     }
 

@@ -1,0 +1,70 @@
+//! The kernel's events, from the words that their probes fetched.
+
+use guestgraph_graph::builder::{At, Stack};
+use guestgraph_graph::{Comm, Event, Field, Identity, Kind, Nanos, TaskId};
+use guestgraph_guest::events::{Occurrence, Value};
+
+use super::{Output, Tracer};
+
+/// Calls that never return would otherwise pile up.
+const MOST_AWAITED: usize = 1 << 16;
+
+/// A call whose return is an event.
+pub struct Awaited {
+    task: TaskId,
+    source: u8,
+    first_word: u64,
+}
+
+impl Tracer<'_> {
+    pub(super) fn emit(&mut self, at: &At, identity: Option<Identity>, occurrence: Occurrence, output: &mut Output<'_>) {
+        let Occurrence { name, fields, text } = occurrence;
+        if self.table.wants_event(name) && !self.calls.running[usize::from(at.cpu)].is_muted() {
+            let field = |(name, value): (&str, Value)| match value {
+                Value::Number(number) => (name.into(), Field::Number(number)),
+                Value::Text(text) => (name.into(), Field::Text(text)),
+            };
+            let event = Event { name: name.into(), fields: fields.into_iter().map(field).collect(), text };
+            self.calls.builder.note(at, identity, Kind::Event(Box::new(event)), output);
+        }
+    }
+
+    /// `None` for words that are not this source's, as a spoiled ring can give.
+    fn occurrence(&self, source: u8, words: &[u64], output: &Output<'_>) -> Option<Occurrence> {
+        let source = self.kernel.events().get(usize::from(source)).filter(|it| it.fetches.len() == words.len())?;
+        source.at_entry(words, &output.memory)
+    }
+
+    /// Takes the event if it belongs to the task that `cpu` has just left, and says whether it has.
+    pub(super) fn parting_event(&mut self, (time, cpu): (Nanos, u16), source: u8, words: &[u64], output: &mut Output<'_>) -> bool {
+        let found = self.kernel.events().get(usize::from(source)).filter(|it| it.fetches.len() == words.len());
+        let Some((key, pid, comm)) = found.and_then(|source| source.previous_task(words)) else { return false };
+        let Some((task, occurrence)) = self.calls.tasks.with_key(key).zip(self.occurrence(source, words, output)) else {
+            return false;
+        };
+        let at = At { time, cpu, task, stack: Stack::Own, slot: 0, result: None };
+        self.emit(&at, Some(Identity { pid, comm: Comm::new(&comm) }), occurrence, output);
+        true
+    }
+
+    pub(super) fn entry_event(&mut self, at: &At, source: u8, words: &[u64], output: &mut Output<'_>) {
+        let Some(occurrence) = self.occurrence(source, words, output) else { return };
+        self.emit(at, self.calls.running[usize::from(at.cpu)].identity, occurrence, output);
+        if self.kernel.events()[usize::from(source)].names().1.is_some_and(|name| self.table.wants_event(name)) {
+            if self.awaited.len() >= MOST_AWAITED {
+                self.awaited.clear();
+                output.lost(at.cpu);
+            }
+            self.awaited.insert(at.slot, Awaited { task: at.task, source, first_word: words[0] });
+        }
+    }
+
+    #[inline(never)]
+    pub(super) fn return_event(&mut self, at: &At, result: Option<u64>, output: &mut Output<'_>) {
+        let Some(awaited) = self.awaited.remove(&at.slot).filter(|awaited| awaited.task == at.task) else { return };
+        match self.kernel.events()[usize::from(awaited.source)].at_return(awaited.first_word, result) {
+            Some(occurrence) => self.emit(at, self.calls.running[usize::from(at.cpu)].identity, occurrence, output),
+            None => output.lost(at.cpu),
+        }
+    }
+}

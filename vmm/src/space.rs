@@ -1,0 +1,28 @@
+use crate::arch::paging::PageTables;
+use crate::memory::Ram;
+use crate::vcpu::pieces;
+use crate::{PhysAddr, Vcpu, VirtAddr};
+
+/// One of the guest's address spaces, which any thread can read.
+#[derive(Clone)]
+pub struct AddressSpace {
+    ram: Ram,
+    tables: PageTables,
+}
+
+impl AddressSpace {
+    /// That of the tables at `root`, which have as many levels as those that `vcpu` is using.
+    pub fn new(vcpu: &Vcpu<'_>, root: PhysAddr) -> Self {
+        Self { ram: vcpu.vm().ram.clone(), tables: vcpu.tables.with_root(root) }
+    }
+
+    /// Walks its page tables.
+    pub fn translate(&self, address: VirtAddr) -> Option<PhysAddr> {
+        self.tables.translate(&self.ram, address)
+    }
+
+    /// Reads virtual memory, as the guest would find it with no probe in it.
+    pub fn read(&self, address: VirtAddr, into: &mut [u8]) -> Option<()> {
+        pieces(address, into.len()).try_for_each(|(at, part)| self.ram.read(self.translate(at)?, &mut into[part]))
+    }
+}
