@@ -109,7 +109,8 @@ impl Consumers {
 
     /// The patterns for calls and for events that any consumer has registered for, each once.
     pub(crate) fn wanted(&self) -> (Vec<String>, Vec<String>) {
-        let topics: std::collections::BTreeSet<Topic> = lock(&self.hub).seats.values().flat_map(|it| lock(&it.topics).clone()).collect();
+        let topics: std::collections::BTreeSet<Topic> =
+            lock(&self.hub).seats.values().flat_map(|it| lock(&it.topics).clone()).collect();
         let (mut calls, mut events) = (Vec::new(), Vec::new());
         topics.into_iter().for_each(|topic| match topic {
             Topic::Everything => {}
@@ -263,7 +264,11 @@ impl<V: Visitor> Visitor for Choosy<V> {
 
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         self.update();
-        if self.wanted[call.function.0 as usize] && self.open.insert(call.index) { self.visitor.enter(call) } else { Ok(()) }
+        if self.wanted[call.function.0 as usize] && self.open.insert(call.index) {
+            self.visitor.enter(call)
+        } else {
+            Ok(())
+        }
     }
 
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {

@@ -28,9 +28,12 @@ impl Disk {
     /// Locks it too, against other runs.
     pub(crate) fn open(&self) -> Result<File, Error> {
         let name = self.path.display();
-        let refusal = |why: &dyn std::fmt::Display, fix| Error::lacking(format!("cannot use {name} as a disk: {why}"), fix);
-        let fix = if self.read_only { "check its name" } else { "check its name, or add :ro if it is not to be written" };
-        let mut file = File::options().read(true).write(!self.read_only).open(&self.path).map_err(|it| refusal(&it, fix))?;
+        let refusal =
+            |why: &dyn std::fmt::Display, fix| Error::lacking(format!("cannot use {name} as a disk: {why}"), fix);
+        let fix =
+            if self.read_only { "check its name" } else { "check its name, or add :ro if it is not to be written" };
+        let mut file =
+            File::options().read(true).write(!self.read_only).open(&self.path).map_err(|it| refusal(&it, fix))?;
         if let Err(TryLockError::WouldBlock) = if self.read_only { file.try_lock_shared() } else { file.try_lock() } {
             return Err(refusal(&"it is in use", "wait for the other run, or give both :ro"));
         }

@@ -57,6 +57,9 @@ pub enum Error {
     /// A run could not do what its controller asked.
     #[error("{0}")]
     Control(String),
+    /// A script has a mistake, at the file and line that this starts with.
+    #[error("{0}")]
+    Script(String),
     /// The trace could not be written.
     #[error("cannot write the trace: {0}")]
     Trace(io::Error),

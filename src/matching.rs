@@ -89,7 +89,11 @@ pub fn matching_events(kernel: &Kernel, patterns: &[String]) -> Result<Vec<Strin
     if let Some(pattern) = patterns.iter().find(|pattern| !known.iter().any(|event| names_event(pattern, event))) {
         let short = known.iter().filter_map(|event| Some(event.split_once(':')?.1));
         let near = Pattern::new(pattern).suggest(known.iter().copied().chain(short));
-        let hint = if kernel.btf().is_some() { "`guestgraph list --events` shows this kernel's" } else { "events need a kernel with BTF" };
+        let hint = if kernel.btf().is_some() {
+            "`guestgraph list --events` shows this kernel's"
+        } else {
+            "events need a kernel with BTF"
+        };
         return Err(Error::Usage(format!("no event matches '{pattern}'{near}; {hint}")));
     }
     Ok(known.into_iter().filter(|event| patterns.iter().any(|it| names_event(it, event))).map(String::from).collect())

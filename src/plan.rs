@@ -112,7 +112,12 @@ impl Plan {
             kernel_release: release,
             cmdline: own.chain(options.append.iter().cloned()).collect::<Vec<_>>().join(" "),
             command: options.command.iter().map(|word| word.to_string_lossy().into()).collect(),
-            filter: options.filter.words().into_iter().chain(options.events.iter().flat_map(|it| ["-e".into(), it.clone()])).collect(),
+            filter: options
+                .filter
+                .words()
+                .into_iter()
+                .chain(options.events.iter().flat_map(|it| ["-e".into(), it.clone()]))
+                .collect(),
             args: options.args,
             retval: options.retval,
             cpus,
@@ -125,7 +130,21 @@ impl Plan {
             vcpus.dedup();
         }
         let (disks, is_prompt) = (options.disks.clone(), !options.consumers.is_empty());
-        Ok(Self { header, image, initrd, memory, disks, timeout, verbose, tracing, branches, branch_buffer, hold, is_prompt, notice })
+        Ok(Self {
+            header,
+            image,
+            initrd,
+            memory,
+            disks,
+            timeout,
+            verbose,
+            tracing,
+            branches,
+            branch_buffer,
+            hold,
+            is_prompt,
+            notice,
+        })
     }
 
     pub fn has_probes(&self) -> bool {
@@ -191,7 +210,9 @@ fn check(options: &Options, cpus: u16, is_linux: bool) -> Result<(), Error> {
         "--branch-buffer must be from 1K to 1G".into()
     } else if let Some(&cpu) = options.branches.iter().flat_map(|it| &it.vcpus).find(|&&cpu| cpu >= cpus) {
         return Err(Error::no_vcpu(cpu, cpus));
-    } else if matches!(options.engine, Engine::None | Engine::Inline) && options.branches.iter().any(|it| it.source == Some(Source::Lbr)) {
+    } else if matches!(options.engine, Engine::None | Engine::Inline)
+        && options.branches.iter().any(|it| it.source == Some(Source::Lbr))
+    {
         return Err(Error::lbr_needs_breakpoints());
     } else {
         return Ok(());
@@ -208,7 +229,8 @@ fn tracing(file: &KernelFile, options: &Options) -> Result<Tracing, Error> {
     } else if !boot && kernel.banner().is_some() && kernel.before_init().is_none() && options.command.is_empty() {
         return Err(Error::lacking("cannot tell when this kernel starts its first process", "give it `-- CMD`"));
     }
-    let (means, (calls, events)) = (Means { probes, branches: has_guest_branches(options), live, boot }, options.consumers.wanted());
+    let (means, (calls, events)) =
+        (Means { probes, branches: has_guest_branches(options), live, boot }, options.consumers.wanted());
     let wanted = Wanted { filter: options.filter.clone(), calls, events: [&options.events[..], &events].concat() };
     Ok(Tracing {
         table: Table::new(&kernel, &wanted, means, &[])?,

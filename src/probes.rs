@@ -44,7 +44,10 @@ impl Rule {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Role {
     Entry(FunctionId),
-    Exit { is_return: bool, renames: bool },
+    Exit {
+        is_return: bool,
+        renames: bool,
+    },
     ReturnStub,
     Hook(Purpose, HookSite),
     /// For the event source with this place, in a function that has no site.
@@ -103,7 +106,8 @@ impl Wanted {
     /// The rule for each of a module's functions, which have no marks and no events.
     pub fn rules_in(&self, module: String) -> impl Fn(&Function) -> Rule + use<> {
         let Filter { roots, only, hidden, .. } = &self.filter;
-        let lists = [roots, only, hidden, &self.calls].map(|list| Vec::from_iter(list.iter().map(|it| Pattern::new(it))));
+        let lists =
+            [roots, only, hidden, &self.calls].map(|list| Vec::from_iter(list.iter().map(|it| Pattern::new(it))));
         move |function| {
             let names = |pattern: &Pattern| function.names().iter().any(|name| pattern.matches(name, Some(&module)));
             let [root, only, hidden, alone] = lists.each_ref().map(|list| list.iter().any(names));
@@ -170,16 +174,29 @@ impl Table {
         }));
         if means.probes {
             let tracked = sites.iter().filter(|site| rule_of(site).starts() || rule_of(site).shown);
-            probes.extend(exits(kernel, tracked.map(|site| site.function).chain(still_open.iter().copied()), &awaited)?);
+            probes.extend(exits(
+                kernel,
+                tracked.map(|site| site.function).chain(still_open.iter().copied()),
+                &awaited,
+            )?);
             let hook = |&(purpose, site): &(Purpose, HookSite)| (site.address, Role::Hook(purpose, site));
             let fixed = kernel.hooks().iter().map(hook).chain(kernel.spare_text().map(|at| (at, Role::ReturnStub)));
             probes.extend(fixed.map(|(address, role)| Probe { address, role, when: When::Always }));
         }
-        let (mut probes, in_init): (Vec<_>, Vec<_>) = probes.into_iter().partition(|it| kernel.text().contains(&it.address));
+        let (mut probes, in_init): (Vec<_>, Vec<_>) =
+            probes.into_iter().partition(|it| kernel.text().contains(&it.address));
         probes.extend(in_init.into_iter().filter(|_| means.boot));
         let sees_switches = sites.iter().any(|site| rule_of(site).mark == Some(Mark::Resume));
         let needs_every_exit = !probes.iter().any(|it| matches!(it.role, Role::Exit { .. }) && it.when == When::Never);
-        Ok(Self { rules, probes, events, focused, sees_switches, awaits_returns: !awaited.is_empty(), needs_every_exit })
+        Ok(Self {
+            rules,
+            probes,
+            events,
+            focused,
+            sees_switches,
+            awaits_returns: !awaited.is_empty(),
+            needs_every_exit,
+        })
     }
 
     pub fn wants_event(&self, name: &str) -> bool {
@@ -236,7 +253,11 @@ pub fn when_entered(rule: Rule, focused: bool, follows_tasks: bool) -> When {
     }
 }
 
-fn exits(kernel: &Kernel, tracked: impl Iterator<Item = FunctionId>, awaited: &[FunctionId]) -> Result<Vec<Probe>, Error> {
+fn exits(
+    kernel: &Kernel,
+    tracked: impl Iterator<Item = FunctionId>,
+    awaited: &[FunctionId],
+) -> Result<Vec<Probe>, Error> {
     let Some(exits) = kernel.exits() else {
         let fix = "build it with return thunks (CONFIG_MITIGATION_RETHUNK), or with aligned functions";
         let no_room = || Error::lacking("the kernel has no room for a return probe", fix);

@@ -12,6 +12,7 @@ use crate::consumers::Consumers;
 use crate::control::{Control, Inbox};
 use crate::emulated::EmulatedHost;
 use crate::plan::Plan;
+use crate::progress::{Counted, Progress};
 use crate::{Error, HostChoice, Options, session};
 
 /// What a run is connected to.
@@ -68,6 +69,8 @@ pub struct Outcome {
     pub branch_gaps: u64,
     /// The last lines of the guest's log.
     pub console_tail: Vec<String>,
+    /// Whether the console showed the last of them.
+    pub console_had_log: bool,
     /// What to do about a panic, if the console gave its cause.
     pub advice: Option<String>,
 }
@@ -98,6 +101,7 @@ pub struct Recording {
     inbox: Option<Inbox>,
     consumers: Consumers,
     ring: Option<usize>,
+    progress: Arc<Progress>,
 }
 
 /// Opens this machine's KVM, and times it.
@@ -148,7 +152,15 @@ impl Recording {
         };
         plan.header.host = if matches!(place, Place::Native(..)) { "native" } else { "emulated" }.into();
         options.consumers.prepared(options.control.clone());
-        Ok(Self { plan, place, notice, inbox, consumers: options.consumers.clone(), ring: options.ring })
+        Ok(Self {
+            plan,
+            place,
+            notice,
+            inbox,
+            consumers: options.consumers.clone(),
+            ring: options.ring,
+            progress: Arc::default(),
+        })
     }
 
     /// One line about the choice of host, if the user should know of it.
@@ -156,10 +168,15 @@ impl Recording {
         self.notice.as_deref()
     }
 
+    /// Where another thread can see how the run is going.
+    pub fn progress(&self) -> Arc<Progress> {
+        self.progress.clone()
+    }
+
     /// Boots the guest, and records until the run ends. However it ends, the trace is finished.
     pub fn run(self, mut streams: Streams) -> Result<Outcome, Error> {
-        let Self { plan, place, inbox, consumers, ring, .. } = self;
-        let trace = std::mem::replace(&mut streams.trace, Box::new(io::sink()));
+        let Self { plan, place, inbox, consumers, ring, progress, .. } = self;
+        let trace = Counted(std::mem::replace(&mut streams.trace, Box::new(io::sink())), progress.clone());
         let file: Box<dyn Store> = match ring.map(Window::new) {
             Some(window) => {
                 inbox.iter().for_each(|inbox| inbox.keep_window(window.clone()));
@@ -168,9 +185,10 @@ impl Recording {
             None => Box::new(FileStore::new(trace)),
         };
         plan.notice.iter().for_each(|notice| _ = streams.notices.write_all(format!("{notice}\n").as_bytes()));
+        let store = Counted(consumers.feed(file), progress);
         let outcome = match place {
-            Place::Native(host, speed) => session::run(&plan, (&host, speed), consumers.feed(file), streams, inbox.as_ref()),
-            Place::Emulated(host) => host.run(plan, consumers.feed(file), streams, inbox.as_ref()),
+            Place::Native(host, speed) => session::run(&plan, (&host, speed), store, streams, inbox.as_ref()),
+            Place::Emulated(host) => host.run(plan, store, streams, inbox.as_ref()),
         };
         drop(inbox);
         consumers.close();

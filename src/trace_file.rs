@@ -24,7 +24,9 @@ impl TraceFile {
             Ok(found) if !found.is_file() => access(path, Access::WRITE_OK),
             _ => access(directory.join("."), Access::WRITE_OK),
         };
-        writable.map_err(|cause| Error::lacking(format!("cannot write {}: {cause}", path.display()), "choose another place with -o"))?;
+        writable.map_err(|cause| {
+            Error::lacking(format!("cannot write {}: {cause}", path.display()), "choose another place with -o")
+        })?;
         Ok(Self { path: path.into(), file: None })
     }
 

@@ -252,7 +252,12 @@ impl Builder {
         match &task.frames[..] {
             [] => return,
             [.., top] if is_above(top) => return,
-            [.., parent, top] if (top.stack, top.slot) == (at.stack, at.slot) && top.shown && at.result.is_none() && is_above(parent) => {
+            [.., parent, top]
+                if (top.stack, top.slot) == (at.stack, at.slot)
+                    && top.shown
+                    && at.result.is_none()
+                    && is_above(parent) =>
+            {
                 task.frames.pop();
                 (task.depth, self.open) = (task.depth - 1, self.open - 1);
                 return sink.push(record(at, Kind::Leave(Ending::Returned)));
@@ -338,7 +343,10 @@ impl Builder {
 
     /// Frees the return stack of a task that has exited; `at` is its last event.
     pub fn end_task(&mut self, at: &At, sink: &mut impl Sink) {
-        let Some((_, mut task)) = self.tasks.find(at.task, false).map(drop).and_then(|()| self.tasks.latest.take()) else { return };
+        let Some((_, mut task)) = self.tasks.find(at.task, false).map(drop).and_then(|()| self.tasks.latest.take())
+        else {
+            return;
+        };
         self.open -= task.close(0, at, |_| Ending::TaskExited, sink);
         sink.push(record(at, Kind::TaskExit));
     }

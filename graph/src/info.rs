@@ -194,7 +194,10 @@ impl fmt::Display for Info {
         if let Some(began) = summary.recording_began_ns {
             row("recorded", format!("{:.3} s", summary.end_ns.saturating_sub(began) as f64 / 1e9))?;
         }
-        row("window", summary.window_began_ns.map(|began| format!("from {:.3} s", began as f64 / 1e9)).unwrap_or_default())?;
+        row(
+            "window",
+            summary.window_began_ns.map(|began| format!("from {:.3} s", began as f64 / 1e9)).unwrap_or_default(),
+        )?;
         row("calls", format!("{} ({} in interrupts)", counts.calls, counts.irq_calls))?;
         if !counts.branch_sources.is_empty() {
             let sources = counts.branch_sources.iter().map(|source| source.name()).collect::<Vec<_>>().join(", ");
@@ -209,7 +212,9 @@ impl fmt::Display for Info {
         row("lost", counts.lost.to_string())?;
         row("gaps", counts.gaps.to_string())?;
         row("spoiled", unless_none(summary.spoiled, " parts of the rings, by the guest's own writes"))?;
-        self.damaged.iter().try_for_each(|it| row("damaged", format!("the chunk at byte {} {}", it.offset, it.fault)))?;
+        self.damaged
+            .iter()
+            .try_for_each(|it| row("damaged", format!("the chunk at byte {} {}", it.offset, it.fault)))?;
         row("overruns", format!("{} (depth limit {})", counts.overruns, header.depth_limit))?;
         for TaskOverruns { task, pid, comm, overruns } in &counts.overruns_by_task {
             let name = comm.as_ref().zip(*pid).map_or(format!("task {task}"), |(comm, pid)| format!("{comm}-{pid}"));

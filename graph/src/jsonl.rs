@@ -10,7 +10,10 @@ use std::io::{self, BufWriter, Write};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use crate::{Call, Close, Ending, Error, Event, Field, Moment, Nanos, Note, Origin, Selection, Symbols, TaskId, Trace, Visitor, walk};
+use crate::{
+    Call, Close, Ending, Error, Event, Field, Moment, Nanos, Note, Origin, Selection, Symbols, TaskId, Trace, Visitor,
+    walk,
+};
 
 /// The most lines that one task keeps waiting.
 const WINDOW: u64 = 4096;

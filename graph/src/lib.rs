@@ -11,7 +11,7 @@
 //!
 //! While recording, a [`builder::Builder`] turns entry and exit events into nested [`Record`]s, which a [`Writer`]
 //! stores. Afterwards [`walk`] streams the calls of a [`Trace`] to a view: [`replay`], [`jsonl`],
-//! [`branch_list`] or [`info`].
+//! [`branch_list`], [`info`], [`stacks`], a [`report`] or an [`export`].
 
 #![forbid(unsafe_code)]
 
@@ -19,15 +19,19 @@ pub mod branch;
 pub mod branch_list;
 pub mod builder;
 mod error;
+pub mod export;
 pub mod info;
 pub mod jsonl;
 pub mod pattern;
 mod record;
 pub mod replay;
+pub mod report;
 mod selection;
+pub mod stacks;
 mod symbols;
 pub mod text;
 mod trace;
+mod tree;
 pub mod value;
 mod walk;
 
@@ -35,5 +39,7 @@ pub use error::Error;
 pub use record::{Comm, Ending, Event, Field, Identity, Kind, Nanos, Origin, Patch, Record, TaskId};
 pub use selection::Selection;
 pub use symbols::{Location, Symbol, SymbolId, Symbols};
-pub use trace::{Chunk, Damage, End, FORMAT_VERSION, FileStore, Header, Store, Summary, Trace, Whereabouts, Window, Writer};
+pub use trace::{
+    Chunk, Damage, End, FORMAT_VERSION, FileStore, Header, Store, Summary, Trace, Whereabouts, Window, Writer,
+};
 pub use walk::{Branch, Call, Close, Live, Moment, Note, Visitor, walk};

@@ -1,6 +1,9 @@
 //! What has to be read from x86-64 machine code.
 
-use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{
+    Code, Decoder, DecoderOptions, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind,
+    Register,
+};
 
 use crate::HookSite;
 
@@ -116,7 +119,8 @@ pub fn hook_site(code: &[u8], address: u64, has_site: bool, is_patched: impl Fn(
         let is_plain_move = instruction.mnemonic() == Mnemonic::Mov
             && instruction.op0_register().size() >= 4
             && instruction.op0_register().is_gpr()
-            && (instruction.op1_register().is_gpr() || matches!(instruction.op1_kind(), OpKind::Immediate32 | OpKind::Immediate32to64));
+            && (instruction.op1_register().is_gpr()
+                || matches!(instruction.op1_kind(), OpKind::Immediate32 | OpKind::Immediate32to64));
         let is_call = instruction.code() == Code::Call_rel32_64 && !is_patched(instruction.near_branch_target());
         let is_push = instruction.code() == Code::Push_r64;
         if (is_plain_move || is_call || is_push) && (2..=7).contains(&instruction.len()) {
@@ -126,7 +130,8 @@ pub fn hook_site(code: &[u8], address: u64, has_site: bool, is_patched: impl Fn(
         } else if instruction.code() == Code::Sub_rm64_imm8 && instruction.op0_register() == RSP {
             pushed = pushed.checked_add(instruction.immediate8())?;
         } else {
-            let mut written = info.info(&instruction).used_registers().iter().filter(|it| it.access() != OpAccess::Read);
+            let mut written =
+                info.info(&instruction).used_registers().iter().filter(|it| it.access() != OpAccess::Read);
             let spoils = written.any(|it| matches!(it.register().full_register(), RSP | RDI | RSI | RDX));
             (instruction.flow_control() == FlowControl::Next && !spoils).then_some(())?;
         }

@@ -13,7 +13,10 @@ use crate::loaded::ModuleLayout;
 use crate::printk::Log;
 use crate::sites::Finder;
 use crate::symbols::SymbolTable;
-use crate::{Error, Exits, FunctionId, Functions, HookSite, Image, Plumbing, Prologue, Purpose, Site, arch, kallsyms, plumbing, tasks};
+use crate::{
+    Error, Exits, FunctionId, Functions, HookSite, Image, Plumbing, Prologue, Purpose, Site, arch, kallsyms, plumbing,
+    tasks,
+};
 
 /// What a tracer needs to know about a kernel. Of the image's bytes it holds only the types.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -128,7 +131,8 @@ impl Kernel {
     /// Whether `address` is in a real function that no probe may be in.
     pub fn is_never_probed(&self, address: u64) -> bool {
         let is_passage = |id| matches!(self.plumbing(id), Some(Plumbing::ReturnThunk | Plumbing::Dispatcher));
-        self.never_probed.iter().any(|range| range.contains(&address)) && !self.functions.at(address).is_some_and(is_passage)
+        self.never_probed.iter().any(|range| range.contains(&address))
+            && !self.functions.at(address).is_some_and(is_passage)
     }
 
     /// Where a boot loader puts the start of that text, if the kernel does not move itself.

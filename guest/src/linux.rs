@@ -88,7 +88,10 @@ pub fn advice(line: &str) -> Option<&'static str> {
         ("Out of memory", MEMORY),
         ("System is deadlocked on memory", MEMORY),
         ("Initramfs unpacking failed: write error", MEMORY),
-        ("Unable to mount root fs", "the guest has no root: give it `-- CMD`, or an --initrd, with --disk and --append root=/dev/vda"),
+        (
+            "Unable to mount root fs",
+            "the guest has no root: give it `-- CMD`, or an --initrd, with --disk and --append root=/dev/vda",
+        ),
     ];
     known.into_iter().find(|(words, _)| line.contains(words)).map(|(_, advice)| advice)
 }

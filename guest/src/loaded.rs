@@ -108,7 +108,13 @@ impl ModuleLayout {
     }
 
     /// Reads the module at `module`. `returns` are from [`return_sites`], and `kernel` has moved by `slide`.
-    pub fn module(&self, memory: &impl Memory, module: u64, returns: &[u64], (kernel, slide): (&Kernel, u64)) -> Option<Module> {
+    pub fn module(
+        &self,
+        memory: &impl Memory,
+        module: u64,
+        returns: &[u64],
+        (kernel, slide): (&Kernel, u64),
+    ) -> Option<Module> {
         let extent = |(base, size): (u64, u64)| {
             let (start, size) = (memory.word(module, base)?, memory.half(module, size).filter(|&it| it <= MOST_TEXT)?);
             Some(start..start.checked_add(size)?)
@@ -122,7 +128,11 @@ impl ModuleLayout {
             (plumbing[function.index()] != Some(Plumbing::Dispatcher)).then_some(Site { address, function })
         };
 
-        let table = memory.block(memory.word(module, self.sites.0)?, 8 * memory.half(module, self.sites.1)?, 8 * MOST_SYMBOLS)?;
+        let table = memory.block(
+            memory.word(module, self.sites.0)?,
+            8 * memory.half(module, self.sites.1)?,
+            8 * MOST_SYMBOLS,
+        )?;
         let mut sites: Vec<Site> = table.as_chunks().0.iter().filter_map(|&it| site(u64::from_le_bytes(it))).collect();
         sites.sort_by_key(|site| site.address);
         sites.dedup_by_key(|site| site.function);
@@ -130,11 +140,20 @@ impl ModuleLayout {
         let mut exits: Vec<(u64, bool)> = returns.iter().map(|&address| (address, true)).collect();
         for (_, function) in functions.iter() {
             let extent = function.extent();
-            arch::flows(&memory.block(extent.start, extent.end - extent.start, MOST_TEXT)?, extent.start, |at, flow| {
-                exits.extend(matches!(flow, Flow::Jump(to) if kernel.is_never_probed(to.wrapping_sub(slide))).then_some((at, false)));
-            });
+            arch::flows(
+                &memory.block(extent.start, extent.end - extent.start, MOST_TEXT)?,
+                extent.start,
+                |at, flow| {
+                    exits.extend(
+                        matches!(flow, Flow::Jump(to) if kernel.is_never_probed(to.wrapping_sub(slide)))
+                            .then_some((at, false)),
+                    );
+                },
+            );
         }
-        exits.retain(|&(address, _)| site(address).is_some() && sites.binary_search_by_key(&address, |it| it.address).is_err());
+        exits.retain(|&(address, _)| {
+            site(address).is_some() && sites.binary_search_by_key(&address, |it| it.address).is_err()
+        });
         exits.sort_by_key(|&(address, is_return)| (address, !is_return));
         exits.dedup_by(|next, last| next.0 - last.0 < SITE_LEN);
         Some(Module { name: self.name(memory, module), text, functions, plumbing, sites, exits })

@@ -45,8 +45,11 @@ pub enum Newest {
 
 impl Log {
     pub(crate) fn read(btf: &Btf, pointer: u64) -> Option<Self> {
-        let (ring, descriptor, info) =
-            (|it| btf.offset("printk_ringbuffer", it), |it| btf.offset("prb_desc", it), |it| btf.offset("printk_info", it));
+        let (ring, descriptor, info) = (
+            |it| btf.offset("printk_ringbuffer", it),
+            |it| btf.offset("prb_desc", it),
+            |it| btf.offset("printk_info", it),
+        );
         let (count, text) = (ring("desc_ring.count_bits")?, ring("text_data_ring.size_bits")?);
         let (begin, next) = (descriptor("text_blk_lpos.begin")?, descriptor("text_blk_lpos.next")?);
         Some(Self {
@@ -60,15 +63,23 @@ impl Log {
     }
 
     /// Gives `take` the lines that it has not had, as the console would show them. `None` if the ring cannot be read.
-    pub fn new_lines(&mut self, memory: &impl Memory, slide: u64, newest: Newest, mut take: impl FnMut(String)) -> Option<()> {
+    pub fn new_lines(
+        &mut self,
+        memory: &impl Memory,
+        slide: u64,
+        newest: Newest,
+        mut take: impl FnMut(String),
+    ) -> Option<()> {
         let ring = memory.word(self.pointer, slide)?;
         let bits = |field| memory.half(ring, field).filter(|&bits| bits <= MOST_BITS);
         let (count, text_bits) = (1 << bits(self.ring[0])?, bits(self.ring[3])?);
         let [descriptors, infos, text] = [1, 2, 4].map(|index| memory.word(ring, self.ring[index]));
-        let committing = if let Newest::Committing(entry) = newest { memory.word(entry, self.reserved_id) } else { None };
+        let committing =
+            if let Newest::Committing(entry) = newest { memory.word(entry, self.reserved_id) } else { None };
         for _ in 0..MOST_RECORDS {
             let index = self.next % count;
-            let descriptor = |field: usize| memory.word(descriptors?, index * self.descriptor[0] + self.descriptor[field]);
+            let descriptor =
+                |field: usize| memory.word(descriptors?, index * self.descriptor[0] + self.descriptor[field]);
             let info = |field: usize| memory.word(infos?, index * self.info[0] + self.info[field]);
             let (state, id) = descriptor(1).map(|word| (word >> STATE_SHIFT, word << 2 >> 2))?;
             match info(1)?.wrapping_sub(self.next).cast_signed() {
@@ -76,10 +87,16 @@ impl Log {
                 0 if state == FINALISED || committing == Some(id) || (state, newest) == (COMMITTED, Newest::Take) => {
                     let (begin, next, len) = (descriptor(2)?, descriptor(3)?, info(3)? & 0xffff);
                     // A block that would not fit at the end of the ring is at its start. It begins with its id.
-                    let start = if begin >> text_bits == next.wrapping_sub(1) >> text_bits { begin % (1 << text_bits) } else { 0 };
+                    let start = if begin >> text_bits == next.wrapping_sub(1) >> text_bits {
+                        begin % (1 << text_bits)
+                    } else {
+                        0
+                    };
                     let bytes = memory.block(text?.wrapping_add(start + 8), len, LONGEST_RECORD).unwrap_or_default();
                     let (seconds, micros) = info(2).map(|ns| (ns / 1_000_000_000, ns / 1000 % 1_000_000))?;
-                    String::from_utf8_lossy(&bytes).lines().for_each(|line| take(format!("[{seconds:5}.{micros:06}] {line}")));
+                    String::from_utf8_lossy(&bytes)
+                        .lines()
+                        .for_each(|line| take(format!("[{seconds:5}.{micros:06}] {line}")));
                 }
                 0 if state != REUSABLE => break,
                 // It has been overwritten.

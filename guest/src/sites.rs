@@ -102,7 +102,8 @@ impl Finder<'_> {
         let (code, start) = self.code(function);
         let leads_to = |address, test: &dyn Fn(FunctionId) -> bool| self.functions.at(address).is_some_and(test);
         let is_mcount = |id: FunctionId| self.functions[id].names().iter().any(|name| linux::MCOUNT.contains(&&**name));
-        let is_patched = |to| leads_to(to, &|id| is_mcount(id) || self.plumbing[id.index()] == Some(Plumbing::Dispatcher));
+        let is_patched =
+            |to| leads_to(to, &|id| is_mcount(id) || self.plumbing[id.index()] == Some(Plumbing::Dispatcher));
         let first = code.get(arch::fentry_offset(code) as usize..)?;
         let mut has_site = arch::is_mcount_site(first);
         arch::flows(first.get(..arch::SITE_LEN as usize)?, start + arch::fentry_offset(code), |_, flow| {
@@ -165,8 +166,12 @@ impl Finder<'_> {
     pub fn off_limits(&self, first_site: Option<&Site>) -> Vec<Range<u64>> {
         let sections = linux::NEVER_PROBED.iter().filter_map(|(start, end)| self.symbols.between(start, end));
         let start_up = linux::START_UP.iter().filter_map(|name| self.functions.named(name));
-        let head = first_site.filter(|_| self.vmlinux.banner().is_some()).map(|site| self.functions[site.function].extent());
-        sections.chain(start_up.map(|id| self.functions[id].extent())).chain(head.map(|first| self.text.start..first.start)).collect()
+        let head =
+            first_site.filter(|_| self.vmlinux.banner().is_some()).map(|site| self.functions[site.function].extent());
+        sections
+            .chain(start_up.map(|id| self.functions[id].extent()))
+            .chain(head.map(|first| self.text.start..first.start))
+            .collect()
     }
 
     fn targets(&self, off_limits: &[Range<u64>]) -> Vec<Target> {
@@ -193,7 +198,9 @@ impl Finder<'_> {
         let mut returns = self.listed_returns();
         let listed = !returns.is_empty();
         let (mut last_jumps, mut jumps) = (Vec::new(), self.jumps_to_cold_parts());
-        for from in self.functions.iter().map(|(id, _)| id).filter(|function| targets[function.index()] == Target::Ordinary) {
+        for from in
+            self.functions.iter().map(|(id, _)| id).filter(|function| targets[function.index()] == Target::Ordinary)
+        {
             let ((code, start), extent) = (self.code(from), self.functions[from].extent());
             arch::flows(code, start, |at, flow| {
                 let address = match flow {

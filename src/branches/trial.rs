@@ -50,7 +50,9 @@ fn guest_pattern(source: Source, host: &Host, speed: Speed) -> Result<String, Er
     options.filter.roots.push(ROOT.into());
     let (plan, inbox) = (Plan::new(&options)?, control.take_inbox()?);
     let (outcome, handle) = std::thread::scope(|scope| {
-        let run = scope.spawn(|| session::run(&plan, (host, speed), FileStore::new(io::sink()), Streams::new(io::sink()), Some(&{ inbox })));
+        let run = scope.spawn(|| {
+            session::run(&plan, (host, speed), FileStore::new(io::sink()), Streams::new(io::sink()), Some(&{ inbox }))
+        });
         let handle = control.request(0, source, Buffer::new(1 << 16), Mode::Overwrite);
         _ = if handle.is_ok() { control.go() } else { control.stop() };
         (run.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), handle)

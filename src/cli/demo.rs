@@ -7,8 +7,8 @@ use guestgraph::bts::Source;
 use guestgraph::graph::{Selection, Trace, replay};
 use guestgraph::{Branches, Engine, Filter};
 
-use super::pager;
 use super::record::{self, Tracing};
+use super::{outcome, pager};
 
 /// The read, and the worker that serves it.
 const ROOTS: [&str; 2] = ["sys_read", "disk_work"];
@@ -43,7 +43,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let path = args.output.unwrap_or_else(|| scratch.path().join("demo.trace"));
     let (recording, streams) = record::prepare(&options, &path)?;
     let outcome = recording.run(streams)?;
-    record::report(&outcome, false);
+    outcome::report(&outcome, &path, false);
     if outcome.summary.end_ns == 0 {
         return Ok(outcome.exit_status());
     }
@@ -54,9 +54,8 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     if as_designed {
         writeln!(
             out,
-            "# A read recurses, tail-calls and sleeps; an interrupt wakes it, and it returns on another CPU."
+            "# A read sleeps, and returns on another CPU. The lib_ functions have no site: a branch tracer saw them."
         )?;
-        writeln!(out, "# The lib_ functions have no mcount site: a branch tracer saw them.")?;
     }
     let style = replay::Style { colour: pager::colour(ColorChoice::Auto), log: options.verbose, ..Default::default() };
     replay::write(&Trace::open(&path)?, &Selection::default(), style, &mut out)?;

@@ -3,15 +3,16 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use guestgraph::consumers::Topic;
 use guestgraph::control::{Control, Socket};
-use guestgraph::graph::End;
-use guestgraph::graph::builder::DEPTH_LIMIT;
-use guestgraph::graph::text::printable;
-use guestgraph::{Branches, Copied, Disk, Engine, Filter, HostChoice, Options, Outcome, Recording, Streams, TraceFile};
+use guestgraph::graph::replay::{Replay, Style};
+use guestgraph::script::Script;
+use guestgraph::{Branches, Copied, Disk, Engine, Filter, HostChoice, Options, Recording, Streams, TraceFile};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
+use super::progress::Beside;
 use super::values::SourceChoice;
-use super::{DEFAULT_TRACE, say, terminal, values};
+use super::{DEFAULT_TRACE, outcome, pager, progress, say, terminal, values};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,6 +45,12 @@ pub struct Args {
     /// Keep only the newest part of the trace, of this size
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     ring: Option<u64>,
+    /// Print the graph as it is recorded
+    #[arg(long)]
+    live: bool,
+    /// Run this rhai script over the calls and events as they are recorded
+    #[arg(long, value_name = "FILE")]
+    script: Vec<PathBuf>,
     /// Take `guestgraph ctl` on this Unix socket, which appears when recording begins
     #[arg(long, value_name = "SOCKET")]
     control: Option<PathBuf>,
@@ -152,28 +159,49 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     (options.disks, options.boot, options.ring) = (args.disk, args.boot, args.ring.map(|bytes| bytes as usize));
     (options.control, options.hold) = (args.control.is_some().then(Control::new), args.hold);
 
+    let mut consumers = Vec::new();
+    let scripts =
+        args.script.iter().map(|path| Script::load(path, Beside(io::stdout()))).collect::<Result<Vec<_>, _>>()?;
+    for script in &scripts {
+        let consumer = options.consumers.add(script.clone());
+        script.topics().into_iter().try_for_each(|topic| consumer.subscribe(topic))?;
+        consumers.push(consumer);
+    }
+    if args.live {
+        let style = Style { colour: pager::colour(clap::ColorChoice::Auto), ..Style::default() };
+        let consumer = options.consumers.add(Replay::new(style, Beside(io::stdout())));
+        consumer.subscribe(Topic::Everything)?;
+        consumers.push(consumer);
+    }
+
     let (recording, mut streams) = prepare(&options, &args.output)?;
     let socket =
         args.control.zip(options.control.clone()).map(|(path, control)| Socket::serve(&path, control)).transpose()?;
-    (streams.stdout, streams.stderr) = (Box::new(io::stdout()), Box::new(io::stderr()));
+    (streams.stdout, streams.stderr) = (Box::new(Beside(io::stdout())), Box::new(Beside(io::stderr())));
     let console = options.command.is_empty();
     let (stdin, restore_terminal) = terminal::input(console);
     streams.stdin = stdin;
+    let shown = progress::show(recording.progress());
     let outcome = recording.run(streams);
-    drop(restore_terminal);
+    drop((shown, restore_terminal));
 
     socket.map(Socket::close).transpose()?;
     let outcome = outcome?;
-    report(&outcome, console || options.verbose);
+    // A consumer's failure does not cost the recording, or change how the run ended.
+    let ends = consumers.into_iter().map(|consumer| consumer.finish()).chain(scripts.iter().map(Script::end));
+    ends.filter_map(Result::err).filter(|error| error.kind() != io::ErrorKind::BrokenPipe).for_each(say);
+    outcome::report(&outcome, &args.output, (console || options.verbose) && outcome.console_had_log);
     // No time passed for a guest that never started, and no trace was written.
     if outcome.summary.end_ns > 0 {
-        let (calls, gaps, file) = (outcome.calls, outcome.branch_gaps, args.output.display());
-        match outcome.branches {
-            0 if gaps == 0 => say(format_args!("recorded {calls} calls in {file}")),
-            branches => {
-                say(format_args!("recorded {calls} calls and {branches} branches, with {gaps} gaps, in {file}"))
-            }
+        let mut what = format!("{} calls", outcome.calls);
+        if outcome.events > 0 {
+            what += &format!(" and {} events", outcome.events);
         }
+        if outcome.branches + outcome.branch_gaps > 0 {
+            what += &format!(" and {} branches, with {} gaps,", outcome.branches, outcome.branch_gaps);
+        }
+        let kept = if options.ring.is_some() { "; the newest are" } else { "" };
+        say(format_args!("recorded {what}{kept} in {}", args.output.display()));
     }
     Ok(outcome.exit_status())
 }
@@ -204,36 +232,4 @@ pub fn prepare(options: &Options, output: &Path) -> anyhow::Result<(Recording, S
         signal_hook::flag::register(signal, streams.interrupt.clone())?;
     }
     Ok((recording, streams))
-}
-
-/// Says how the run ended, unless that was as expected, and what the trace lacks.
-pub fn report(outcome: &Outcome, console_was_shown: bool) {
-    let Outcome { summary, lost, overruns, .. } = outcome;
-    match summary.end {
-        End::Timeout if summary.recording_began_ns.is_none() => say("the time limit ran out before recording began"),
-        End::Timeout => say("the time limit ran out"),
-        End::Interrupted => say("interrupted"),
-        End::Panic | End::Crash => {
-            let what = if summary.end == End::Panic { "kernel panicked" } else { "triple-faulted" };
-            let lines = outcome.console_tail.iter().filter(|_| !console_was_shown);
-            let tail: String = lines.map(|line| format!("\n  {}", printable(line))).collect();
-            say(format_args!("the guest {what}{}{tail}", if tail.is_empty() { "" } else { "; its log ends:" }));
-            outcome.advice.iter().for_each(say);
-        }
-        _ => {}
-    }
-    if *lost > 0 {
-        say(format_args!("{lost} events were lost, because the guest's stack or current task could not be read"));
-    }
-    if *overruns > 0 {
-        say(format_args!("{overruns} calls were past the depth limit of {DEPTH_LIMIT}, and are only counted"));
-    }
-    if summary.probes_lifted > 0 {
-        let times = summary.probes_lifted;
-        say(format_args!("the guest overwrote a probe {times} times; calls made while one was out are missing"));
-    }
-    if let [first, others @ ..] = summary.unprobed.as_slice() {
-        let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
-        say(format_args!("could not probe {}{others}: the guest has put other code there", printable(first)));
-    }
 }

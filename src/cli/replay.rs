@@ -1,25 +1,36 @@
-use std::path::PathBuf;
-use std::time::Duration;
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
 
 use clap::ColorChoice;
-use guestgraph::graph::pattern::Pattern;
-use guestgraph::graph::{Selection, Trace, branch_list, replay};
+use guestgraph::graph::{self, Selection, Trace, branch_list, replay};
+use guestgraph::script::Script;
 
-use super::{DEFAULT_TRACE, pager, say, values};
+use super::pager;
+use super::source::Source;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[command(flatten)]
-    source: Source,
     /// Show where each call came from
     #[arg(long)]
     caller: bool,
+    /// Show only the last N calls and the kernel log among them, with repeats folded
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    last: Option<u32>,
+    /// Show a repeated call once, with a count
+    #[arg(long)]
+    fold: bool,
+    /// Say how much of each duration was spent asleep and in interrupts
+    #[arg(long)]
+    split_time: bool,
     /// List the taken branches inside each call
     #[arg(long, conflicts_with = "time")]
     branches: bool,
     /// Instead of the graph, list each vCPU's last N branches
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), conflicts_with_all = ["branches", "time"])]
     last_branches: Option<u32>,
+    /// Instead of printing the graph, run this rhai script over it
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["branches", "last_branches"])]
+    script: Option<PathBuf>,
     /// Show the kernel log among the calls
     #[arg(short, long)]
     verbose: bool,
@@ -29,78 +40,36 @@ pub struct Args {
     /// Do not use a pager
     #[arg(long)]
     no_pager: bool,
+    #[command(flatten)]
+    source: Source,
 }
 
-/// A trace, and which of its calls to take. `dump` has these options too.
-#[derive(clap::Args)]
-pub struct Source {
-    /// The trace
-    #[arg(default_value = DEFAULT_TRACE)]
-    pub file: PathBuf,
-    /// Show only these functions and what they call
-    #[arg(short, long, value_name = "GLOB", value_delimiter = ',')]
-    graph: Vec<String>,
-    /// Show only calls whose depth is less than N
-    #[arg(short = 'D', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
-    depth: Option<u16>,
-    /// Show only calls that took at least this long
-    #[arg(short, long, value_name = "TIME", value_parser = values::threshold)]
-    time: Option<Duration>,
-    /// Show only these pids
-    #[arg(long, value_delimiter = ',')]
-    pid: Vec<u32>,
-    /// Show only tasks with these names
-    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
-    comm: Vec<String>,
-    /// Show only calls entered on these vCPUs
-    #[arg(long, value_delimiter = ',')]
-    cpu: Vec<u16>,
-    /// Leave out interrupts
-    #[arg(long)]
-    no_irqs: bool,
-}
-
-impl Source {
-    pub fn open(&self) -> anyhow::Result<(Trace, Selection)> {
-        let trace = Trace::open(&self.file)?;
-        let cpus = trace.header().cpus;
-        if let Some(cpu) = self.cpu.iter().find(|&&cpu| cpu >= cpus) {
-            Err(guestgraph::Error::Usage(format!("there is no vCPU {cpu}: the guest had {cpus}, numbered from 0")))?;
-        }
-        if trace.summary().is_none() {
-            say(format_args!("{} is truncated; it is read up to its last whole chunk", self.file.display()));
-        }
-        let selection = Selection {
-            no_irqs: self.no_irqs,
-            pids: self.pid.clone(),
-            comms: self.comm.clone(),
-            cpus: self.cpu.clone(),
-            min_duration: self.time.unwrap_or_default().into(),
-            max_depth: self.depth.map(usize::from),
-            roots: self.graph.iter().map(|text| Pattern::new(text)).collect(),
-            ..Selection::default()
-        };
-        selection.check(&trace)?;
-        Ok((trace, selection))
-    }
-
-    /// Explains the empty output that is about to come, if it is.
-    pub fn expect_branches(&self, trace: &Trace) {
-        if trace.summary().is_some_and(|summary| summary.branch_tracers == 0) {
-            say(format_args!("{} has no branches; record with --branches, or use `ctl attach`", self.file.display()));
-        }
+fn run_script(path: &Path, trace: &Trace, selection: &Selection) -> anyhow::Result<()> {
+    let mut script = Script::load(path, BufWriter::new(io::stdout()))?;
+    match graph::walk(trace, selection, &mut script) {
+        Err(graph::Error::Output(cause)) => Err(cause.into()),
+        walked => Ok(walked.map(|()| script.end())??),
     }
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let (trace, selection) = args.source.open()?;
-    if args.branches || args.last_branches.is_some() {
-        args.source.expect_branches(&trace);
+    let (opened, mut selection) = args.source.open()?;
+    (selection.fold, selection.last) = (args.fold || args.last.is_some(), args.last.map(|count| count as usize));
+    if let Some(path) = &args.script {
+        return run_script(path, &opened.0, &selection);
+    } else if args.branches || args.last_branches.is_some() {
+        args.source.expect_branches(&opened.0);
     }
-    let colour = pager::colour(args.color);
-    let style = replay::Style { colour, callers: args.caller, log: args.verbose, branches: args.branches, ..Default::default() };
+    let style = replay::Style {
+        colour: pager::colour(args.color),
+        callers: args.caller,
+        log: args.verbose || args.last.is_some(),
+        branches: args.branches,
+        split_time: args.split_time,
+        error_origins: selection.errors_only,
+    };
     Ok(pager::with_output(!args.no_pager, |out| match args.last_branches {
-        Some(count) => branch_list::write_last(&trace, &selection, count as usize, out),
-        None => replay::write(&trace, &selection, style, out),
+        Some(count) => branch_list::write_last(&opened.0, &selection, count as usize, out),
+        None => replay::write(&opened.0, &selection, style, out),
     })?)
 }

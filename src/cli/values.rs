@@ -50,8 +50,11 @@ fn duration(text: &str, bare_unit: f64) -> Option<Duration> {
 
 /// `2s~3.5s`, `2s~` or `~300ms`; a bare number is in seconds.
 pub fn range(text: &str) -> Result<Range<Nanos>, &'static str> {
-    let end = |part: &str, otherwise| if part.trim().is_empty() { Some(Nanos(otherwise)) } else { duration(part, 1.0).map(Nanos::from) };
-    let range = text.split_once('~').or(text.split_once("..")).and_then(|(from, to)| Some(end(from, 0)?..end(to, u64::MAX)?));
+    let end = |part: &str, otherwise| {
+        if part.trim().is_empty() { Some(Nanos(otherwise)) } else { duration(part, 1.0).map(Nanos::from) }
+    };
+    let range =
+        text.split_once('~').or(text.split_once("..")).and_then(|(from, to)| Some(end(from, 0)?..end(to, u64::MAX)?));
     range.filter(|range| !range.is_empty()).ok_or("expected FROM~TO, such as 2s~3.5s or 2s~, with FROM before TO")
 }
 

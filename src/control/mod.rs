@@ -42,7 +42,8 @@ struct Local {
 impl Local {
     fn save(&self, path: &Path, summary: &Summary) -> Result<(), Error> {
         let window = self.window.get();
-        let window = window.ok_or_else(|| Error::Usage("a snapshot saves the window of --ring, and this run has none".into()))?;
+        let window = window
+            .ok_or_else(|| Error::Usage("a snapshot saves the window of --ring, and this run has none".into()))?;
         window.save(TraceFile::new(path)?, summary).map_err(Error::Trace)
     }
 }
@@ -107,7 +108,12 @@ impl Control {
     /// For the run whose [`crate::Options::control`] is set to a clone of this.
     pub fn new() -> Self {
         let (sender, receiver) = channel();
-        Self(Link::Local(Arc::new(Local { sender, receiver: Mutex::new(Some(receiver)), finished: OnceLock::new(), window: OnceLock::new() })))
+        Self(Link::Local(Arc::new(Local {
+            sender,
+            receiver: Mutex::new(Some(receiver)),
+            finished: OnceLock::new(),
+            window: OnceLock::new(),
+        })))
     }
 
     /// For the run that serves the [`Socket`] at `path`.
@@ -138,7 +144,8 @@ impl Control {
 
     fn ask(&self, request: Request) -> Result<Reply, Error> {
         let is_stop = matches!(request, Request::Stop);
-        let path = if let Request::Snapshot { path } = &request { Some(PathBuf::from(OsStr::from_bytes(path))) } else { None };
+        let path =
+            if let Request::Snapshot { path } = &request { Some(PathBuf::from(OsStr::from_bytes(path))) } else { None };
         let answer = self.relay(request)?;
         match (&self.0, path, &answer) {
             (Link::Local(local), ..) if is_stop => _ = local.finished.wait(),

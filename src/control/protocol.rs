@@ -9,16 +9,34 @@ use crate::{Error, Filter};
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    Attach { source: Option<Source>, vcpu: Option<u16> },
-    Detach { vcpu: Option<u16>, id: Option<u64> },
-    SetPaused { vcpu: Option<u16>, pid: Option<u32>, paused: bool },
-    Filter { filter: Filter, append: bool },
+    Attach {
+        source: Option<Source>,
+        vcpu: Option<u16>,
+    },
+    Detach {
+        vcpu: Option<u16>,
+        id: Option<u64>,
+    },
+    SetPaused {
+        vcpu: Option<u16>,
+        pid: Option<u32>,
+        paused: bool,
+    },
+    Filter {
+        filter: Filter,
+        append: bool,
+    },
     /// All that consumers have registered for.
-    Topics { calls: Vec<String>, events: Vec<String> },
+    Topics {
+        calls: Vec<String>,
+        events: Vec<String>,
+    },
     /// Everything so far is to be in the store.
     Flush,
     /// The same, and then the run's own process saves its window to the path that has these bytes.
-    Snapshot { path: Vec<u8> },
+    Snapshot {
+        path: Vec<u8>,
+    },
     Status,
     Go,
     Stop,

@@ -54,8 +54,10 @@ impl EmulatedHost {
             memory += BUFFERS_PER_VCPU * u64::from(plan.header.cpus) * plan.branch_buffer as u64;
         }
         // They stay locked until the run ends.
-        let disks: Vec<_> = plan.disks.iter().map(|disk| Ok((disk.open()?, disk.read_only))).collect::<Result<_, Error>>()?;
-        let machine = qemu::Machine { kernel: &self.kernel.image, initramfs: &initramfs, library_path, memory, disks: &disks };
+        let disks: Vec<_> =
+            plan.disks.iter().map(|disk| Ok((disk.open()?, disk.read_only))).collect::<Result<_, Error>>()?;
+        let machine =
+            qemu::Machine { kernel: &self.kernel.image, initramfs: &initramfs, library_path, memory, disks: &disks };
         let (qemu, link) = Qemu::start(&self.qemu, &machine)?;
         let timeout = plan.timeout;
         drop((plan, initramfs, self));

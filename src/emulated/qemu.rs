@@ -93,7 +93,10 @@ impl Qemu {
             .process_group(0);
         for (file, read_only) in machine.disks {
             let access = if *read_only { "on" } else { "off" };
-            command.args(["-drive", &format!("file={},format=raw,if=virtio,readonly={access},werror=report", path_of(file))]);
+            command.args([
+                "-drive",
+                &format!("file={},format=raw,if=virtio,readonly={access},werror=report", path_of(file)),
+            ]);
         }
         // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
         unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };

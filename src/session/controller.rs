@@ -122,7 +122,9 @@ impl Controller<'_, '_> {
                 events.extend(self.sources.plan.tracing.iter().flat_map(|tracing| tracing.fixed_events.clone()));
                 lock(recorder).with_tracer(|tracer, output| tracer.set_topics(calls, events, output))?;
             }
-            Request::Flush | Request::Snapshot { .. } => return Ok(Reply::Flushed(Box::new(lock(recorder).snapshot()?))),
+            Request::Flush | Request::Snapshot { .. } => {
+                return Ok(Reply::Flushed(Box::new(lock(recorder).snapshot()?)));
+            }
             Request::Status => {
                 return lock(recorder).with_tracer(|tracer, output| {
                     tracer.drain(output);

@@ -48,12 +48,19 @@ struct Session<'a> {
 }
 
 /// Tries the inline engine's trampolines on this host, if the plan has that engine and `launch` allows it.
-fn try_inline(plan: &Plan, host: &Host, launch: Option<Source>, notices: &mut dyn Write) -> Result<Option<InlinePlan>, Error> {
+fn try_inline(
+    plan: &Plan,
+    host: &Host,
+    launch: Option<Source>,
+    notices: &mut dyn Write,
+) -> Result<Option<InlinePlan>, Error> {
     let Some(inline) = plan.tracing.as_ref().and_then(|tracing| tracing.inline) else { return Ok(None) };
     let notice = match launch.filter(|&source| source != Source::Step) {
         Some(source) => without_inline(&read_at_breakpoints(source), false)?,
         None => match Costs::measure(host) {
-            Ok(costs) => return Ok(Some(InlinePlan { costs, ring_bytes: inline.ring_bytes, insisted: inline.insisted })),
+            Ok(costs) => {
+                return Ok(Some(InlinePlan { costs, ring_bytes: inline.ring_bytes, insisted: inline.insisted }));
+            }
             Err(error) => without_inline(&error.to_string(), inline.insisted)?,
         },
     };

@@ -76,7 +76,8 @@ impl<'a> Recorder<'a> {
     }
 
     fn found(&mut self, Tracing { kernel, values, .. }: &'a Tracing, placement: Placement) {
-        let prototypes = kernel.btf().filter(|_| values.args || values.retval).map(|btf| Prototypes::new(btf.clone(), None));
+        let prototypes =
+            kernel.btf().filter(|_| values.args || values.retval).map(|btf| Prototypes::new(btf.clone(), None));
         self.output.name_guest(Code { kernel, slide: placement.slide, modules: Vec::new(), prototypes });
         self.placement = Some(placement);
     }
@@ -91,7 +92,8 @@ impl<'a> Recorder<'a> {
         let Some(text) = vcpu.translate(VirtAddr(kernel.text().start) + slide) else { return Ok(()) };
         let placement = Placement { slide, text };
         self.found(tracing, placement);
-        self.output.memory.0 = kernel.page_tables().map(|root| AddressSpace::new(vcpu, placement.physical(kernel, root)));
+        self.output.memory.0 =
+            kernel.page_tables().map(|root| AddressSpace::new(vcpu, placement.physical(kernel, root)));
         let otherwise = kernel.before_init().filter(|_| !self.plan.has_command());
         if let Some(address) = if tracing.means.boot { kernel.boot_start() } else { otherwise } {
             self.tripwire = Tripwire::set(vcpu, &vcpu.vm().pause(), VirtAddr(address) + slide);
@@ -105,7 +107,8 @@ impl<'a> Recorder<'a> {
             if let Some(tracing) = &self.plan.tracing {
                 let placement = self.placement.ok_or(vmm::Error::TextOutsideRam)?;
                 self.output.read_log(Newest::Wait);
-                self.tracer = Some(Tracer::new(tracing, self.vm, placement, (self.speed, self.inline), self.output.epoch())?);
+                self.tracer =
+                    Some(Tracer::new(tracing, self.vm, placement, (self.speed, self.inline), self.output.epoch())?);
             }
             self.began = Some(self.output.now());
             if let Some(listener) = self.on_begin.take() {
@@ -189,6 +192,7 @@ impl<'a> Recorder<'a> {
         if self.flushed.elapsed() >= if self.plan.is_prompt { PROMPTLY } else { FLUSH_EVERY } {
             self.flushed = Instant::now();
             self.output.writer.flush();
+            self.began.iter().for_each(|_| self.output.writer.report_progress(self.output.totals.calls));
         }
         if self.output.writer.has_failed() {
             self.vm.stop();

@@ -64,7 +64,13 @@ impl Arming {
         is_armed.then(|| recipe.map_or(Form::Trap, Form::Inline))
     }
 
-    pub fn apply_to(&self, table: &Table, engine: &mut Probes, paused: &Paused<'_>, ids: impl Iterator<Item = ProbeId>) {
+    pub fn apply_to(
+        &self,
+        table: &Table,
+        engine: &mut Probes,
+        paused: &Paused<'_>,
+        ids: impl Iterator<Item = ProbeId>,
+    ) {
         ids.for_each(|id| engine.set(paused, id, self.form(table, &table.probes[id as usize])));
     }
 

@@ -13,7 +13,13 @@ use super::{Output, Tracer};
 const POLL: Duration = Duration::from_millis(2);
 
 impl Tracer<'_> {
-    pub fn stepped(&mut self, vcpu: &Vcpu<'_>, step: Step, began: Instant, output: &mut Output<'_>) -> Result<(), Error> {
+    pub fn stepped(
+        &mut self,
+        vcpu: &Vcpu<'_>,
+        step: Step,
+        began: Instant,
+        output: &mut Output<'_>,
+    ) -> Result<(), Error> {
         if self.lanes.is_empty() || self.stopped {
             return Ok(());
         }

@@ -27,7 +27,8 @@ pub struct Running {
 impl Running {
     #[inline]
     pub fn is_muted(&self) -> bool {
-        self.paused || (!self.paused_pids.is_empty() && self.identity.is_some_and(|it| self.paused_pids.contains(&it.pid)))
+        self.paused
+            || (!self.paused_pids.is_empty() && self.identity.is_some_and(|it| self.paused_pids.contains(&it.pid)))
     }
 }
 
@@ -71,7 +72,8 @@ impl<'a> Calls<'a> {
         wanted: bool,
         output: &mut Output<'_>,
     ) -> Option<At> {
-        let (running, stack) = (&mut self.running[usize::from(cpu)], place.other_stack.map_or(Stack::Own, Stack::Other));
+        let (running, stack) =
+            (&mut self.running[usize::from(cpu)], place.other_stack.map_or(Stack::Own, Stack::Other));
         if running.key == place.task && mark.is_none() && !self.tasks.any_dying() {
             match &mut running.latest {
                 Some(latest) => {
@@ -121,16 +123,21 @@ impl<'a> Calls<'a> {
     #[inline(always)]
     pub fn enter(&mut self, at: At, call: &Call<'_>, output: &mut Output<'_>) -> bool {
         let Call { function, rule, mut return_address, in_interrupt, origin, arguments } = *call;
-        let is_in = |(first, last): (u64, u64), address: u64| (first..=last).contains(&address.wrapping_sub(self.slide));
+        let is_in =
+            |(first, last): (u64, u64), address: u64| (first..=last).contains(&address.wrapping_sub(self.slide));
         // A tail call from a function that the guest itself traces.
-        if is_in(self.hook_span, return_address) && self.kernel.return_hooks().contains(&return_address.wrapping_sub(self.slide)) {
+        if is_in(self.hook_span, return_address)
+            && self.kernel.return_hooks().contains(&return_address.wrapping_sub(self.slide))
+        {
             return_address = self.builder.return_address(&at).unwrap_or(return_address);
         }
-        let from_irq_text = || is_in(self.irq_span, return_address) && self.kernel.is_irq_text(return_address.wrapping_sub(self.slide));
+        let from_irq_text =
+            || is_in(self.irq_span, return_address) && self.kernel.is_irq_text(return_address.wrapping_sub(self.slide));
         let (irq, running) = (in_interrupt || rule.irq || from_irq_text(), &self.running[usize::from(at.cpu)]);
         let (identity, is_heard) = (running.identity, !running.is_muted());
         let (root, shown, alone) = (rule.root, rule.shown && is_heard, rule.alone && is_heard);
-        let entry = Entry { at, site: function.0, return_address, identity, irq, root, shown, alone, origin, arguments };
+        let entry =
+            Entry { at, site: function.0, return_address, identity, irq, root, shown, alone, origin, arguments };
         self.builder.enter(&entry, output)
     }
 

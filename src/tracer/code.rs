@@ -56,7 +56,13 @@ impl Code<'_> {
     pub fn get(&self, id: FunctionId) -> Option<Found<'_>> {
         let (kernel, slide) = (self.kernel, self.slide);
         if id.index() < kernel.functions().count() {
-            return Some(Found { id, function: &kernel.functions()[id], plumbing: kernel.plumbing(id), slide, module: None });
+            return Some(Found {
+                id,
+                function: &kernel.functions()[id],
+                plumbing: kernel.plumbing(id),
+                slide,
+                module: None,
+            });
         }
         let loaded = self.modules.iter().rfind(|loaded| loaded.first_id <= id.0)?;
         let own = FunctionId(id.0 - loaded.first_id);
@@ -87,9 +93,11 @@ impl Code<'_> {
             aliases: names[1..].to_vec(),
             module: found.module.map(|loaded| loaded.module.name.clone()),
             address: found.extent().start,
-            signature: prototypes.as_ref().and_then(|all| names.iter().find_map(|name| all.of(name))).map(|it| Signature {
-                parameters: it.parameters.into_iter().map(|(name, kind)| (name, stored(kind))).collect(),
-                result: stored(it.result),
+            signature: prototypes.as_ref().and_then(|all| names.iter().find_map(|name| all.of(name))).map(|it| {
+                Signature {
+                    parameters: it.parameters.into_iter().map(|(name, kind)| (name, stored(kind))).collect(),
+                    result: stored(it.result),
+                }
             }),
         }
     }

@@ -17,7 +17,13 @@ pub struct Awaited {
 }
 
 impl Tracer<'_> {
-    pub(super) fn emit(&mut self, at: &At, identity: Option<Identity>, occurrence: Occurrence, output: &mut Output<'_>) {
+    pub(super) fn emit(
+        &mut self,
+        at: &At,
+        identity: Option<Identity>,
+        occurrence: Occurrence,
+        output: &mut Output<'_>,
+    ) {
         let Occurrence { name, fields, text } = occurrence;
         if self.table.wants_event(name) && !self.calls.running[usize::from(at.cpu)].is_muted() {
             let field = |(name, value): (&str, Value)| match value {
@@ -36,10 +42,17 @@ impl Tracer<'_> {
     }
 
     /// Takes the event if it belongs to the task that `cpu` has just left, and says whether it has.
-    pub(super) fn parting_event(&mut self, (time, cpu): (Nanos, u16), source: u8, words: &[u64], output: &mut Output<'_>) -> bool {
+    pub(super) fn parting_event(
+        &mut self,
+        (time, cpu): (Nanos, u16),
+        source: u8,
+        words: &[u64],
+        output: &mut Output<'_>,
+    ) -> bool {
         let found = self.kernel.events().get(usize::from(source)).filter(|it| it.fetches.len() == words.len());
         let Some((key, pid, comm)) = found.and_then(|source| source.previous_task(words)) else { return false };
-        let Some((task, occurrence)) = self.calls.tasks.with_key(key).zip(self.occurrence(source, words, output)) else {
+        let Some((task, occurrence)) = self.calls.tasks.with_key(key).zip(self.occurrence(source, words, output))
+        else {
             return false;
         };
         let at = At { time, cpu, task, stack: Stack::Own, slot: 0, result: None };

@@ -29,7 +29,13 @@ struct Sighting {
 
 impl Tracer<'_> {
     /// `began` is when the exit reached the recorder.
-    pub fn port_write(&mut self, vcpu: &mut Vcpu<'_>, port: u16, began: Instant, output: &mut Output<'_>) -> Result<(), Error> {
+    pub fn port_write(
+        &mut self,
+        vcpu: &mut Vcpu<'_>,
+        port: u16,
+        began: Instant,
+        output: &mut Output<'_>,
+    ) -> Result<(), Error> {
         if Reader::is_its_port(port) {
             self.make_room(vcpu, began, output);
             return Ok(());
@@ -43,10 +49,20 @@ impl Tracer<'_> {
 
     /// Returns whether there was a probe, which it has taken.
     pub fn about_to_step(&mut self, vcpu: &mut Vcpu<'_>, output: &mut Output<'_>) -> Result<bool, Error> {
-        self.engine.ahead_of(vcpu).map(|id| self.hit(vcpu, id, Instant::now(), output)).transpose().map(|hit| hit.is_some())
+        self.engine
+            .ahead_of(vcpu)
+            .map(|id| self.hit(vcpu, id, Instant::now(), output))
+            .transpose()
+            .map(|hit| hit.is_some())
     }
 
-    fn hit(&mut self, vcpu: &mut Vcpu<'_>, id: ProbeId, mut now: Instant, output: &mut Output<'_>) -> Result<(), Error> {
+    fn hit(
+        &mut self,
+        vcpu: &mut Vcpu<'_>,
+        id: ProbeId,
+        mut now: Instant,
+        output: &mut Output<'_>,
+    ) -> Result<(), Error> {
         let (cpu, role) = (vcpu.index(), self.table.probes[id as usize].role);
         self.drain(output);
         if let Role::Entry(function) = role {
@@ -73,7 +89,8 @@ impl Tracer<'_> {
             (Hit::At { slot }, Role::Event(source, _)) => {
                 self.arming.recipes.fetch(Recipes::for_event(source), vcpu, &mut self.words);
                 let (words, at) = (std::mem::take(&mut self.words), self.place_of(vcpu, slot, output));
-                at.into_iter().for_each(|at| self.entry_event(&at, source, self.arming.recipes.split(&words).1, output));
+                at.into_iter()
+                    .for_each(|at| self.entry_event(&at, source, self.arming.recipes.split(&words).1, output));
                 self.words = words;
                 None
             }
@@ -146,7 +163,11 @@ impl Tracer<'_> {
             self.engine.forget_stack(VirtAddr(place.task_stack)..slot);
         }
         let recipes = &self.arming.recipes;
-        let recipe = if entered.is_some() { recipes.for_trapped_entry(rule) } else { recipes.for_exit(is_return, false, &self.table) };
+        let recipe = if entered.is_some() {
+            recipes.for_trapped_entry(rule)
+        } else {
+            recipes.for_exit(is_return, false, &self.table)
+        };
         let mut words = std::mem::take(&mut self.words);
         recipes.fetch(recipe, vcpu, &mut words);
         let (arguments, fetched) = if entered.is_some() { recipes.split(&words) } else { (None, &words[..]) };
@@ -166,7 +187,11 @@ impl Tracer<'_> {
                 Some((function, return_address)) => {
                     event.into_iter().for_each(|source| self.entry_event(&at, source, fetched, output));
                     let (in_interrupt, origin) = (self.layout.in_interrupt(&Stopped(vcpu)), Origin::Probe);
-                    let opened = self.calls.enter(at, &Call { function, rule, return_address, in_interrupt, origin, arguments }, output);
+                    let opened = self.calls.enter(
+                        at,
+                        &Call { function, rule, return_address, in_interrupt, origin, arguments },
+                        output,
+                    );
                     let must_return = opened || self.awaited.contains_key(&slot.0);
                     is_sound = !must_return || self.kernel.exits().is_some() || self.engine.swap_return(vcpu, slot);
                 }

@@ -67,7 +67,7 @@ mod tests {
     #[test]
     fn long_backtrace_does_not_push_the_panics_message_out_of_the_tail() {
         let mut tail = Tail::default();
-        let log = "boot\n".repeat(100) + "Kernel panic - not syncing: why\n" + &" ? frame\n".repeat(100);
+        let log = format!("{}Kernel panic - not syncing: why\n{}", "boot\n".repeat(100), " ? frame\n".repeat(100));
         log.lines().for_each(|line| tail.add(line));
         assert_eq!(tail.explain(Outcome::default()).console_tail[LINES], "Kernel panic - not syncing: why");
     }

@@ -142,8 +142,14 @@ impl Tracer<'_> {
         let Some((return_address, (stack, slot))) = shadow.arrive(self.calls.builder.innermost(at.task)) else {
             return Ok(());
         };
-        let call =
-            Call { function, rule: self.rule(function), return_address, in_interrupt: false, origin: Origin::Branch, arguments: None };
+        let call = Call {
+            function,
+            rule: self.rule(function),
+            return_address,
+            in_interrupt: false,
+            origin: Origin::Branch,
+            arguments: None,
+        };
         self.enter_by_branch(At { stack, slot, ..at }, &call, output)
     }
 
@@ -200,7 +206,10 @@ impl Tracer<'_> {
             let elsewhere =
                 |task: TaskId| self.calls.running.iter().any(|it| it.latest.is_some_and(|at| at.task == task));
             for task in self.calls.builder.busy_tasks().filter(|&task| !elsewhere(task)).collect::<Vec<_>>() {
-                self.lose_track(&At { time: output.now(), cpu, task, stack: Stack::Own, slot: 0, result: None }, output);
+                self.lose_track(
+                    &At { time: output.now(), cpu, task, stack: Stack::Own, slot: 0, result: None },
+                    output,
+                );
             }
         }
     }

@@ -40,7 +40,8 @@ impl Meter {
         if let Some(resumed) = self.resumed[usize::from(cpu)].replace(now).filter(|&resumed| resumed < began) {
             tally.shortest_gap = tally.shortest_gap.min(began - resumed);
         }
-        let cost = now - began + if tally.count < ENOUGH { self.exit.min(tally.shortest_gap) } else { tally.shortest_gap };
+        let cost =
+            now - began + if tally.count < ENOUGH { self.exit.min(tally.shortest_gap) } else { tally.shortest_gap };
         (tally.count, tally.total) = (tally.count + 1, tally.total + cost);
         cost
     }

@@ -225,6 +225,9 @@ impl<'a> Tracer<'a> {
 
     /// Says how soon it needs the next call, if it cares.
     pub fn tick(&mut self, output: &mut Output<'_>) -> Result<Option<Duration>, Error> {
-        Ok([self.poll_rings(output), self.poll_branches(output)?, self.clock.tick(&self.vm)?].into_iter().flatten().min())
+        Ok([self.poll_rings(output), self.poll_branches(output)?, self.clock.tick(&self.vm)?]
+            .into_iter()
+            .flatten()
+            .min())
     }
 }

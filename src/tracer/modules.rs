@@ -60,7 +60,13 @@ impl Tracer<'_> {
         self.arriving(vcpu).types = layout.and_then(|layout| layout.types(&Stopped(vcpu), module));
     }
 
-    pub(super) fn module_starts(&mut self, vcpu: &Vcpu<'_>, address: u64, slot: VirtAddr, output: &mut Output<'_>) -> Result<(), Error> {
+    pub(super) fn module_starts(
+        &mut self,
+        vcpu: &Vcpu<'_>,
+        address: u64,
+        slot: VirtAddr,
+        output: &mut Output<'_>,
+    ) -> Result<(), Error> {
         let (Arriving { returns, types }, memory) = (std::mem::take(self.arriving(vcpu)), &Stopped(vcpu));
         let Some(layout) = self.kernel.modules() else { return Ok(()) };
         let name = layout.name(memory, address);
@@ -142,8 +148,12 @@ impl Tracer<'_> {
     fn probe_module(&mut self, index: usize, paused: &Paused<'_>, output: &mut Output<'_>) -> bool {
         let (memory, text) = (output.memory.clone(), output.code().modules[index].module.text.clone());
         for (done, range) in text.iter().enumerate().filter(|(_, range)| !range.is_empty()) {
-            if let Err(error) = self.engine.add_text(&self.vm, paused, virtual_range(range), |page| memory.translate(page)) {
-                text[..done].iter().for_each(|range| _ = self.engine.remove_text(&self.vm, paused, virtual_range(range)));
+            if let Err(error) =
+                self.engine.add_text(&self.vm, paused, virtual_range(range), |page| memory.translate(page))
+            {
+                text[..done]
+                    .iter()
+                    .for_each(|range| _ = self.engine.remove_text(&self.vm, paused, virtual_range(range)));
                 let name = output.code().modules[index].module.name.clone();
                 self.give_up_module(&name, &error.to_string(), output);
                 return false;
@@ -151,10 +161,13 @@ impl Tracer<'_> {
         }
         let loaded = &mut output.code_mut().modules[index];
         let entries = loaded.module.sites.iter().map(|site| (site.address, Role::Entry(loaded.id(site.function))));
-        let exits = loaded.module.exits.iter().map(|&(address, is_return)| (address, Role::Exit { is_return, renames: false }));
+        let exits =
+            loaded.module.exits.iter().map(|&(address, is_return)| (address, Role::Exit { is_return, renames: false }));
         let mut added = Vec::new();
         for (address, role) in entries.chain(exits).filter(|(address, _)| text.iter().any(|it| it.contains(address))) {
-            let id = self.engine.add(VirtAddr(address), if matches!(role, Role::Entry(_)) { self.entry_kind } else { Kind::Exit });
+            let id = self
+                .engine
+                .add(VirtAddr(address), if matches!(role, Role::Entry(_)) { self.entry_kind } else { Kind::Exit });
             let probe = Probe { address, role, when: When::Never };
             self.table.probes.resize(self.table.probes.len().max(id as usize + 1), probe);
             self.table.probes[id as usize] = probe;
@@ -173,13 +186,17 @@ impl Tracer<'_> {
 
     /// The module at `address` is about to lose its init text, or with `all` the rest too.
     pub(super) fn module_frees(&mut self, address: u64, all: bool, output: &mut Output<'_>) -> Result<(), Error> {
-        let Some(index) = output.code().modules.iter().position(|loaded| loaded.address == address) else { return Ok(()) };
+        let Some(index) = output.code().modules.iter().position(|loaded| loaded.address == address) else {
+            return Ok(());
+        };
         let vm = self.vm.clone();
         let _paused = vm.pause();
         self.drain(output);
         self.poll_branches(output)?;
         let loaded = &mut output.code_mut().modules[index];
-        for text in loaded.module.text[usize::from(!all)..].iter_mut().map(std::mem::take).filter(|text| !text.is_empty()) {
+        for text in
+            loaded.module.text[usize::from(!all)..].iter_mut().map(std::mem::take).filter(|text| !text.is_empty())
+        {
             if let Some(probes) = &mut loaded.probes {
                 self.remove_text(text.clone(), probes.extract_if(.., |(at, _)| text.contains(at)).map(|(_, id)| id))?;
             }
@@ -191,7 +208,9 @@ impl Tracer<'_> {
     }
 
     pub(super) fn free_init(&mut self) -> Result<(), Error> {
-        let Some(text) = self.kernel.init_text().filter(|_| std::mem::take(&mut self.means.boot)) else { return Ok(()) };
+        let Some(text) = self.kernel.init_text().filter(|_| std::mem::take(&mut self.means.boot)) else {
+            return Ok(());
+        };
         let ids = self.lasting as ProbeId..self.with_init as ProbeId;
         self.remove_text(text.start.wrapping_add(self.slide)..text.end.wrapping_add(self.slide), ids)
     }

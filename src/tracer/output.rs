@@ -58,7 +58,20 @@ pub struct Output<'a> {
 impl<'a> Output<'a> {
     pub fn new(writer: Writer) -> Self {
         let (memory, code, symbols, callers, host, host_symbols, costs, printk, log, totals) = Default::default();
-        Self { writer, epoch: Instant::now(), memory, code, symbols, callers, host, host_symbols, costs, printk, log, totals }
+        Self {
+            writer,
+            epoch: Instant::now(),
+            memory,
+            code,
+            symbols,
+            callers,
+            host,
+            host_symbols,
+            costs,
+            printk,
+            log,
+            totals,
+        }
     }
 
     /// The kernel has been found.
@@ -111,6 +124,7 @@ impl<'a> Output<'a> {
     pub fn read_log(&mut self, newest: Newest) {
         let (Some((log, was_read)), Some(code), mut lines) = (&mut self.printk, &self.code, Vec::new()) else { return };
         *was_read |= log.new_lines(&self.memory, code.slide, newest, |line| lines.push(line)).is_some();
+        self.totals.console_had_log &= lines.is_empty();
         lines.into_iter().for_each(|line| self.add_to_log(line));
     }
 
@@ -119,6 +133,7 @@ impl<'a> Output<'a> {
         if !(matches!(self.printk, Some((_, true))) && (Log::is_its_line(&line) || self.log.has(&line))) {
             self.add_to_log(line);
         }
+        self.totals.console_had_log = true;
     }
 
     pub fn change(&mut self, words: String) {
@@ -137,7 +152,12 @@ impl<'a> Output<'a> {
     pub fn branch(&mut self, cpu: u16, task: TaskId, source: Source, branch: &Branch) {
         let [from, to] = [branch.from, branch.to]
             .map(|address| if source.sees_guest() { self.in_guest(address, 0) } else { self.in_host(address) });
-        self.push(Record::new(branch.time, cpu, task, Kind::Branch(source, Seen::Branch { transfer: branch.transfer, from, to })));
+        self.push(Record::new(
+            branch.time,
+            cpu,
+            task,
+            Kind::Branch(source, Seen::Branch { transfer: branch.transfer, from, to }),
+        ));
     }
 
     pub fn gap(&mut self, time: Nanos, cpu: u16, task: TaskId, source: Source, gap: Gap) {
@@ -146,7 +166,8 @@ impl<'a> Output<'a> {
 
     /// Within the function that holds the byte `back` before `address`.
     pub fn in_guest(&mut self, address: u64, back: u64) -> Location {
-        let found = self.code().at(address.wrapping_sub(back)).map(|it| (it.id, address.wrapping_sub(it.extent().start)));
+        let found =
+            self.code().at(address.wrapping_sub(back)).map(|it| (it.id, address.wrapping_sub(it.extent().start)));
         Location { symbol: found.map(|(id, _)| self.function(id.0)), offset: found.map_or(address, |found| found.1) }
     }
 

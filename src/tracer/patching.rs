@@ -35,32 +35,58 @@ pub struct Patching {
 
 impl Tracer<'_> {
     /// `vcpu` is in a hooked function, whose frame is at `slot`.
-    pub(super) fn hook(&mut self, vcpu: &Vcpu<'_>, purpose: Purpose, slot: VirtAddr, output: &mut Output<'_>) -> Result<(), Error> {
+    pub(super) fn hook(
+        &mut self,
+        vcpu: &Vcpu<'_>,
+        purpose: Purpose,
+        slot: VirtAddr,
+        output: &mut Output<'_>,
+    ) -> Result<(), Error> {
         let [first, second, ..] = vcpu.arguments();
         match purpose {
             Purpose::Poke => self.open_window(vcpu, slot, Vec::new(), "", output)?,
             Purpose::SwitchFtrace => {
                 // Its tens of thousands of pokes need no window each.
-                let in_the_way = self.probes_where(|role, _| matches!(role, Role::Entry(_) | Role::Hook(Purpose::Poke, _)));
-                self.open_window(vcpu, slot, in_the_way, "no call is seen to begin while the guest's ftrace rewrites its sites", output)?;
+                let in_the_way =
+                    self.probes_where(|role, _| matches!(role, Role::Entry(_) | Role::Hook(Purpose::Poke, _)));
+                self.open_window(
+                    vcpu,
+                    slot,
+                    in_the_way,
+                    "no call is seen to begin while the guest's ftrace rewrites its sites",
+                    output,
+                )?;
             }
             Purpose::PrepareKprobe | Purpose::OptimiseKprobes => {
-                let address = vcpu.read_word(VirtAddr(first) + KPROBE_ADDRESS).filter(|_| purpose == Purpose::PrepareKprobe);
+                let address =
+                    vcpu.read_word(VirtAddr(first) + KPROBE_ADDRESS).filter(|_| purpose == Purpose::PrepareKprobe);
                 let function = address.and_then(|address| Some(output.code().at(address)?.extent()));
                 let kprobed = &mut self.patching.kprobed;
-                if let Some(extent) = function.clone().filter(|it| !kprobed.contains(it) && kprobed.len() < MOST_KPROBED) {
+                if let Some(extent) =
+                    function.clone().filter(|it| !kprobed.contains(it) && kprobed.len() < MOST_KPROBED)
+                {
                     kprobed.insert(kprobed.partition_point(|known| known.start < extent.start), extent);
                 }
                 let read = if purpose == Purpose::PrepareKprobe { function.as_slice() } else { &self.patching.kprobed };
-                let holds = |address: u64| read.get(read.partition_point(|it| it.end <= address)).is_some_and(|it| it.start <= address);
+                let holds = |address: u64| {
+                    read.get(read.partition_point(|it| it.end <= address)).is_some_and(|it| it.start <= address)
+                };
                 let in_the_way = self.probes_where(|role, address| !matches!(role, Role::ReturnStub) && holds(address));
-                self.open_window(vcpu, slot, in_the_way, "a function is not seen while the guest copies its code for a kprobe", output)?;
+                self.open_window(
+                    vcpu,
+                    slot,
+                    in_the_way,
+                    "a function is not seen while the guest copies its code for a kprobe",
+                    output,
+                )?;
             }
             Purpose::PrepareSites if first != 0 => self.module_arrives(vcpu, first, output),
             Purpose::PrepareSites | Purpose::Alternatives => self.open_total_window(vcpu, slot, output)?,
             Purpose::Returns => self.module_has_returns(vcpu, first..second),
             Purpose::ModuleStarts => self.module_starts(vcpu, first, slot, output)?,
-            Purpose::ModuleStarted | Purpose::ModuleGoes => self.module_frees(first, purpose == Purpose::ModuleGoes, output)?,
+            Purpose::ModuleStarted | Purpose::ModuleGoes => {
+                self.module_frees(first, purpose == Purpose::ModuleGoes, output)?
+            }
             Purpose::FreeInit => self.free_init()?,
             Purpose::Log => output.read_log(Newest::Committing(first)),
             Purpose::Panic => {
@@ -131,8 +157,16 @@ impl Tracer<'_> {
         Ok(())
     }
 
-    pub fn memory_write(&mut self, vcpu: &Vcpu<'_>, address: PhysAddr, bytes: &[u8], output: &mut Output<'_>) -> Result<(), Error> {
-        let (began, Some(VirtAddr(target))) = (std::time::Instant::now(), self.engine.guarded(address)) else { return Ok(()) };
+    pub fn memory_write(
+        &mut self,
+        vcpu: &Vcpu<'_>,
+        address: PhysAddr,
+        bytes: &[u8],
+        output: &mut Output<'_>,
+    ) -> Result<(), Error> {
+        let (began, Some(VirtAddr(target))) = (std::time::Instant::now(), self.engine.guarded(address)) else {
+            return Ok(());
+        };
         // What has run so far has to be decoded against the code as it was.
         self.drain(output);
         self.poll_branches(output)?;
@@ -156,7 +190,9 @@ impl Tracer<'_> {
         }
         if lifted > 0 {
             let place = output.code().show(target).unwrap_or_default();
-            output.gap_in_calls(&format!("the guest has overwritten the probe at {place}, which is out until that holds a site again"));
+            output.gap_in_calls(&format!(
+                "the guest has overwritten the probe at {place}, which is out until that holds a site again"
+            ));
         }
         output.charge(vcpu.index(), self.meter.stop(super::meter::Stop::Trap, vcpu.index(), began));
         Ok(())

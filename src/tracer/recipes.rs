@@ -99,5 +99,10 @@ pub fn per_cpu(offsets: Offsets) -> PerCpu {
     let fields = [offsets.pid, offsets.stack, offsets.comm, offsets.comm + 8];
     let fields = fields.map(|offset| Fetch { base: current, offsets: vec![offset] });
     let context = [current.into()].into_iter().chain(fields).chain(offsets.irq_stack.map(|it| Base::PerCpu(it).into()));
-    PerCpu { number: offsets.cpu_number, sample: offsets.preempt_count, key: offsets.current, context: context.collect() }
+    PerCpu {
+        number: offsets.cpu_number,
+        sample: offsets.preempt_count,
+        key: offsets.current,
+        context: context.collect(),
+    }
 }

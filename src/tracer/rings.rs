@@ -67,7 +67,12 @@ struct Draining<'t, 'a, 'o> {
 
 impl Tracer<'_> {
     /// `vcpu` is at an entry, which is a recorded call if `starts`.
-    pub(super) fn go_inline(&mut self, vcpu: &mut Vcpu<'_>, starts: bool, output: &mut Output<'_>) -> Result<(), Error> {
+    pub(super) fn go_inline(
+        &mut self,
+        vcpu: &mut Vcpu<'_>,
+        starts: bool,
+        output: &mut Output<'_>,
+    ) -> Result<(), Error> {
         let vm = self.vm.clone();
         let paused = vm.pause();
         if let (Mode::InlineSoon, Some(plan), Some(offsets)) = (self.arming.mode, self.inline, self.layout.offsets()) {
@@ -104,12 +109,17 @@ impl Tracer<'_> {
     }
 
     pub(super) fn learn_return_thunk(&mut self) {
-        let returns = (0..).zip(&self.table.probes).filter(|(_, it)| matches!(it.role, Role::Exit { is_return: true, .. }));
+        let returns =
+            (0..).zip(&self.table.probes).filter(|(_, it)| matches!(it.role, Role::Exit { is_return: true, .. }));
         let thunk = returns.take(RETURNS_SAMPLED).find_map(|(id, _)| self.engine.jump_target(id));
         self.engine.trampolines().into_iter().for_each(|inline| inline.set_return_thunk(thunk));
     }
 
-    fn with_reader<T>(&mut self, output: &mut Output<'_>, job: impl FnOnce(&mut Reader, &mut Draining<'_, '_, '_>) -> T) -> Option<T> {
+    fn with_reader<T>(
+        &mut self,
+        output: &mut Output<'_>,
+        job: impl FnOnce(&mut Reader, &mut Draining<'_, '_, '_>) -> T,
+    ) -> Option<T> {
         let (mut reader, costs) = (self.rings.reader.take()?, self.inline.map(|plan| plan.costs).unwrap_or_default());
         self.rings.may_look = true;
         let result = job(&mut reader, &mut Draining { tracer: self, output, costs });
@@ -129,7 +139,9 @@ impl Tracer<'_> {
     }
 
     fn note_wait(&mut self, cpu: u16, began: Instant, output: &Output<'_>) {
-        let wait = self.rings.seats[usize::from(cpu)].wait.get_or_insert((Nanos::from(began - output.epoch()).0, Duration::ZERO));
+        let wait = self.rings.seats[usize::from(cpu)]
+            .wait
+            .get_or_insert((Nanos::from(began - output.epoch()).0, Duration::ZERO));
         wait.1 += began.elapsed();
     }
 
@@ -181,7 +193,8 @@ impl Draining<'_, '_, '_> {
         let other_stack = (!self.tracer.layout.is_on(task_stack, slot)).then(|| self.other_stack(cpu, slot));
         let Self { tracer, output, .. } = self;
         let (rule, (arguments, fetched)) = (tracer.rule(function), tracer.arming.recipes.split(event.words));
-        let source = Recipes::event(event.recipe).filter(|&source| !tracer.parting_event((time, cpu), source, fetched, output));
+        let source =
+            Recipes::event(event.recipe).filter(|&source| !tracer.parting_event((time, cpu), source, fetched, output));
 
         let (place, wanted) = (Whereabouts { task, task_stack, other_stack }, rule.starts() || source.is_some());
         let Some(at) = tracer.calls.place((time, cpu), (&place, slot), rule.mark, wanted, output) else { return };
@@ -205,7 +218,11 @@ impl Draining<'_, '_, '_> {
         let Tracer { calls, layout, .. } = &mut *self.tracer;
         let latest = calls.running[usize::from(cpu)].latest;
         let is_its = latest.is_some_and(|at| calls.builder.innermost(at.task).is_some_and(|frame| frame.0 == stack));
-        match calls.tasks.with_stack(layout.stack_of(slot)).filter(|_| !is_its && stack == Stack::Other(layout.stack_of(slot))) {
+        match calls
+            .tasks
+            .with_stack(layout.stack_of(slot))
+            .filter(|_| !is_its && stack == Stack::Other(layout.stack_of(slot)))
+        {
             Some(task) => Some(At { time, cpu, task, stack: Stack::Own, slot, result: None }),
             None => latest.map(|latest| At { time, stack, slot, ..latest }),
         }

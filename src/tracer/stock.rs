@@ -20,7 +20,9 @@ struct Halted<'a> {
 
 impl Memory for Halted<'_> {
     fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
-        self.memory.read(address, into).or_else(|| (self.remote.read(VirtAddr(address), into) == into.len()).then_some(()))
+        self.memory
+            .read(address, into)
+            .or_else(|| (self.remote.read(VirtAddr(address), into) == into.len()).then_some(()))
     }
 }
 

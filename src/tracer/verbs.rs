@@ -140,7 +140,12 @@ impl Tracer<'_> {
     }
 
     /// These are all the calls and events that consumers want now.
-    pub fn set_topics(&mut self, calls: Vec<String>, events: Vec<String>, output: &mut Output<'_>) -> Result<(), Error> {
+    pub fn set_topics(
+        &mut self,
+        calls: Vec<String>,
+        events: Vec<String>,
+        output: &mut Output<'_>,
+    ) -> Result<(), Error> {
         let words = format!("consumers now want the calls [{}] and the events [{}]", calls.join(","), events.join(","));
         self.set_wanted(Wanted { filter: self.wanted.filter.clone(), calls, events }, words, output)
     }

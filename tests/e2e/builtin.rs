@@ -11,7 +11,7 @@ use crate::harness::{BINARY, Desk, source};
 fn demo_fits_a_screen_and_leaves_no_file() {
     let desk = Desk::new();
     let text = desk.run("demo").exits(0).stdout;
-    assert!(text.lines().count() <= 45, "{text}");
+    assert!(text.lines().count() <= 48, "{text}");
     for part in
         ["|  sys_read() {", "|      walk_path() {", "cat-2      =>   kworker-3", "==========>", "} /* sys_read */"]
     {

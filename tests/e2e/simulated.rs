@@ -43,7 +43,7 @@ impl Simulated {
             instructions(&code, start, &branch).iter().for_each(|(at, kind)| _ = writeln!(path, "{at:x} {kind}"));
             start = branch.ends().1;
         }
-        desk.write("path", path + &format!("{start:x} p\n"));
+        desk.write("path", format!("{path}{start:x} p\n"));
         desk.write("intel_pt/type", "8\n");
         desk.write("intel_pt/caps/mtc_periods", "249\n");
         desk.write("intel_pt/tsc_art_ratio", "216:2\n");
@@ -192,7 +192,7 @@ fn pt_with_exits_and_overflows_decodes_as_libipt_decodes_it() {
         }
         (start, index) = (branches[index].ends().1, index + 1);
     }
-    desk.write("script", script + &format!("e {start:x}\n"));
+    desk.write("script", format!("{script}e {start:x}\n"));
     let reference = desk.shell(&format!("./libipt text {TEXT:x} stream <script"));
 
     let (text, stream) = (Text(std::fs::read(desk.path("text")).unwrap()), std::fs::read(desk.path("stream")).unwrap());

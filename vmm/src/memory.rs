@@ -129,7 +129,9 @@ impl Slots {
             unsafe { vm.set_user_memory_region(deleted) }.map_err(Error::system("unmap guest memory"))?;
             *place = None;
         }
-        wanted.into_iter().try_for_each(|(range, is_hole)| self.add(vm, range, if is_hole { shadow } else { ram }, is_hole))
+        wanted
+            .into_iter()
+            .try_for_each(|(range, is_hole)| self.add(vm, range, if is_hole { shadow } else { ram }, is_hole))
     }
 
     pub fn add_inline(&mut self, vm: &VmFd, ram: &Ram) -> Result<(), Error> {
@@ -139,7 +141,8 @@ impl Slots {
 
     fn add(&mut self, vm: &VmFd, range: Range<u64>, ram: &Ram, read_only: bool) -> Result<(), Error> {
         let memory_size = range.end - range.start;
-        let userspace_addr = ram.pointer(PhysAddr(range.start), memory_size as usize).ok_or(Error::TextOutsideRam)? as u64;
+        let userspace_addr =
+            ram.pointer(PhysAddr(range.start), memory_size as usize).ok_or(Error::TextOutsideRam)? as u64;
         let index = self.0.iter().position(Option::is_none).unwrap_or(self.0.len());
         let (slot, flags) = (index as u32, if read_only { KVM_MEM_READONLY } else { 0 });
         let region =

@@ -74,9 +74,15 @@ impl Remote<'_> {
         const EFER_LMA: u64 = 1 << 10;
         self.vm.gate.with_vcpu(self.index.into(), |fd| {
             let (regs, sregs) = (fd.get_regs().ok()?, fd.get_sregs().ok().filter(|it| it.efer & EFER_LMA != 0)?);
-            let (user_mode, [other_base]) = (sregs.cs.selector & 3 == 3, msr::read_msrs(fd, [MSR_KERNEL_GS_BASE]).ok()?);
+            let (user_mode, [other_base]) =
+                (sregs.cs.selector & 3 == 3, msr::read_msrs(fd, [MSR_KERNEL_GS_BASE]).ok()?);
             let kernel_gs_base = if user_mode { other_base } else { sregs.gs.base };
-            Some(State { instruction_pointer: VirtAddr(regs.rip), stack_pointer: VirtAddr(regs.rsp), user_mode, kernel_gs_base })
+            Some(State {
+                instruction_pointer: VirtAddr(regs.rip),
+                stack_pointer: VirtAddr(regs.rsp),
+                user_mode,
+                kernel_gs_base,
+            })
         })
     }
 

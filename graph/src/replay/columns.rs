@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use crate::text::printable;
+use crate::text::{printable, task_name};
 use crate::{Identity, Nanos, TaskId};
 
 /// Lines are passed on in batches of about this many bytes.
@@ -28,11 +28,6 @@ pub enum Paint {
     Interrupt,
     Slow,
     Warning,
-}
-
-/// `comm-pid`, whole and as the guest has it.
-pub fn task_name(task: TaskId, identity: Option<Identity>) -> String {
-    identity.map_or_else(|| format!("<task {}>", task.0), |it| format!("{}-{}", it.comm.to_text(), it.pid))
 }
 
 /// `comm-pid`, centred. The name is cut to fit, never the pid.

@@ -6,7 +6,6 @@ use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
 
-pub(crate) use self::columns::task_name;
 use self::columns::{Line, Paint};
 use crate::branch::{Seen, Source};
 use crate::branch_list::describe;
@@ -44,7 +43,9 @@ pub fn write(trace: &Trace, selection: &Selection, style: Style, out: &mut dyn W
     if matches!(walked, Ok(()) | Err(Error::Damaged { .. })) {
         match trace.summary() {
             None => view.line.remark("the trace is truncated")?,
-            Some(summary) if summary.spoiled > 0 => view.line.remark("the guest wrote to the rings: this graph may be wrong")?,
+            Some(summary) if summary.spoiled > 0 => {
+                view.line.remark("the guest wrote to the rings: this graph may be wrong")?
+            }
             Some(_) => {}
         }
         view.line.flush()?;
@@ -182,7 +183,8 @@ impl<W: Write> Replay<W> {
         let paint = if call.irq { Paint::Interrupt } else { Paint::Plain };
         self.line.put(paint, &self.names[call.function.0 as usize]);
         if let Some(words) = &call.arguments {
-            let arguments = self.symbols[call.function].show_arguments(words).map(|(name, value)| format!("{name}={value}"));
+            let arguments =
+                self.symbols[call.function].show_arguments(words).map(|(name, value)| format!("{name}={value}"));
             self.line.put(Paint::Plain, &format!("({})", printable(&Vec::from_iter(arguments).join(", "))));
         } else {
             self.line.put(Paint::Plain, "()");
@@ -307,7 +309,8 @@ impl<W: Write> Visitor for Replay<W> {
         };
         self.release(|held| held.task == call.task)?;
         let place = self.place(call.task);
-        let owner = Owner { cpu: branch.cpu, identity: self.tasks[place].identity, depth: call.depth + 1, ..Owner::of(call) };
+        let owner =
+            Owner { cpu: branch.cpu, identity: self.tasks[place].identity, depth: call.depth + 1, ..Owner::of(call) };
         self.inside(owner, if is_gap { Paint::Warning } else { Paint::Faint }, &text)
     }
 

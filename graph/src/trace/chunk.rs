@@ -11,6 +11,8 @@ const ZSTD_LEVEL: i32 = 1;
 pub const HEADER: u8 = b'H';
 pub const SYMBOLS: u8 = b'S';
 pub const RECORDS: u8 = b'R';
+/// Never in a file.
+pub const PROGRESS: u8 = b'p';
 pub const SUMMARY: u8 = b'E';
 
 /// The fixed-size start of a chunk.

@@ -52,6 +52,11 @@ impl Chunk {
         Self::json(chunk::SUMMARY, summary)
     }
 
+    /// The number of calls so far, if this is from [`super::Writer::report_progress`] and no part of the trace.
+    pub fn progress(&self) -> Option<u64> {
+        self.body.first_chunk().filter(|_| self.kind == chunk::PROGRESS).map(|&bytes| u64::from_le_bytes(bytes))
+    }
+
     pub(crate) fn content(&self) -> Content<'_> {
         match self.kind {
             chunk::SYMBOLS => Content::Symbols,
@@ -105,6 +110,6 @@ impl<W: Write> FileStore<W> {
 
 impl<W: Write + Send> Store for FileStore<W> {
     fn put(&mut self, Chunk { kind, body }: Chunk) -> io::Result<()> {
-        self.write_packed(kind, &chunk::pack(kind, &body)?)
+        if kind == chunk::PROGRESS { Ok(()) } else { self.write_packed(kind, &chunk::pack(kind, &body)?) }
     }
 }

@@ -64,7 +64,12 @@ impl State {
         let (mut encoder, mut chunks) = (Encoder::default(), Vec::new());
         for task in self.tasks.values() {
             let frames = task.frames.iter().flat_map(|(arguments, enter)| arguments.iter().chain([enter]));
-            task.name.iter().chain(frames).chain(&task.off).chain(&task.arguments).for_each(|it| encoder.push(it.clone()));
+            task.name
+                .iter()
+                .chain(frames)
+                .chain(&task.off)
+                .chain(&task.arguments)
+                .for_each(|it| encoder.push(it.clone()));
             chunks.extend((encoder.len() > 1 << 20).then(|| Chunk::records(encoder.take())));
         }
         let words = "the flight recorder's window begins; the calls above were open then".into();
@@ -115,6 +120,8 @@ impl<W: Write + Send> Store for WindowStore<W> {
     fn put(&mut self, chunk: Chunk) -> io::Result<()> {
         if let Content::Summary(summary) = chunk.content() {
             return self.window.write(&mut self.file, 1, &summary);
+        } else if chunk.progress().is_some() {
+            return Ok(());
         }
         let (packed, mut state) = (Arc::<[u8]>::from(chunk::pack(chunk.kind, &chunk.body)?), self.window.lock());
         if chunk.kind != chunk::RECORDS {

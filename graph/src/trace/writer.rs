@@ -41,7 +41,8 @@ impl Writer {
             Job::Put(chunk) => store.put(chunk),
             Job::Answer(waiting) => Ok(_ = waiting.send(())),
         };
-        let thread = thread::Builder::new().name("trace-writer".into()).spawn(move || queue.iter().try_for_each(work))?;
+        let thread =
+            thread::Builder::new().name("trace-writer".into()).spawn(move || queue.iter().try_for_each(work))?;
         Ok(Self { records: Encoder::default(), new_symbols: Vec::new(), symbols: 0, jobs, thread })
     }
 
@@ -86,6 +87,11 @@ impl Writer {
         self.flush();
         self.send(Job::Answer(waiting));
         _ = answer.recv();
+    }
+
+    /// Tells the store how many calls there have been, which may be in another process.
+    pub fn report_progress(&self, calls: u64) {
+        self.send(Job::Put(Chunk { kind: super::chunk::PROGRESS, body: calls.to_le_bytes().into() }));
     }
 
     /// Whether the store has failed. [`Self::finish`] says why.

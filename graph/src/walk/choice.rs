@@ -138,7 +138,9 @@ impl Visitor for Repeats {
             // What an event happened in is not the same as what none did.
             Note::Event(moment, _) => {
                 let innermost = self.tasks.get_mut(&moment.task).and_then(|levels| levels.last_mut());
-                innermost.into_iter().for_each(|(_, level)| *level = Level { shape: moment.real_time.0, ..Level::default() });
+                innermost
+                    .into_iter()
+                    .for_each(|(_, level)| *level = Level { shape: moment.real_time.0, ..Level::default() });
             }
             _ => {}
         }

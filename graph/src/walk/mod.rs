@@ -10,7 +10,9 @@ use std::sync::Arc;
 pub use self::live::Live;
 use self::walker::Walker;
 use crate::branch::{Seen, Source};
-use crate::{Ending, Error, Event, Identity, Location, Nanos, Origin, Patch, Selection, SymbolId, Symbols, TaskId, Trace};
+use crate::{
+    Ending, Error, Event, Identity, Location, Nanos, Origin, Patch, Selection, SymbolId, Symbols, TaskId, Trace,
+};
 
 /// A call, as known at its entry.
 #[derive(Clone, Debug)]
@@ -33,6 +35,8 @@ pub struct Call {
     /// When it was entered. A task's outermost call starts at its real time, and the tracer's cost is taken out of all
     /// that happens inside.
     pub start: Nanos,
+    /// The same in real time.
+    pub real_start: Nanos,
     /// Whether it ran inside a hard or soft interrupt or an NMI.
     pub irq: bool,
     /// How it was seen.
@@ -67,6 +71,8 @@ pub struct Close {
     pub identity: Option<Identity>,
     /// From entry to end.
     pub duration: Nanos,
+    /// The end, in real time.
+    pub real_end: Nanos,
     /// `duration` less that of the recorded calls directly inside it, shown or not.
     pub self_time: Nanos,
     /// The part of `duration` in which other tasks had the CPU.

@@ -73,7 +73,9 @@ impl Task {
     }
 
     fn shown_depth(&self) -> usize {
-        self.frames.last().map_or(0, |top| top.call.depth + usize::from(matches!(top.state, State::Waiting | State::Shown)))
+        self.frames
+            .last()
+            .map_or(0, |top| top.call.depth + usize::from(matches!(top.state, State::Waiting | State::Shown)))
     }
 
     /// Whatever encloses something that is shown is shown too.
@@ -153,7 +155,20 @@ impl Walker {
                 let start = Nanos(self.task.advance(time, cost, &self.selection));
                 let (index, identity, arguments) = (self.calls, self.task.identity, self.task.arguments.take());
                 self.calls += 1;
-                let call = Call { index, function, caller, depth: 0, cpu, task, identity, start, irq, origin, arguments };
+                let call = Call {
+                    index,
+                    function,
+                    caller,
+                    depth: 0,
+                    cpu,
+                    task,
+                    identity,
+                    start,
+                    real_start: time,
+                    irq,
+                    origin,
+                    arguments,
+                };
                 self.enter(call, visitor)
             }
             Kind::Leave(ending) => {
@@ -183,7 +198,9 @@ impl Walker {
         };
         let is_wanted = in_time && task.admitted && selection.admits_cpu(cpu);
         match kind {
-            Kind::Name(identity) => (task.identity, task.admitted) = (Some(identity), selection.admits_task(Some(identity))),
+            Kind::Name(identity) => {
+                (task.identity, task.admitted) = (Some(identity), selection.admits_task(Some(identity)))
+            }
             Kind::Arguments(words) => task.arguments = Some(words),
             Kind::Result(word) => task.result = Some(word),
             Kind::Overrun => match task.frames.last_mut() {
@@ -203,7 +220,8 @@ impl Walker {
             Kind::Event(event) => {
                 let (moment, top) = (moment(task), task.frames.last());
                 let is_outside = if let Some(top) = top { !top.in_root } else { !selection.roots.is_empty() };
-                let is_hidden = top.is_some_and(|top| top.state == State::Pruned || (selection.no_irqs && top.call.irq));
+                let is_hidden =
+                    top.is_some_and(|top| top.state == State::Pruned || (selection.no_irqs && top.call.irq));
                 if is_wanted && !is_outside && !is_hidden && !selection.errors_only {
                     task.reveal(visitor)?;
                     visitor.note(time, Note::Event(&moment, &event))?;
@@ -242,7 +260,8 @@ impl Walker {
             Ok(State::Pruned)
         } else if self.choice.only.as_ref().is_some_and(|only| !only.contains(call.index)) {
             Ok(State::Hidden)
-        } else if self.selection.min_duration > Nanos(0) || call.index < self.choice.first || !self.is_wanted_time(now) {
+        } else if self.selection.min_duration > Nanos(0) || call.index < self.choice.first || !self.is_wanted_time(now)
+        {
             Ok(State::Waiting)
         } else {
             self.task.reveal(visitor).map(|()| State::Shown)
@@ -265,7 +284,15 @@ impl Walker {
         }
         let Task { frames, cpu, asleep, interrupted, .. } = &mut *self.task;
         *cpu = call.cpu;
-        frames.push(Frame { call, state, in_root, in_callees: 0, overruns: 0, asleep: *asleep, interrupted: *interrupted });
+        frames.push(Frame {
+            call,
+            state,
+            in_root,
+            in_callees: 0,
+            overruns: 0,
+            asleep: *asleep,
+            interrupted: *interrupted,
+        });
         Ok(frames.len() <= DEEPEST)
     }
 
@@ -277,7 +304,8 @@ impl Walker {
         if frame.state == State::Waiting && duration >= self.selection.min_duration.0 {
             // Of the calls before the last few, those of blocked tasks are not part of the end.
             let reaches = self.selection.range.as_ref().is_none_or(|range| self.task.latest >= range.start.0);
-            let is_late = frame.call.index >= self.choice.first || (self.calls > self.choice.first && ending != Ending::Open);
+            let is_late =
+                frame.call.index >= self.choice.first || (self.calls > self.choice.first && ending != Ending::Open);
             if reaches && is_late {
                 self.task.reveal(visitor)?;
             }
@@ -292,6 +320,7 @@ impl Walker {
                 cpu: task.cpu,
                 identity: task.identity,
                 duration: Nanos(duration),
+                real_end: Nanos(task.latest),
                 self_time: Nanos(duration.saturating_sub(frame.in_callees)),
                 asleep: Nanos(asleep),
                 interrupted: Nanos(task.interrupted - frame.interrupted),

@@ -22,7 +22,7 @@ impl Guest {
 
     fn see(&mut self, source: Source, seen: Seen) {
         let at = self.at(0);
-        self.names.push(Record { time: at.time, cpu: at.cpu, task: at.task, kind: Kind::Branch(source, seen) });
+        self.names.push(Record::new(at.time, at.cpu, at.task, Kind::Branch(source, seen)));
     }
 
     /// From an offset in `name` to an address that has no symbol.

@@ -20,8 +20,12 @@ const SOFTIRQ_ACTIONS: [&[&str]; 10] = [
     &["rcu_core_si"],
 ];
 /// With the argument that is the vector. Each has the first inlined, or else calls one that does.
-const SOFTIRQ_RAISERS: [(&str, u8); 4] =
-    [("__raise_softirq_irqoff", 0), ("raise_softirq_irqoff", 0), ("raise_softirq", 0), ("__tasklet_schedule_common", 2)];
+const SOFTIRQ_RAISERS: [(&str, u8); 4] = [
+    ("__raise_softirq_irqoff", 0),
+    ("raise_softirq_irqoff", 0),
+    ("raise_softirq", 0),
+    ("__tasklet_schedule_common", 2),
+];
 
 const CURRENT: Option<u8> = None;
 
@@ -64,7 +68,10 @@ impl Catalogue<'_> {
 
     /// Those, its CPU and its state.
     fn woken(&self, which: u8) -> Option<Vec<Fetch>> {
-        let more = [self.of_task(Some(which), &["thread_info.cpu", "cpu"])?, self.of_task(Some(which), &["__state", "state"])?];
+        let more = [
+            self.of_task(Some(which), &["thread_info.cpu", "cpu"])?,
+            self.of_task(Some(which), &["__state", "state"])?,
+        ];
         Some([self.task(Some(which))?, more.into()].concat())
     }
 
@@ -88,7 +95,8 @@ impl Catalogue<'_> {
             Kind::IrqExit => vec![irq()?, argument(1)],
             Kind::Raise | Kind::Softirq(_) => vec![argument(0)],
             Kind::Syscall => {
-                let registers = ["di", "si", "dx", "r10", "r8", "r9"].map(|name| self.field(first, &[("pt_regs", name)]));
+                let registers =
+                    ["di", "si", "dx", "r10", "r8", "r9"].map(|name| self.field(first, &[("pt_regs", name)]));
                 [Some(argument(1))].into_iter().chain(registers).collect::<Option<_>>()?
             }
         })
@@ -120,7 +128,8 @@ pub fn sources(finder: &Finder<'_>, sites: &[Site], btf: &Btf) -> Vec<Source> {
     let single = [
         one(Kind::Switch, linux::TASK_RESUMES),
         one(Kind::Waking, "try_to_wake_up"),
-        one(Kind::Wakeup(false), "ttwu_do_wakeup").or_else(|| catalogue.source(Kind::Wakeup(true), &["wakeup_preempt", "check_preempt_curr"])),
+        one(Kind::Wakeup(false), "ttwu_do_wakeup")
+            .or_else(|| catalogue.source(Kind::Wakeup(true), &["wakeup_preempt", "check_preempt_curr"])),
         one(Kind::Fork, "wake_up_new_task"),
         one(Kind::Exec, "finalize_exec"),
         one(Kind::Exit, "do_exit"),

@@ -9,7 +9,8 @@ use crate::memory::{Memory, Read};
 use crate::{FunctionId, HookSite};
 
 /// By vector.
-const SOFTIRQS: [&str; 10] = ["HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU"];
+const SOFTIRQS: [&str; 10] =
+    ["HI", "TIMER", "NET_TX", "NET_RX", "BLOCK", "IRQ_POLL", "TASKLET", "SCHED", "HRTIMER", "RCU"];
 const LONGEST_PATH: u64 = 4096;
 const LONGEST_NAME: u64 = 64;
 /// The event that loading a module gives. It comes from a hook, and has no [`Source`].
@@ -169,23 +170,33 @@ impl Source {
             Kind::Switch => {
                 let is_queued = words[10] as u32 != 0 && words[11] as u8 == 0;
                 let mut fields = task(&["prev_comm", "prev_pid", "prev_prio"], words);
-                fields.push(("prev_state", Value::Text(state_letter(words[8] as u32, words[9] as u32, is_queued).into())));
+                fields.push((
+                    "prev_state",
+                    Value::Text(state_letter(words[8] as u32, words[9] as u32, is_queued).into()),
+                ));
                 fields.extend(task(&["next_comm", "next_pid", "next_prio"], &words[4..]));
                 let text = format!("{} ==> {}", pairs(&fields[..4]), pairs(&fields[4..]));
                 return Some(Occurrence { name, fields, text });
             }
             Kind::Waking if words[5] as u32 & words[6] as u32 == 0 => return None,
             Kind::Wakeup(true) if words[5] as u32 == 0 => return None,
-            Kind::Waking | Kind::Wakeup(_) => [task(&["comm", "pid", "prio"], words), vec![("target_cpu", int(words[4]))]].concat(),
+            Kind::Waking | Kind::Wakeup(_) => {
+                [task(&["comm", "pid", "prio"], words), vec![("target_cpu", int(words[4]))]].concat()
+            }
             Kind::Fork => [task(&["comm", "pid"], words), task(&["child_comm", "child_pid"], &words[4..])].concat(),
             Kind::Exec => {
                 let filename = Value::Text(memory.string(words[0], LONGEST_PATH));
                 vec![("filename", filename), ("pid", int(words[1])), ("old_pid", int(words[1]))]
             }
             Kind::Exit => task(&["comm", "pid", "prio"], words),
-            Kind::IrqEntry => vec![("irq", int(words[0])), ("name", Value::Text(memory.string(words[1], LONGEST_NAME)))],
+            Kind::IrqEntry => {
+                vec![("irq", int(words[0])), ("name", Value::Text(memory.string(words[1], LONGEST_NAME)))]
+            }
             Kind::IrqExit => {
-                vec![("irq", int(words[0])), ("ret", Value::Text(if words[1] as u32 == 0 { "unhandled" } else { "handled" }.into()))]
+                vec![
+                    ("irq", int(words[0])),
+                    ("ret", Value::Text(if words[1] as u32 == 0 { "unhandled" } else { "handled" }.into())),
+                ]
             }
             Kind::Raise => return Occurrence::softirq(name, words[0]),
             Kind::Softirq(vector) => return Occurrence::softirq(name, vector.into()),

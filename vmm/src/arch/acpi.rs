@@ -25,7 +25,8 @@ fn describe_bus(disks: usize, dsdt: &mut Sdt) {
     for (device, irq) in (1u32..).zip(&layout::DISK_IRQS[..disks]) {
         routes.add_element(&aml::Package::new(vec![&(device << 16 | ANY_FUNCTION), &aml::ZERO, &aml::ZERO, irq]));
     }
-    let (buses, ports) = (aml::AddressSpace::new_bus_number(0u16, 0), aml::AddressSpace::new_io(ports.start, ports.end - 1, None));
+    let (buses, ports) =
+        (aml::AddressSpace::new_bus_number(0u16, 0), aml::AddressSpace::new_io(ports.start, ports.end - 1, None));
     let identity = aml::Name::new("_HID".into(), &aml::EISAName::new("PNP0A03"));
     let resources = aml::Name::new("_CRS".into(), &aml::ResourceTemplate::new(vec![&buses, &ports]));
     let routes = aml::Name::new("_PRT".into(), &routes);

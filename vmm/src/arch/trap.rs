@@ -62,8 +62,16 @@ pub enum Displaced {
     Jump(i32),
     // Registers go by their numbers.
     Push(u8),
-    Copy { to: u8, from: u8, is_wide: bool },
-    Load { to: u8, value: i32, is_wide: bool },
+    Copy {
+        to: u8,
+        from: u8,
+        is_wide: bool,
+    },
+    Load {
+        to: u8,
+        value: i32,
+        is_wide: bool,
+    },
 }
 
 impl Displaced {

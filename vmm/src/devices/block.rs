@@ -138,10 +138,12 @@ impl Block {
         let mut result = to_guest.split_at(to_guest.available_bytes().checked_sub(1)?).ok()?;
         let (kind, sector) = (u128::from_le_bytes(head) as u32, (u128::from_le_bytes(head) >> 64) as u64);
         let outcome = match kind {
-            READ => self.seek(sector, to_guest.available_bytes()).and_then(|len| io::copy(&mut (&self.disk.file).take(len), &mut to_guest)),
-            WRITE if !self.disk.read_only => {
-                self.seek(sector, from_guest.available_bytes()).and_then(|_| io::copy(&mut from_guest, &mut self.disk.file))
-            }
+            READ => self
+                .seek(sector, to_guest.available_bytes())
+                .and_then(|len| io::copy(&mut (&self.disk.file).take(len), &mut to_guest)),
+            WRITE if !self.disk.read_only => self
+                .seek(sector, from_guest.available_bytes())
+                .and_then(|_| io::copy(&mut from_guest, &mut self.disk.file)),
             FLUSH => self.disk.file.sync_data().map(|()| 0),
             _ => Err(io::ErrorKind::Unsupported.into()),
         };

@@ -34,7 +34,8 @@ impl Bus {
     /// The device that the address register names, and the offset of its register.
     fn selected(&self) -> Option<(usize, u32)> {
         let is_there = self.address & NOT_DEVICE_OR_REGISTER == 1 << 31 && !self.disks.is_empty();
-        Some(((self.address >> 11 & 0x1f) as usize, self.address & 0xfc)).filter(|it| is_there && it.0 <= self.disks.len())
+        Some(((self.address >> 11 & 0x1f) as usize, self.address & 0xfc))
+            .filter(|it| is_there && it.0 <= self.disks.len())
     }
 
     fn configuration(&self) -> Option<u32> {

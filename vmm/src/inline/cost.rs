@@ -67,12 +67,16 @@ impl Costs {
     /// It takes a few milliseconds, and fails on a host that cannot run trampolines.
     pub fn measure(host: &Host) -> Result<Self, Error> {
         let per_cpu = PerCpu { number: PER_CPU, sample: PER_CPU, key: PER_CPU, context: Vec::new() };
-        let (plain, fetching) = (Recipe::default(), Recipe { fetches: vec![Base::Result.into(); 3], ..Recipe::default() });
+        let (plain, fetching) =
+            (Recipe::default(), Recipe { fetches: vec![Base::Result.into(); 3], ..Recipe::default() });
         let [entry, exit, fetch] = [0, 1, 2].map(|index| TRAMPOLINES + index * 1024);
         let probes = [(None, None), (Some(entry), None), (None, Some(exit)), (None, Some(fetch))];
         let mut scratch = Scratch::new(host, &program(&probes).expect("these instructions exist"))?;
-        for (address, point, recipe) in [(entry, Point::Entry, &plain), (exit, Point::Exit, &plain), (fetch, Point::Exit, &fetching)] {
-            let code = Trampoline { rings: RINGS, per_cpu: &per_cpu, point, recipe, tag: 0, then: None }.assemble(address);
+        for (address, point, recipe) in
+            [(entry, Point::Entry, &plain), (exit, Point::Exit, &plain), (fetch, Point::Exit, &fetching)]
+        {
+            let code =
+                Trampoline { rings: RINGS, per_cpu: &per_cpu, point, recipe, tag: 0, then: None }.assemble(address);
             scratch.ram.write(PhysAddr(address), &code);
         }
         scratch.ram.write(PhysAddr(RINGS.start + LIMIT), &i32::MAX.to_le_bytes());

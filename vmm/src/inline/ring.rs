@@ -172,11 +172,24 @@ impl Reader {
         let window = (setup.ring_bytes.min(layout.size as usize) as u32 & !(UNIT - 1)).max(OVERSHOOT);
         let ring = |(index, &tsc_offset): (u64, &u64)| {
             let start = PhysAddr(INLINE_RINGS.physical + index * u64::from(layout.stride));
-            let (header, units) = (vm.ram.words(start, UNITS as usize), vm.ram.words(start + UNITS, layout.size as usize));
+            let (header, units) =
+                (vm.ram.words(start, UNITS as usize), vm.ram.words(start + UNITS, layout.size as usize));
             let words = Vec::with_capacity(MOST_WORDS + WORDS_PER_UNIT);
             let (tail, limit, due, end, next, context, context_is_new, spoiled) = Default::default();
-            let mut ring =
-                Ring { header, units, tail, limit, due, end, next, tsc_offset, words, context, context_is_new, spoiled };
+            let mut ring = Ring {
+                header,
+                units,
+                tail,
+                limit,
+                due,
+                end,
+                next,
+                tsc_offset,
+                words,
+                context,
+                context_is_new,
+                spoiled,
+            };
             ring.set_limit(window);
             ring
         };
@@ -256,7 +269,8 @@ impl Reader {
                         return_address: extend(return_and_tag),
                         sample: sample_and_site as u32,
                     });
-                    let slot = VirtAddr(pointer) + if entered.is_some() { self.entry_slot } else { trampoline::EXIT_SLOT };
+                    let slot =
+                        VirtAddr(pointer) + if entered.is_some() { self.entry_slot } else { trampoline::EXIT_SLOT };
                     let context = std::mem::take(&mut ring.context_is_new).then_some(&ring.context[..]);
                     let (cpu, recipe, words) = (cpu as u16, tag as RecipeId, &ring.words[start..start + len]);
                     to.event(&Event { cpu, time: self.time, slot, entered, recipe, words, context });

@@ -84,7 +84,10 @@ impl Probes {
         let done = match armed {
             _ if kind == Kind::ReturnStub => return self.swapped.resume(vcpu).is_some(),
             Some((_, displaced)) => displaced.carry_out(vcpu, address + kind.len() as u64),
-            None => Some(vcpu.jump(address)),
+            None => {
+                vcpu.jump(address);
+                return true;
+            }
         };
         if done.is_none() {
             // The real instruction will fault on that stack too, and the guest must see that for itself.

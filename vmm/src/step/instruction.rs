@@ -62,7 +62,11 @@ impl Stepper<'_, '_> {
         cpu.regs = cpu.vcpu.regs;
         cpu.regs.rip = if jumped { cpu.regs.rip } else { instruction.next_ip() };
         cpu.store()?;
-        if jumped { self.report_branch(instruction.ip(), true, false)? } else { self.report(Step::Straight)? }
+        if jumped {
+            self.report_branch(instruction.ip(), true, false)?
+        } else {
+            self.report(Step::Straight)?
+        }
         self.pass_on_debug_trap(0, guest_traps).map(|_| true)
     }
 

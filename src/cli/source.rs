@@ -1,0 +1,129 @@
+//! The options that every view of a trace shares.
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use guestgraph::Error::Usage;
+use guestgraph::graph::pattern::Pattern;
+use guestgraph::graph::{Nanos, Selection, Trace};
+
+use super::{DEFAULT_TRACE, say, values};
+
+/// A trace, and which of its calls to take.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Which calls")]
+pub struct Source {
+    /// The trace
+    #[arg(default_value = DEFAULT_TRACE, help_heading = "Arguments")]
+    pub file: PathBuf,
+    /// Only these functions and what they call
+    #[arg(short, long, value_name = "GLOB", value_delimiter = ',')]
+    graph: Vec<String>,
+    /// Only calls whose depth is less than N
+    #[arg(short = 'D', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    depth: Option<u16>,
+    /// Only calls that took at least this long
+    #[arg(short, long, value_name = "TIME", value_parser = values::threshold)]
+    time: Option<Duration>,
+    /// Only what overlaps this time, counted from the guest's first instruction
+    #[arg(short = 'r', long, value_name = "FROM~TO", value_parser = values::range)]
+    time_range: Option<Range<Nanos>>,
+    /// Only these pids
+    #[arg(long, value_delimiter = ',')]
+    pid: Vec<u32>,
+    /// Only tasks with these names
+    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
+    comm: Vec<String>,
+    /// Only calls entered on these vCPUs
+    #[arg(long, value_delimiter = ',')]
+    cpu: Vec<u16>,
+    /// Only calls that failed; it needs a trace with --retval
+    #[arg(long)]
+    errors: bool,
+    /// Leave out interrupts
+    #[arg(long)]
+    no_irqs: bool,
+    /// Leave the tracer's own cost in the times
+    #[arg(long)]
+    raw_time: bool,
+    /// Take out of the times what was spent asleep
+    #[arg(long)]
+    no_sleep_time: bool,
+    /// Take out what was spent in interrupts, and leave those out
+    #[arg(long)]
+    no_irq_time: bool,
+}
+
+/// Says, when it is dropped, what had to be skipped.
+pub struct Opened(pub Trace, PathBuf);
+
+impl Opened {
+    pub fn new(path: &Path) -> anyhow::Result<Self> {
+        let trace = Trace::open(path)?;
+        match trace.summary() {
+            None => say(format_args!("{} is truncated; it is read up to its last whole chunk", path.display())),
+            Some(summary) if summary.spoiled > 0 => {
+                say("the guest wrote to the inline engine's rings, so this trace may be wrong")
+            }
+            Some(_) => {}
+        }
+        Ok(Self(trace, path.into()))
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        for damage in self.0.damage() {
+            say(format_args!(
+                "{} is damaged: the chunk at byte {} {}, and is skipped",
+                self.1.display(),
+                damage.offset,
+                damage.fault
+            ));
+        }
+    }
+}
+
+impl Source {
+    /// Its patterns are not yet checked.
+    pub fn selection(&self, trace: &Trace) -> anyhow::Result<Selection> {
+        let cpus = trace.header().cpus;
+        if let Some(cpu) = self.cpu.iter().find(|&&cpu| cpu >= cpus) {
+            Err(Usage(format!("there is no vCPU {cpu}: the guest had {cpus}, numbered from 0")))?;
+        } else if self.errors && !trace.header().retval {
+            Err(Usage(format!("--errors needs results, and {} has none; record with --retval", self.file.display())))?;
+        } else if self.errors && trace.symbols().iter().all(|symbol| symbol.signature.is_none()) {
+            say("no function in this trace has a type, so none is known to have failed; that takes a kernel with BTF");
+        }
+        Ok(Selection {
+            no_irqs: self.no_irqs,
+            pids: self.pid.clone(),
+            comms: self.comm.clone(),
+            cpus: self.cpu.clone(),
+            min_duration: self.time.unwrap_or_default().into(),
+            max_depth: self.depth.map(usize::from),
+            roots: self.graph.iter().map(|text| Pattern::new(text)).collect(),
+            range: self.time_range.clone(),
+            errors_only: self.errors,
+            raw_time: self.raw_time,
+            no_sleep_time: self.no_sleep_time,
+            no_irq_time: self.no_irq_time,
+            ..Selection::default()
+        })
+    }
+
+    pub fn open(&self) -> anyhow::Result<(Opened, Selection)> {
+        let opened = Opened::new(&self.file)?;
+        let selection = self.selection(&opened.0)?;
+        selection.check(&opened.0)?;
+        Ok((opened, selection))
+    }
+
+    /// Explains the empty output that is about to come, if it is.
+    pub fn expect_branches(&self, trace: &Trace) {
+        if trace.summary().is_some_and(|summary| summary.branch_tracers == 0) {
+            say(format_args!("{} has no branches; record with --branches, or use `ctl attach`", self.file.display()));
+        }
+    }
+}

@@ -1,0 +1,23 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use guestgraph::graph::stacks::Stacks;
+
+use super::DEFAULT_TRACE;
+use super::source::Opened;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The trace
+    #[arg(default_value = DEFAULT_TRACE)]
+    file: PathBuf,
+    /// Print one JSON array
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let stacks = Stacks::of(&Opened::new(&args.file)?.0)?;
+    let text = if args.json { serde_json::to_string_pretty(&stacks)? + "\n" } else { stacks.to_string() };
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
