@@ -139,6 +139,9 @@ pub struct Options {
     pub timeout: Option<Duration>,
     /// Copies the guest's console to the error stream while a command runs.
     pub verbose: bool,
+    /// Confines the whole process with seccomp before the guest starts, as the command does. That cannot be undone:
+    /// afterwards it can run no program, make no socket and create no file.
+    pub confine: bool,
 }
 
 impl Options {
@@ -170,6 +173,7 @@ impl Options {
             host_kernel: None,
             timeout: None,
             verbose: false,
+            confine: false,
         }
     }
 }

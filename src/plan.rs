@@ -66,6 +66,7 @@ pub struct Plan {
     pub branches: Option<Branches>,
     pub branch_buffer: usize,
     pub hold: bool,
+    pub confine: bool,
     /// Whether consumers are waiting for the records.
     pub is_prompt: bool,
     /// Why `--engine auto` did not take the inline engine.
@@ -123,7 +124,7 @@ impl Plan {
             cpus,
             depth_limit: DEPTH_LIMIT,
         };
-        let Options { timeout, verbose, branch_buffer, hold, .. } = *options;
+        let Options { timeout, verbose, branch_buffer, hold, confine, .. } = *options;
         let (image, mut branches) = (file.image.into_bootable(), options.branches.clone());
         if let Some(Branches { vcpus, .. }) = &mut branches {
             vcpus.sort_unstable();
@@ -142,6 +143,7 @@ impl Plan {
             branches,
             branch_buffer,
             hold,
+            confine,
             is_prompt,
             notice,
         })

@@ -76,6 +76,13 @@ pub fn gives_up(line: &str) -> bool {
     line.contains("---[ end Kernel panic")
 }
 
+/// Whether it says that the initramfs has failed, and takes `panic=-1` to mean that it should reboot.
+pub fn initramfs_gives_up(line: &str) -> bool {
+    line.contains(INITRAMFS_GIVES_UP)
+}
+
+const INITRAMFS_GIVES_UP: &str = "Rebooting automatically due to panic= boot argument";
+
 /// Whether a console line announces an orderly reboot.
 pub fn announces_reboot(line: &str) -> bool {
     line.ends_with("reboot: Restarting system")
@@ -88,6 +95,7 @@ pub fn advice(line: &str) -> Option<&'static str> {
         ("Out of memory", MEMORY),
         ("System is deadlocked on memory", MEMORY),
         ("Initramfs unpacking failed: write error", MEMORY),
+        (INITRAMFS_GIVES_UP, "the initramfs gave up, for the reason on its console; check --disk and --append root="),
         (
             "Unable to mount root fs",
             "the guest has no root: give it `-- CMD`, or an --initrd, with --disk and --append root=/dev/vda",

@@ -23,7 +23,7 @@ static char irq_stacks[MAX_CPUS][STACK_SIZE] __attribute__((aligned(16)));
 static char nmi_stacks[MAX_CPUS][NMI_STACK_SIZE] __attribute__((aligned(16)));
 static struct tss task_states[MAX_CPUS];
 static uint64_t idt[256][2];
-static volatile unsigned long ticks, nmis;
+static volatile unsigned long ticks, nmis, interrupts;
 
 extern uint64_t gdt[];
 void asm_timer_interrupt(void), asm_reschedule_interrupt(void), asm_disk_interrupt(void);
@@ -39,6 +39,7 @@ void timer_interrupt(void)
 
 void handle_irq(unsigned vector)
 {
+	__atomic_add_fetch(&interrupts, 1, __ATOMIC_RELAXED);
 	if (vector == TIMER_VECTOR)
 		timer_interrupt();
 	else if (vector == DISK_VECTOR)

@@ -297,4 +297,7 @@ static const struct scenario {
 	{ "echo", scenario_echo, true },      { "reboot", scenario_reboot, false },
 	{ "panic", scenario_panic, false },   { "crash", scenario_crash, false },
 	{ "pattern", scenario_pattern, false },
+#ifdef FURTHER_SCENARIO
+	FURTHER_SCENARIO
+#endif
 };

@@ -1,11 +1,12 @@
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::ColorChoice;
 use guestgraph::bts::Source;
 use guestgraph::graph::{Selection, Trace, replay};
-use guestgraph::{Branches, Engine, Filter};
+use guestgraph::{Branches, Engine, Filter, TraceFile};
 
 use super::record::{self, Tracing};
 use super::{outcome, pager};
@@ -39,9 +40,14 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     }
     options.timeout.get_or_insert(TIMEOUT);
 
-    let scratch = tempfile::tempdir()?;
-    let path = args.output.unwrap_or_else(|| scratch.path().join("demo.trace"));
-    let (recording, streams) = record::prepare(&options, &path)?;
+    // It has no name, so nothing is left of it however the run ends.
+    let scratch = tempfile::tempfile()?;
+    let (path, (recording, streams)) = match args.output {
+        Some(path) => (path.clone(), record::prepare(&options, TraceFile::new(&path)?)?),
+        None => {
+            (format!("/proc/self/fd/{}", scratch.as_raw_fd()).into(), record::prepare(&options, scratch.try_clone()?)?)
+        }
+    };
     let outcome = recording.run(streams)?;
     outcome::report(&outcome, &path, false);
     if outcome.summary.end_ns == 0 {

@@ -62,7 +62,7 @@ fn shortcomings(outcome: &Outcome) {
         say(format_args!("the guest overwrote a probe {} times", summary.probes_lifted));
     }
     if *gaps > 0 {
-        say(format_args!("calls may be missing in {gaps} gaps, where the guest patched its text; replay marks each"));
+        say(format_args!("calls may be missing in {gaps} gaps; replay marks each, with its cause"));
     }
     if let [first, others @ ..] = summary.unprobed.as_slice() {
         let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };

@@ -1,6 +1,6 @@
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use guestgraph::consumers::Topic;
@@ -131,6 +131,9 @@ pub struct Tracing {
     /// Show the guest's kernel log
     #[arg(short, long)]
     verbose: bool,
+    /// Do not confine the VMM with seccomp
+    #[arg(long)]
+    no_seccomp: bool,
 }
 
 impl Tracing {
@@ -148,6 +151,7 @@ impl Tracing {
         options.branch_buffer = self.branch_buffer.map_or(options.branch_buffer, |bytes| bytes as usize);
         (options.engine, options.cpus, options.timeout) = (self.engine, self.cpus, self.timeout);
         (options.host, options.host_kernel, options.verbose) = (self.host, self.host_kernel, self.verbose);
+        options.confine = !self.no_seccomp;
         options
     }
 }
@@ -174,7 +178,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         consumers.push(consumer);
     }
 
-    let (recording, mut streams) = prepare(&options, &args.output)?;
+    let (recording, mut streams) = prepare(&options, TraceFile::new(&args.output)?)?;
     let socket =
         args.control.zip(options.control.clone()).map(|(path, control)| Socket::serve(&path, control)).transpose()?;
     (streams.stdout, streams.stderr) = (Box::new(Beside(io::stdout())), Box::new(Beside(io::stderr())));
@@ -221,9 +225,9 @@ impl Write for Notices {
 }
 
 /// Checks everything that can be checked, and has Ctrl-C and its kin end the run in good order.
-pub fn prepare(options: &Options, output: &Path) -> anyhow::Result<(Recording, Streams)> {
+pub fn prepare(options: &Options, trace: impl Write + Send + 'static) -> anyhow::Result<(Recording, Streams)> {
     let recording = Recording::prepare(options)?;
-    let mut streams = Streams::new(TraceFile::new(output)?);
+    let mut streams = Streams::new(trace);
     streams.notices = Box::new(Notices);
     if let Some(notice) = recording.notice() {
         say(notice);

@@ -1,6 +1,7 @@
 //! One run on a KVM that this process has open, from boot to the finished trace.
 
 mod command;
+mod confine;
 mod console;
 mod controller;
 mod recorder;
@@ -19,6 +20,7 @@ use guestgraph_vmm::inline::Costs;
 use guestgraph_vmm::{self as vmm, Boot, Host, Machine, Monitor, PhysAddr, Speed, Step, Stop, Vcpu, Vm};
 
 use self::command::Command;
+use self::confine::{Needs, confine};
 use self::console::Console;
 use self::controller::{Controller, Sources};
 use self::recorder::Recorder;
@@ -103,6 +105,9 @@ pub fn run(
     let (recorder, console) = (Mutex::new(recorder), Mutex::new(console));
     let session = Session { recorder, console, command, deadline, interrupt, verdict: OnceLock::new() };
 
+    if plan.confine {
+        confine(Needs { branches: plan.may_branch(), control: plan.is_live() })?;
+    }
     let controller = Controller { session: &session, vm, sources, held: plan.hold };
     let stop = thread::scope(|scope| {
         let control =

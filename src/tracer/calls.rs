@@ -99,6 +99,12 @@ impl<'a> Calls<'a> {
         while let Some(dead) = self.tasks.bury(cpu, place, mark == Some(Mark::Birth)) {
             self.builder.end_task(&dead, output);
         }
+        if let Some(forgotten) = self.tasks.make_room() {
+            output.gap_in_calls("the guest has too many tasks; those so far are ended here, and get new numbers");
+            let at = |task| At { time, cpu, task, stack, slot, result: None };
+            forgotten.into_iter().for_each(|task| self.builder.end_task(&at(task), output));
+            self.running.iter_mut().for_each(|running| (running.key, running.latest) = (0, None));
+        }
         let task = if wanted { Some(self.tasks.known_or_new(place)) } else { self.tasks.known(place) };
         let at = task.map(|task| At { time, cpu, task, stack, slot, result: None });
         at.into_iter().for_each(|at| self.tasks.saw(place, at, mark == Some(Mark::Death)));

@@ -19,12 +19,14 @@ pub struct Tail {
     /// When the guest was hooked in its panic, or else announced one.
     panicked: Option<Instant>,
     has_given_up: bool,
+    init_failed: bool,
     advice: Option<&'static str>,
 }
 
 impl Tail {
     pub fn add(&mut self, line: &str) {
-        if linux::announces_panic(line) {
+        self.init_failed |= linux::initramfs_gives_up(line);
+        if linux::announces_panic(line) || self.init_failed {
             self.note_panic();
         } else if linux::announces_reboot(line) {
             self.panicked = None;

@@ -5,6 +5,9 @@ use guestgraph_graph::builder::At;
 use guestgraph_guest::tasks::Whereabouts;
 use rustc_hash::FxHashMap;
 
+/// Far more than a guest of ours has the memory for, so more are its inventions.
+const MOST_LIVE: usize = 1 << 16;
+
 /// A task that is on its way out. It makes a few more calls, and is gone once its vCPU runs anything else.
 struct Dying {
     key: u64,
@@ -52,6 +55,14 @@ impl Tasks {
             self.live.insert(place.task, id);
             self.stacks.insert(place.task_stack, id);
             id
+        })
+    }
+
+    /// If there is no room for another, forgets them all, and gives their numbers.
+    pub fn make_room(&mut self) -> Option<Vec<TaskId>> {
+        (self.live.len().max(self.stacks.len()) >= MOST_LIVE).then(|| {
+            let all = std::mem::replace(self, Self { seen: self.seen, ..Self::default() });
+            all.live.into_values().collect()
         })
     }
 

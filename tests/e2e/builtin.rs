@@ -70,11 +70,11 @@ fn guest_that_overwrites_a_probe_reads_back_its_own_bytes_and_is_probed_again() 
 fn with_a_root_the_rest_is_not_armed_until_it_is_needed() {
     let desk = Desk::new();
     let exits = |filter: &str| {
-        desk.record("builtin:calls", filter).exits(0);
+        desk.record("builtin:calls", &format!("--engine breakpoint {filter}")).exits(0);
         desk.info()["vm_exits"].as_u64().unwrap()
     };
-    // Patching the static key is one call of text_poke, and five writes.
-    assert_eq!(exits("-g sys_read"), 6);
+    // Patching the static key is one call of text_poke, its return, and five writes.
+    assert_eq!(exits("-g sys_read"), 7);
     assert_eq!(desk.info()["calls"], 0);
     // After the one call early on, what is in the way gets lifted.
     assert!(exits("-g slow_path") < exits("") / 3);

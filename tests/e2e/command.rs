@@ -5,7 +5,8 @@ use std::process::Stdio;
 
 use rustix::process::Signal;
 
-use crate::harness::{BINARY, Desk, Running, debian, run};
+use crate::harness::{BINARY, Desk, Running, run};
+use crate::kernels::debian;
 
 /// Little enough to trace that these tests are about the command.
 const QUIET: &str = "-l __x64_sys_execve";

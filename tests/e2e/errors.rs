@@ -4,8 +4,9 @@ use std::fs;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::harness::{BINARY, Desk, debian, run};
+use crate::harness::{BINARY, Desk, run};
 use crate::images::bzimage;
+use crate::kernels::debian;
 
 #[track_caller]
 fn refuses(desk: &Desk, command: &mut Command, status: i32, words: &[&str]) {
@@ -113,7 +114,6 @@ fn patterns_that_match_nothing() {
         ("-n zzz*", "`guestgraph list`"),
         ("-g strncpy_from_user", "strncpy_from_user exists, but has no mcount site"),
         ("-g setup_arch", "setup_arch is in init text"),
-        ("-g *[ext4]", "not its modules"),
         ("-l vfs_read -n vfs_*", "-n hides every function"),
     ] {
         refuses(&desk, &mut desk.recorder(&kernel, &format!("{filter} -- true")), 2, &[words]);

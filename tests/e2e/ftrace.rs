@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::harness::{Desk, debian, source};
+use crate::harness::{Desk, source};
+use crate::kernels::{ENGINES, debian};
 
 const SYSCALLS: [&str; 7] = [
     "__x64_sys_nanosleep",
@@ -105,8 +106,15 @@ fn graph_equals_function_graph(series: &str) {
 
     let check =
         format!("grep -q 0 /proc/sys/kernel/ftrace_enabled && ! grep tracefs /proc/mounts && exec ./syscalls {ROUNDS}");
-    let options = format!("{MACHINE} --append sysctl.kernel.ftrace_enabled=0 -g {roots} --copy syscalls -- sh -c");
-    crate::harness::run(desk.recorder(&kernel, &options).arg(check)).exits(0);
+    for engine in ENGINES {
+        let options = format!("{MACHINE} --engine {engine} --append sysctl.kernel.ftrace_enabled=0 -g {roots}");
+        desk.record_script(&kernel, &format!("{options} --copy syscalls"), &check).exits(0);
+        assert_agrees(&desk, &theirs);
+    }
+}
+
+/// Compares the desk's trace with the guest's own trees.
+pub fn assert_agrees(desk: &Desk, theirs: &[Tree]) {
     let info = desk.ended("exit");
     assert_eq!([&info["inferred"], &info["open"], &info["overruns"]], [0; 3]);
 
@@ -114,8 +122,8 @@ fn graph_equals_function_graph(series: &str) {
     let by_flag = trees(&desk.run("replay --no-irqs").exits(0).stdout, |_| false);
     assert!(by_flag == trees(&desk.run("replay").exits(0).stdout, is_interrupt));
     for root in SYSCALLS {
-        compare(&by_flag, &theirs, root).unwrap();
-        assert_comparison_is_sharp(&by_flag, &theirs, root);
+        compare(&by_flag, theirs, root).unwrap();
+        assert_comparison_is_sharp(&by_flag, theirs, root);
     }
 }
 

@@ -9,6 +9,7 @@ use serde::Deserialize;
 pub struct Call {
     #[serde(rename = "fn")]
     pub name: String,
+    pub module: Option<String>,
     pub caller: String,
     pub depth: usize,
     pub cpu: u16,
@@ -18,10 +19,14 @@ pub struct Call {
     pub start_ns: u64,
     pub dur_ns: u64,
     pub self_ns: u64,
+    pub sleep_ns: u64,
+    pub irq_ns: u64,
     pub irq: bool,
     pub open: bool,
     pub inferred: bool,
     pub source: String,
+    pub args: Option<BTreeMap<String, String>>,
+    pub ret: Option<String>,
 }
 
 /// A line of `dump --format branches`. A gap has only its first three fields.

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -17,14 +17,6 @@ const PATIENCE: Duration = Duration::from_secs(600);
 /// A file of this repository.
 pub fn source(path: &str) -> String {
     format!("{}/{path}", env!("CARGO_MANIFEST_DIR"))
-}
-
-/// Debian's cloud kernel of that series, as shipped.
-pub fn debian(series: &str) -> String {
-    let cache = std::env::var("XDG_CACHE_HOME").unwrap_or_else(|_| std::env::var("HOME").unwrap() + "/.cache");
-    let kernel = format!("{cache}/guestgraph/kernels/{series}/vmlinuz");
-    assert!(Path::new(&kernel).is_file(), "{kernel} is missing: run scripts/setup");
-    kernel
 }
 
 /// Polls until `ready` gives something.
@@ -189,14 +181,35 @@ impl Desk {
         self.shell(&format!("cd '{toy}' && gcc @cflags {flags} -T link.ld head.S kernel.c -o '{}'", output.display()));
     }
 
-    fn dump<T: serde::de::DeserializeOwned>(&self, format: &str) -> Vec<T> {
+    /// Builds it with that function of `programs/variant.c` as its scenario `variant`.
+    pub fn build_variant(&self, name: &str, variant: &str, flags: &str) {
+        let (toy, output, file) = (source("guest/toy"), self.path(name), source("tests/e2e/programs/variant.c"));
+        let flags = format!("-pg -mfentry -mrecord-mcount -mnop-mcount -gbtf -DVARIANT={variant} {flags} -I.");
+        self.shell(&format!("cd '{toy}' && gcc @cflags {flags} -T link.ld head.S '{file}' -o '{}'", output.display()));
+    }
+
+    /// Records a line of BusyBox's shell.
+    pub fn record_script(&self, kernel: &str, words: &str, script: &str) -> Finished {
+        run(self.recorder(kernel, words).args(["--", "busybox", "sh", "-ec", script]))
+    }
+
+    /// Runs a command that prints JSON.
+    #[track_caller]
+    pub fn json(&self, words: &str) -> Value {
+        serde_json::from_str(&self.run(words).exits(0).stdout).unwrap()
+    }
+
+    /// The lines of `dump --format`, and then these words.
+    pub fn dump<T: serde::de::DeserializeOwned>(&self, format: &str) -> Vec<T> {
         let lines = self.run(&format!("dump --format {format}")).exits(0).stdout;
         lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     /// The calls in `guestgraph.trace`.
     pub fn calls(&self) -> Vec<Call> {
-        self.dump("jsonl")
+        let lines = self.run("dump").exits(0).stdout;
+        let calls = lines.lines().filter(|line| line.starts_with(r#"{"type":"call""#));
+        calls.map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
     /// Its branches and gaps.
@@ -222,7 +235,7 @@ impl Desk {
 
     /// `info` on `guestgraph.trace`, with its log.
     pub fn info(&self) -> Value {
-        serde_json::from_str(&self.run("info --json -v").exits(0).stdout).unwrap()
+        self.json("info --json -v")
     }
 
     /// Checks that the trace is whole, and says that its run ended with `end`.

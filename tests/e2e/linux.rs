@@ -6,21 +6,8 @@ use std::process::Stdio;
 use serde_json::Value;
 
 use crate::graph::{Call, assert_times_nest, by_task, named};
-use crate::harness::{Desk, Running, debian, run};
-
-fn log(info: &Value) -> Vec<&str> {
-    info["log"].as_array().unwrap().iter().map(|line| line.as_str().unwrap()).collect()
-}
-
-pub fn assert_healthy(info: &Value) {
-    assert!(log(info)[0].contains("Linux version"));
-    for line in log(info) {
-        assert!(
-            !["lockup", " stall", "WARNING:", "BUG:", "blocked for more"].iter().any(|it| line.contains(it)),
-            "{line}"
-        );
-    }
-}
+use crate::harness::{Desk, Running, run};
+use crate::kernels::{assert_healthy, debian};
 
 #[test]
 fn the_readmes_example() {
@@ -38,12 +25,13 @@ fn the_readmes_example() {
     assert_healthy(&info);
 }
 
-fn sleeping_and_migrating_calls_balance(series: &str) {
+fn sleeping_and_migrating_calls_balance(series: &str, engine: &str) {
     const TASKS: usize = 3;
     const ROUNDS: usize = 20;
     let desk = Desk::new();
     desk.compile("migrate", "-o migrate");
-    let options = format!("--cpus 2 -g __x64_sys_nanosleep,__x64_sys_sched_setaffinity -- ./migrate {TASKS} {ROUNDS}");
+    let options = format!("--engine {engine} --cpus 2 -g __x64_sys_nanosleep,__x64_sys_sched_setaffinity");
+    let options = format!("{options} -- ./migrate {TASKS} {ROUNDS}");
     let pids = desk.record(&debian(series), &options).exits(0).stdout;
     let calls = desk.calls();
     assert_healthy(&desk.ended("exit"));
@@ -72,12 +60,12 @@ fn sleeping_and_migrating_calls_balance(series: &str) {
 
 #[test]
 fn linux_6_1_sleeping_and_migrating_calls_balance() {
-    sleeping_and_migrating_calls_balance("6.1");
+    sleeping_and_migrating_calls_balance("6.1", "inline");
 }
 
 #[test]
 fn linux_6_12_sleeping_and_migrating_calls_balance() {
-    sleeping_and_migrating_calls_balance("6.12");
+    sleeping_and_migrating_calls_balance("6.12", "breakpoint");
 }
 
 const FORKING: &str = "ls / >/dev/null; sleep 0.2; mkdir /x; true";
@@ -106,14 +94,14 @@ fn assert_whole_and_mostly_work(desk: &Desk) -> Vec<Call> {
     calls
 }
 
-fn unfiltered_guest_finishes(series: &str, cpus: u16) {
+fn unfiltered_guest_finishes(series: &str, engine: &str) {
     let desk = Desk::new();
-    run(desk.recorder(&debian(series), &format!("--cpus {cpus} -- busybox sh -c")).arg(FORKING)).exits(0);
+    run(desk.recorder(&debian(series), &format!("--engine {engine} --cpus 2 -- busybox sh -c")).arg(FORKING)).exits(0);
     let calls = assert_whole_and_mostly_work(&desk);
 
     let mut tasks_of_pid = BTreeMap::<_, BTreeSet<_>>::new();
     calls.iter().for_each(|call| _ = tasks_of_pid.entry(call.pid.unwrap()).or_default().insert(call.task));
-    assert!(tasks_of_pid.iter().all(|(&pid, tasks)| tasks.len() == 1 || (pid == 0 && tasks.len() <= cpus.into())));
+    assert!(tasks_of_pid.iter().all(|(&pid, tasks)| tasks.len() == 1 || (pid == 0 && tasks.len() <= 2)));
     // A task keeps its frames across exec, and takes the new name.
     let exec = named(&calls, "__x64_sys_execve")[0];
     assert_eq!((exec.comm.as_deref(), exec.open, exec.inferred), (Some("init"), false, false));
@@ -124,12 +112,12 @@ fn unfiltered_guest_finishes(series: &str, cpus: u16) {
 
 #[test]
 fn linux_6_1_unfiltered_guest_finishes() {
-    unfiltered_guest_finishes("6.1", 1);
+    unfiltered_guest_finishes("6.1", "breakpoint");
 }
 
 #[test]
 fn linux_6_12_unfiltered_guest_finishes() {
-    unfiltered_guest_finishes("6.12", 2);
+    unfiltered_guest_finishes("6.12", "inline");
 }
 
 #[test]
@@ -202,7 +190,9 @@ fn cpu_that_comes_online_under_a_slowed_clock_shares_the_guests_time() {
     let desk = Desk::new();
     let switch = "/sys/devices/system/cpu/cpu1/online";
     let script = format!("echo 0 >{switch}; echo 1 >{switch}; taskset 2 cat /proc/uptime; taskset 1 cat /proc/uptime");
-    let output = run(desk.recorder(&debian("6.12"), "--cpus 2 -- busybox sh -c").arg(script)).exits(0).stdout;
+    let output = run(desk.recorder(&debian("6.12"), "--engine breakpoint --cpus 2 -- busybox sh -c").arg(script))
+        .exits(0)
+        .stdout;
     let uptimes: Vec<f64> = output.lines().map(|line| line.split(' ').next().unwrap().parse().unwrap()).collect();
     assert!(uptimes[0] <= uptimes[1], "{uptimes:?}");
     let info = desk.ended("exit");

@@ -2,18 +2,31 @@
 //!
 //! They need KVM, QEMU and the kernels that `scripts/setup` fetches. None of them skips: without those they fail.
 
+mod boot;
 mod builtin;
 mod command;
+mod consumers;
 mod control;
+mod disks;
 mod endings;
+mod engines;
 mod errors;
+mod events;
+mod exports;
 mod ftrace;
 mod graph;
 mod harness;
+mod hostile;
 mod images;
+mod kernels;
 mod linux;
 mod listing;
+mod modules;
+mod panics;
+mod reports;
 mod simulated;
 mod step;
 mod terminal;
+mod tracers;
 mod truth;
+mod values;

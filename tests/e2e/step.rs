@@ -1,8 +1,8 @@
 //! The `step` source, and the options and views that every source shares.
 
 use crate::graph::{Call, named, outline};
-use crate::harness::{Desk, debian, run};
-use crate::linux::assert_healthy;
+use crate::harness::{Desk, run};
+use crate::kernels::{assert_healthy, debian};
 use crate::listing::Code;
 
 #[test]

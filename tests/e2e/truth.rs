@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use crate::graph::{Call, assert_times_nest, by_task, named, outline};
 use crate::harness::Desk;
+use crate::kernels::ENGINES;
 use crate::listing::Code;
 
 const THUNKS: &str = "-mfunction-return=thunk-extern";
@@ -179,11 +180,15 @@ impl Bench {
         (calls, console)
     }
 
-    /// Compares a whole run of a build with these flags, interrupts included.
+    /// Compares a whole run of a build with these flags, interrupts included, under each engine.
     fn compare_whole(&self, flags: &str, options: &str, returns: &str) -> Vec<Call> {
         self.desk.build_kernel("traced", flags);
-        let (calls, console) = self.compare(options, &Filter::default());
-        assert_eq!(self.desk.info()["returns"], returns);
+        Vec::from_iter(engines_for(flags).iter().map(|engine| self.compare_under(engine, options, returns))).remove(0)
+    }
+
+    fn compare_under(&self, engine: &str, options: &str, returns: &str) -> Vec<Call> {
+        let (calls, console) = self.compare(&format!("--engine {engine} {options}"), &Filter::default());
+        assert_eq!([&self.desk.info()["returns"], &self.desk.info()["engine"]], [returns, engine]);
 
         for task in by_task(&calls).into_values() {
             let mut rest = &task[..];
@@ -209,6 +214,11 @@ impl Bench {
         assert!(named(&calls, "is_odd").iter().all(|call| call.calling_function() == "work_round"), "not tail calls");
         calls
     }
+}
+
+/// The inline engine needs return sites.
+fn engines_for(flags: &str) -> &'static [&'static str] {
+    &ENGINES[usize::from(!flags.contains(THUNKS))..]
 }
 
 fn is_last_schedule(call: &Call) -> bool {
@@ -292,7 +302,9 @@ fn each_filter_gives_its_part_of_the_true_graph() {
                 ..none()
             },
         ] {
-            bench.compare("--cpus 2", &filter);
+            engines_for(flags)
+                .iter()
+                .for_each(|engine| _ = bench.compare(&format!("--engine {engine} --cpus 2"), &filter));
         }
     }
 }
@@ -309,8 +321,10 @@ fn stepping_beside_probes_adds_the_functions_with_no_site() {
     let bench = Bench::new();
     for flags in [&format!("{FENTRY} {THUNKS} -mnop-mcount -mindirect-branch=thunk"), CLASSIC] {
         bench.desk.build_kernel("traced", flags);
-        for filter in [stepped(), Filter { roots: &["work_round"], ..stepped() }] {
-            let (calls, _) = bench.compare("--cpus 2 --branches step", &filter);
+        let filters = [stepped(), Filter { roots: &["work_round"], ..stepped() }];
+        for (engine, filter) in engines_for(flags).iter().flat_map(|engine| filters.iter().map(move |it| (engine, it)))
+        {
+            let (calls, _) = bench.compare(&format!("--engine {engine} --cpus 2 --branches step"), filter);
             let has_site = |name: &str| !name.starts_with("lib_") && !["common_interrupt", "exc_nmi"].contains(&name);
             let in_tasks = calls.iter().filter(|call| call.pid != Some(0));
             in_tasks.for_each(|call| assert_eq!(call.source == "probe", has_site(&call.name), "{call:?}"));

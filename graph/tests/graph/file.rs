@@ -43,7 +43,22 @@ fn no_flipped_bit_goes_unnoticed() {
     for bit in 0..8 * whole.len() {
         let mut bytes = whole.clone();
         bytes[bit / 8] ^= 1 << (bit % 8);
-        assert!(read(&saved, &bytes).is_err(), "bit {bit}");
+        assert!(read(&saved, &bytes).map_or(bit < 8 * 12, |info| info.damaged.len() == 1), "bit {bit}");
+    }
+}
+
+#[test]
+fn damaged_chunk_is_named_and_skipped_and_the_rest_is_read_rightly() {
+    let saved = sample();
+    let whole = fs::read(&saved.path).unwrap();
+    let starts = |kind: &[u8]| Vec::from_iter((0..whole.len()).filter(|&at| whole[at..].starts_with(kind)));
+    let (records, symbols) = (starts(b"GGCR")[1], starts(b"GGCS")[1]);
+    for (chunk, byte, middle) in [(records, 5, ""), (records, 30, ""), (symbols, 30, "<lost symbol> ")] {
+        let mut bytes = whole.clone();
+        bytes[chunk + byte] ^= 1;
+        assert_eq!(read(&saved, &bytes).unwrap().damaged[0].offset, chunk as u64);
+        assert_eq!(saved.outline(), ["a ", middle, "c "].map(|it| it.repeat(10)).concat().trim_end());
+        assert!(saved.calls().iter().all(|call| call["comm"] == "sh" && call["dur_ns"] == 1000));
     }
 }
 

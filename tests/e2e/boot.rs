@@ -1,0 +1,74 @@
+//! "My kernel hangs before the console comes up."
+
+use std::collections::BTreeSet;
+
+use crate::graph::{Call, assert_times_nest, named};
+use crate::harness::{Desk, run};
+use crate::kernels::{assert_healthy, debian, log, on_every_kernel};
+
+fn listed(desk: &Desk, kernel: &str) -> BTreeSet<String> {
+    run(desk.command("list --boot -k").arg(kernel)).exits(0).stdout.lines().map(String::from).collect()
+}
+
+/// The truth is the kernel's own list, which `initcall_debug` logs.
+fn every_initcall_with_a_site_is_named_and_timed(kernel: &str, engine: &str) {
+    let desk = Desk::new();
+    let options = "--cpus 2 --boot -g do_one_initcall,start_secondary,cpu_startup_entry -D 2 --append initcall_debug";
+    desk.record(kernel, &format!("--engine {engine} {options} --append log_buf_len=1M -- true")).exits(0);
+    let (calls, info, listed) = (desk.calls(), desk.ended("exit"), listed(&desk, kernel));
+    assert_healthy(&info);
+    assert_eq!(info["engine"], engine);
+    assert_times_nest(&calls);
+
+    let logged = log(&info).into_iter().filter_map(|line| Some(line.split_once("] calling  ")?.1.split_once('+')?.0));
+    // Those of the console are not called through `do_one_initcall`, and those of one name may not all have a site.
+    let logged: Vec<&str> = logged.filter(|name| listed.contains(*name) && !name.contains("con")).collect();
+    let is_initcall = |call: &&Call| call.depth == 1 && !call.irq && call.calling_function() == "do_one_initcall";
+    let ours: Vec<&Call> = calls.iter().filter(is_initcall).filter(|call| logged.contains(&&*call.name)).collect();
+    assert!(logged.len() > 300);
+    assert_eq!(Vec::from_iter(ours.iter().map(|call| &*call.name)), logged);
+    assert!(ours.iter().all(|call| !call.open && !call.inferred && call.pid == Some(1)));
+    assert!(ours.iter().any(|call| call.dur_ns > 0));
+    assert_eq!(BTreeSet::from_iter(named(&calls, "cpu_startup_entry").iter().map(|call| call.cpu)), [0, 1].into());
+    assert!(log(&info).iter().any(|line| line.contains("Freeing unused kernel image (initmem)")));
+}
+on_every_kernel!(every_initcall_with_a_site_is_named_and_timed);
+
+fn failure_before_the_console_shows_where_it_was(kernel: &str, engine: &str) {
+    let desk = Desk::new();
+    // With next to no memory, one of the first allocations fails.
+    let finished = desk.record(kernel, &format!("--engine {engine} --boot -D 4 --append mem=8M -- true")).exits(126);
+    finished.says("Kernel panic - not syncing").says(" setup_arch <-start_kernel+");
+    assert!(named(&desk.calls(), "console_init").is_empty());
+    assert!(named(&desk.calls(), "setup_arch")[0].open);
+}
+on_every_kernel!(failure_before_the_console_shows_where_it_was);
+
+#[test]
+fn whole_boot_is_recorded_with_a_gap_only_where_the_kernel_rewrites_all_its_text() {
+    let desk = Desk::new();
+    desk.record(&debian("6.12"), "--boot --cpus 2 -- true").exits(0);
+    let info = desk.ended("exit");
+    assert_healthy(&info);
+    assert_eq!((&info["engine"], &info["spoiled"], &info["overruns"]), (&"inline".into(), &0.into(), &0.into()));
+    assert!(info["calls"].as_u64().unwrap() > 1_000_000);
+    let text = desk.run("replay -D 1 --pid 0 --no-irqs").exits(0).stdout;
+    assert_eq!(text.matches("the booting kernel rewrites all its text").count(), 2);
+    let order = ["setup_arch()", "sched_init()", "console_init()"].map(|name| text.find(name).unwrap());
+    assert!(order.is_sorted());
+    assert!(log(&info).iter().any(|line| line.contains("Checked W+X mappings: passed")));
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn twenty_boots_with_kaslr_give_the_same_names() {
+    let (desk, mut slides, mut graphs) = (Desk::new(), BTreeSet::new(), BTreeSet::new());
+    for _ in 0..20 {
+        let options = "--boot -g do_one_initcall -D 2 -- head -n 600 /proc/kallsyms";
+        let symbols = desk.record(&debian("6.12"), options).exits(0).stdout;
+        slides.insert(symbols.lines().find(|line| line.ends_with(" _stext")).unwrap().to_owned());
+        let calls = desk.calls().into_iter().filter(|call| !call.irq && call.calling_function() == "do_one_initcall");
+        graphs.insert(Vec::from_iter(calls.map(|call| call.name)));
+    }
+    assert!(slides.len() > 10 && graphs.len() == 1 && graphs.first().unwrap().len() > 300);
+}

@@ -1,0 +1,70 @@
+//! "I have my own image."
+
+use std::process::Stdio;
+
+use crate::graph::named;
+use crate::harness::{Desk, Running};
+use crate::kernels::{assert_healthy, cached, debian, on_every_kernel, tree};
+
+/// Debian's initramfs with the kernel's modules after it, each compressed its own way, and a root with a shell.
+fn own_image(desk: &Desk, kernel: &str) {
+    let (tree, initramfs) = (tree(kernel), cached("initramfs"));
+    desk.shell(&format!(
+        "PATH=$PATH:/usr/sbin; release=$(ls '{tree}/lib/modules'); to=more/usr/lib/modules/$release; mkdir -p $to
+         cp '{tree}'/lib/modules/*/modules.* $to
+         for name in 'virtio*' ext4 jbd2 mbcache crc16 crc32c_generic; do
+             find '{tree}/lib/modules' -name \"$name.ko*\" -exec cp {{}} $to ';'
+         done
+         depmod -b more/usr $release
+         (cat '{initramfs}'; cd more; find . | cpio -o -H newc | gzip -1) >initrd
+         mkdir -p root/bin root/sbin root/dev root/proc root/sys root/run; cp $(command -v busybox) root/bin
+         for name in sh dd poweroff; do ln -s busybox root/bin/$name; done; ln -s ../bin/busybox root/sbin/sh
+         mkfs.ext4 -q -d root disk 32M"
+    ));
+}
+
+fn shell_on_a_disk_and_an_fsync_down_to_the_driver(kernel: &str, engine: &str) {
+    let desk = Desk::new();
+    own_image(&desk, kernel);
+    let options = format!("--engine {engine} --initrd initrd --disk disk -g __x64_sys_fsync,*[virtio_blk] --append");
+    let mut recorder = desk.recorder(kernel, &options);
+    let mut recorder =
+        Running::with(recorder.arg("root=/dev/vda rw init=/bin/sh quiet"), |it| it.stdin(Stdio::piped()));
+    recorder.await_output("built-in shell");
+    recorder.type_in("echo written-$((6 * 7)) | dd of=/file conv=fsync; echo done-$?\n");
+    recorder.await_output("done-0");
+    recorder.type_in("poweroff -fn\n");
+    recorder.finish().exits(0);
+    assert_healthy(&desk.ended("poweroff"));
+    desk.shell("grep -q written-42 disk");
+
+    let paths = desk.json("report --callers virtio_queue_rq* --format json");
+    let wanted = ["__x64_sys_fsync", "ext4_sync_file"];
+    let mut paths = paths["paths"].as_array().unwrap().iter().map(|it| it["path"].as_array().unwrap());
+    assert!(paths.any(|path| wanted.iter().all(|name| path.iter().any(|it| it.as_str().unwrap().starts_with(name)))));
+    assert!(named(&desk.calls(), "virtblk_done").iter().any(|call| call.module.as_deref() == Some("virtio_blk")));
+}
+on_every_kernel!(shell_on_a_disk_and_an_fsync_down_to_the_driver);
+
+#[test]
+fn root_that_cannot_be_mounted_ends_with_the_reason() {
+    let (desk, kernel) = (Desk::new(), debian("6.12"));
+    own_image(&desk, &kernel);
+    let machine = "-l panic --append root=/dev/vda";
+    desk.record(&kernel, &format!("{machine} --disk disk")).exits(126).says("the guest has no root");
+    desk.write("blank", vec![0; 1 << 20]);
+    let finished = desk.record(&kernel, &format!("{machine} --disk blank --initrd initrd --append rootfstype=ext4"));
+    assert!(finished.exits(126).says("the initramfs gave up").stdout.contains("Failed to mount /dev/vda"));
+}
+
+#[test]
+fn read_only_disk_stays_as_it_is_beside_one_that_is_written() {
+    let (desk, kernel) = (Desk::new(), debian("6.12"));
+    crate::kernels::fetch_modules(&desk, &kernel, &["virtio_blk"]);
+    desk.shell("head -c 3000000 /dev/urandom >first; truncate -s 3M first second; cp first before");
+    let script =
+        "insmod virtio_blk.ko; dd if=/dev/vda of=/dev/vdb bs=1M conv=fsync; ! dd if=/dev/zero of=/dev/vda count=1";
+    desk.record_script(&kernel, "--engine none --disk first:ro --disk second --copy virtio_blk.ko", script).exits(0);
+    desk.shell("cmp first before; cmp second before");
+    desk.record(&kernel, "--disk absent").exits(125).says("absent");
+}

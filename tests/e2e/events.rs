@@ -1,0 +1,53 @@
+//! `-e`, against the guest's own tracepoints in the same run.
+
+use serde_json::Value;
+
+use crate::harness::{Desk, run, source};
+use crate::kernels::{assert_healthy, debian, fetch_modules};
+
+fn events_equal_the_guests_tracepoints(series: &str, engine: &str) {
+    let (desk, kernel) = (Desk::new(), debian(series));
+    let listed = run(desk.command("list --events -k").arg(&kernel)).exits(0).stdout;
+    let names = Vec::from_iter(listed.lines());
+    assert_eq!(names.len(), 14, "{listed}");
+    fetch_modules(&desk, &kernel, &["dummy"]);
+    std::fs::copy(source("tests/e2e/programs/events.sh"), desk.path("events.sh")).unwrap();
+    let options = format!("--engine {engine} -n * -e sched:*,irq:* -e sys_e*,module:module_load --copy dummy.ko");
+    let theirs = desk.record(&kernel, &format!("{options} -- ./events.sh {}", names.join(" "))).exits(0).stdout;
+    assert_healthy(&desk.ended("exit"));
+    let mut events = desk.dump::<Value>("jsonl");
+    events.sort_by_key(|event| event["time_ns"].as_u64());
+
+    let mut faults = Vec::new();
+    for name in names {
+        let heading = format!(" {}: ", name.split_once(':').unwrap().1);
+        let theirs = Vec::from_iter(theirs.lines().filter_map(|line| Some(&line[line.find(&heading)? + 1..])));
+        let ours = events.iter().filter(|event| event["event"] == name).map(|event| event["text"].as_str().unwrap());
+        let ours = Vec::from_iter(ours);
+        assert!(!theirs.is_empty(), "{name}");
+        // We record for longer than the guest does.
+        let agreeing = |start: usize| ours[start..].iter().zip(&theirs).take_while(|(a, b)| a == b).count();
+        let best = (0..ours.len()).max_by_key(|&start| agreeing(start)).unwrap_or(0);
+        if let Some(missing) = theirs.get(agreeing(best)) {
+            faults.push(format!("after {}, {missing:?} and not {:?}", agreeing(best), ours.get(best + agreeing(best))));
+        }
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+
+    let switch = events.iter().find(|event| event["event"] == "sched:sched_switch").unwrap();
+    assert!(switch["fields"]["next_pid"].is_u64() && switch["fields"]["prev_comm"] == switch["comm"]);
+    assert!(desk.run("replay").stdout.contains("/* softirq_raise: vec=9 [action=RCU] */"));
+    desk.run("dump --format trace-dat -o trace.dat").exits(0);
+    assert_eq!(desk.shell("trace-cmd report trace.dat | grep -c 'module_load: dummy'"), "1\n");
+    desk.record(&kernel, "-e sched:sched_swich -- true").exits(2).says("did you mean sched:sched_switch?");
+}
+
+#[test]
+fn linux_6_1_events_equal_its_tracepoints() {
+    events_equal_the_guests_tracepoints("6.1", "breakpoint");
+}
+
+#[test]
+fn linux_6_12_events_equal_its_tracepoints() {
+    events_equal_the_guests_tracepoints("6.12", "inline");
+}

@@ -1,0 +1,81 @@
+//! Debian's kernels, as `scripts/setup` fetches them, and running one job on all of them.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::harness::Desk;
+
+pub const ENGINES: [&str; 2] = ["inline", "breakpoint"];
+
+/// Makes a test of `job(kernel, engine)` for each engine on each flavour of both series. Two are quick; with those, every
+/// engine and every series has run once.
+macro_rules! on_every_kernel {
+    ($job:ident) => {
+        mod $job {
+            crate::kernels::on_every_kernel!(@each $job []
+                cloud_6_1_breakpoint "6.1" "breakpoint"
+                cloud_6_12_inline "6.12" "inline");
+            crate::kernels::on_every_kernel!(@each $job [#[ignore = "slow: scripts/test --slow runs it"]]
+                cloud_6_1_inline "6.1" "inline"
+                cloud_6_12_breakpoint "6.12" "breakpoint"
+                generic_6_1_inline "6.1-generic" "inline"
+                generic_6_1_breakpoint "6.1-generic" "breakpoint"
+                generic_6_12_inline "6.12-generic" "inline"
+                generic_6_12_breakpoint "6.12-generic" "breakpoint"
+                rt_6_1_inline "6.1-rt" "inline"
+                rt_6_1_breakpoint "6.1-rt" "breakpoint"
+                rt_6_12_inline "6.12-rt" "inline"
+                rt_6_12_breakpoint "6.12-rt" "breakpoint");
+        }
+    };
+    (@each $job:ident $attributes:tt $($name:ident $kernel:literal $engine:literal)*) => {
+        $(crate::kernels::on_every_kernel!(@one $job $attributes $name $kernel $engine);)*
+    };
+    (@one $job:ident [$($attribute:tt)*] $name:ident $kernel:literal $engine:literal) => {
+        #[test]
+        $($attribute)*
+        fn $name() {
+            super::$job(&crate::kernels::debian($kernel), $engine);
+        }
+    };
+}
+pub(crate) use on_every_kernel;
+
+/// Something that `scripts/setup` has put in the user's cache.
+pub fn cached(name: &str) -> String {
+    let cache = std::env::var("XDG_CACHE_HOME").unwrap_or_else(|_| std::env::var("HOME").unwrap() + "/.cache");
+    let path = format!("{cache}/guestgraph/{name}");
+    assert!(Path::new(&path).exists(), "{path} is missing: run scripts/setup, with --slow for the slow tests");
+    path
+}
+
+/// Debian's kernel of that series, as shipped. It is the cloud flavour, unless another is named.
+pub fn debian(series: &str) -> String {
+    cached(&format!("kernels/{series}/vmlinuz"))
+}
+
+/// The directory that the kernel's package is unpacked in.
+pub fn tree(kernel: &str) -> &str {
+    kernel.strip_suffix("/vmlinuz").unwrap()
+}
+
+/// Puts these of the kernel's modules on the desk, as `NAME.ko`.
+pub fn fetch_modules(desk: &Desk, kernel: &str, names: &[&str]) {
+    for name in names {
+        desk.shell(&format!("xz -dcf \"$(find '{}' -name '{name}.ko*')\" >{name}.ko", tree(kernel)));
+    }
+}
+
+pub fn log(info: &Value) -> Vec<&str> {
+    info["log"].as_array().unwrap().iter().map(|line| line.as_str().unwrap()).collect()
+}
+
+#[track_caller]
+pub fn assert_healthy(info: &Value) {
+    assert!(log(info).iter().take(3).any(|line| line.contains("Linux version")));
+    for line in log(info) {
+        let alarms = ["lockup", " stall", "WARNING:", "BUG:", "blocked for more", "ftrace bug", "insecure W+X"];
+        assert!(!alarms.iter().any(|it| line.contains(it)), "{line}");
+    }
+}

@@ -1,0 +1,16 @@
+#!/bin/sh
+# Does something for each event, and prints what the guest's own tracepoints make of that. Usage: events.sh EVENT...
+set -e
+tracing=/sys/kernel/tracing
+mount -t tracefs nodev $tracing
+echo 0 >$tracing/tracing_on
+echo 4096 >$tracing/buffer_size_kb
+echo "$@" >$tracing/set_event
+echo 1 >$tracing/tracing_on
+sleep 0.1
+echo 'for the serial port to interrupt' >/dev/ttyS0
+echo piped | cat >/dev/null
+insmod dummy.ko
+/bin/busybox mkdir /absent/x 2>/dev/null || true
+echo 0 >$tracing/tracing_on
+cat $tracing/trace

@@ -1,0 +1,30 @@
+#!/bin/sh
+# Switches each of the guest's own tracers on and off, and makes a directory under each and after each.
+set -e
+tracing=/sys/kernel/tracing
+mount -t tracefs nodev $tracing
+
+# Usage: under NAME FILE ON OFF
+under() {
+    echo "$3" >"$2"
+    mkdir "/under-$1"
+    echo "== $1"
+    grep -v '^#' $tracing/trace || true
+    echo "$4" >"$2"
+    : >$tracing/trace
+    mkdir "/after-$1"
+}
+
+mkdir /before
+echo 'vfs_mkdir do_mkdirat' >$tracing/set_ftrace_filter
+under function $tracing/current_tracer function nop
+under function_graph $tracing/current_tracer function_graph nop
+echo 'p:entry vfs_mkdir' >>$tracing/kprobe_events
+echo 'r:return vfs_mkdir' >>$tracing/kprobe_events
+# This has no site, so its instructions are copied.
+echo 'p:copied strncpy_from_user' >>$tracing/kprobe_events || true
+echo stacktrace >$tracing/events/kprobes/entry/trigger
+under kprobes $tracing/events/kprobes/enable 1 0
+echo '!stacktrace' >$tracing/events/kprobes/entry/trigger
+under tracepoint $tracing/events/syscalls/sys_enter_mkdir/enable 1 0
+under key /proc/sys/kernel/sched_schedstats 1 0

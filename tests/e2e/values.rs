@@ -1,0 +1,77 @@
+//! `--args`, `--retval` and `--errors`.
+
+use crate::graph::{Call, named};
+use crate::harness::Desk;
+use crate::kernels::{ENGINES, debian};
+
+fn arguments(call: &Call) -> String {
+    let all = call.args.iter().flatten().map(|(name, value)| format!("{name}={value}"));
+    Vec::from_iter(all).join(" ")
+}
+
+#[test]
+fn builtin_kernels_values_are_those_of_its_source() {
+    let desk = Desk::new();
+    for engine in ENGINES {
+        desk.record("builtin:pattern", &format!("--engine {engine} --args --retval -g scenario_pattern")).exits(0);
+        let calls = desk.calls();
+        let shown = |name| Vec::from_iter(named(&calls, name).iter().map(|it| (arguments(it), it.ret.as_deref())));
+        assert_eq!(shown("square"), [("value=2".into(), Some("4"))]);
+        // One return ends the whole chain of tail calls.
+        assert_eq!(shown("is_odd"), [("value=2".into(), Some("false")), ("value=0".into(), Some("false"))]);
+        assert_eq!(shown("move_disc"), [1, 2, 1].map(|disc| (format!("disc={disc}"), None)));
+        assert!(desk.run("replay").stdout.contains("square(value=2); /* = 4 */"));
+    }
+}
+
+#[test]
+fn without_types_they_are_registers() {
+    let desk = Desk::new();
+    desk.build_kernel("kernel", "-pg -mfentry -mrecord-mcount");
+    desk.record("kernel", "--append scenario=pattern --args --retval -l square").exits(0);
+    let call = &desk.calls()[0];
+    assert!(arguments(call).contains("di=0x2"), "{call:?}");
+    assert_eq!((call.args.as_ref().unwrap().len(), call.ret.as_deref()), (6, Some("0x4")));
+    desk.run("replay --errors").exits(0).says("that takes a kernel with BTF");
+    desk.record("builtin", "").exits(0);
+    desk.run("replay --errors").exits(2).says("record with --retval");
+}
+
+fn linux_values_are_typed(series: &str, engine: &str) {
+    let desk = Desk::new();
+    let options =
+        format!("--engine {engine} --args --retval -g __x64_sys_mkdir,__x64_sys_kill,__x64_sys_clock_nanosleep");
+    desk.record_script(
+        &debian(series),
+        &options,
+        "umask 0; mkdir /x; ! mkdir /absent/x; ! kill -15 -12345; sleep 0.01",
+    )
+    .exits(0);
+    let calls = desk.calls();
+    let results = |name| Vec::from_iter(named(&calls, name).iter().map(|call| call.ret.as_deref()));
+    assert_eq!(results("do_mkdirat"), [Some("0"), Some("-ENOENT")]);
+    assert!(results("filename_create")[0].unwrap().starts_with("0xffff"));
+    assert_eq!(results("filename_create")[1], Some("-ENOENT"), "an error pointer");
+    assert_eq!(results("putname")[0], None);
+    assert!(
+        results("capable_wrt_inode_uidgid").iter().chain(&results("inode_add_rdcount")).all(|it| *it == Some("true"))
+    );
+    let first = arguments(named(&calls, "do_mkdirat")[0]);
+    assert!(first.starts_with("dfd=-100 mode=511 name=0xffff"), "{first}");
+    assert!(arguments(named(&calls, "hrtimer_nanosleep")[0]).contains("mode=HRTIMER_MODE_REL rqtp=10000000"));
+
+    let text = desk.run("replay --errors -g __x64_sys_mkdir --no-irqs").exits(0).stdout;
+    assert!(text.matches("__x64_sys_mkdir(").count() == 1 && !text.contains("kmem_cache"), "{text}");
+    let origins = Vec::from_iter(text.lines().filter(|line| line.contains("<== ENOENT starts here")));
+    assert!(origins.len() == 1 && origins[0].contains("step_into("), "{text}");
+}
+
+#[test]
+fn linux_6_1_values_are_typed() {
+    linux_values_are_typed("6.1", "breakpoint");
+}
+
+#[test]
+fn linux_6_12_values_are_typed() {
+    linux_values_are_typed("6.12", "inline");
+}
