@@ -115,7 +115,7 @@ pub struct Options {
     pub retval: bool,
     /// Records from the kernel's first C function on.
     pub boot: bool,
-    /// Keeps only the newest so many bytes of the trace, in memory, and writes them when the run ends.
+    /// Keeps only the newest so many bytes of the trace. A stream gets them when the run ends.
     pub ring: Option<usize>,
     /// Take calls and events as they are recorded.
     pub consumers: Consumers,

@@ -67,6 +67,7 @@ pub struct Plan {
     pub branch_buffer: usize,
     pub hold: bool,
     pub confine: bool,
+    pub has_ring: bool,
     /// Whether consumers are waiting for the records.
     pub is_prompt: bool,
     /// Why `--engine auto` did not take the inline engine.
@@ -144,6 +145,7 @@ impl Plan {
             branch_buffer,
             hold,
             confine,
+            has_ring: options.ring.is_some(),
             is_prompt,
             notice,
         })

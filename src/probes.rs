@@ -264,7 +264,7 @@ fn exits(
         return kernel.spare_text().map(|_| Vec::new()).ok_or_else(no_room);
     };
     let renamers = kernel.functions().iter().filter(|(_, it)| linux::TASK_RENAMERS.contains(&it.name()));
-    let renamers = exits.reachable_from(renamers.map(|(id, _)| id));
+    let renamers = exits.directly_reachable_from(renamers.map(|(id, _)| id));
     let (tracked, awaited) = (exits.reachable_from(tracked), exits.reachable_from(awaited.iter().copied()));
     let probe = |&Site { address, .. }: &Site| {
         let is_among = |sites: &[Site]| sites.binary_search_by_key(&address, |site| site.address).is_ok();

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use guestgraph_graph::{Chunk, Store};
+use guestgraph_graph::{Chunk, Replace, Store};
 
 /// What a run is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,5 +67,16 @@ impl<W: Write> Write for Counted<W> {
 
     fn flush(&mut self) -> io::Result<()> {
         self.0.flush()
+    }
+}
+
+impl<W: Replace> Replace for Counted<W> {
+    fn begin_anew(&mut self) -> io::Result<()> {
+        self.1.bytes.store(0, Ordering::Relaxed);
+        self.0.begin_anew()
+    }
+
+    fn replace(&mut self) -> io::Result<()> {
+        self.0.replace()
     }
 }

@@ -13,13 +13,18 @@ use crate::control::{Control, Inbox};
 use crate::emulated::EmulatedHost;
 use crate::plan::Plan;
 use crate::progress::{Counted, Progress};
-use crate::{Error, HostChoice, Options, session};
+use crate::{Error, HostChoice, Options, TraceFile, session};
+
+/// Where a trace goes.
+pub(crate) enum Destination {
+    Stream(Box<dyn Write + Send>),
+    File(TraceFile),
+}
 
 /// What a run is connected to.
-#[non_exhaustive]
 pub struct Streams {
-    /// Takes the trace. Nothing is written to it unless the machine gets as far as starting.
-    pub trace: Box<dyn Write + Send>,
+    /// Nothing is written to it unless the machine gets as far as starting.
+    pub(crate) trace: Destination,
     /// Takes the command's standard output, or the guest's console if there is no command.
     pub stdout: Box<dyn Write + Send>,
     /// Takes the command's standard error.
@@ -37,13 +42,19 @@ impl Streams {
     /// Writes the trace to `trace`, drops the guest's output, and gives it no input.
     pub fn new(trace: impl Write + Send + 'static) -> Self {
         Self {
-            trace: Box::new(trace),
+            trace: Destination::Stream(Box::new(trace)),
             stdout: Box::new(io::sink()),
             stderr: Box::new(io::sink()),
             notices: Box::new(io::sink()),
             stdin: Box::new(io::empty()),
             interrupt: Arc::default(),
         }
+    }
+
+    /// The same with a file, which is kept up to date even with [`Options::ring`].
+    pub fn to_file(file: TraceFile) -> Self {
+        let trace = if file.can_be_replaced() { Destination::File(file) } else { Destination::Stream(Box::new(file)) };
+        Self { trace, ..Self::new(io::sink()) }
     }
 }
 
@@ -176,13 +187,14 @@ impl Recording {
     /// Boots the guest, and records until the run ends. However it ends, the trace is finished.
     pub fn run(self, mut streams: Streams) -> Result<Outcome, Error> {
         let Self { plan, place, inbox, consumers, ring, progress, .. } = self;
-        let trace = Counted(std::mem::replace(&mut streams.trace, Box::new(io::sink())), progress.clone());
-        let file: Box<dyn Store> = match ring.map(Window::new) {
-            Some(window) => {
-                inbox.iter().for_each(|inbox| inbox.keep_window(window.clone()));
-                Box::new(window.store(trace))
-            }
-            None => Box::new(FileStore::new(trace)),
+        let (trace, window) =
+            (std::mem::replace(&mut streams.trace, Destination::Stream(Box::new(io::sink()))), ring.map(Window::new));
+        inbox.iter().zip(&window).for_each(|(inbox, window)| inbox.keep_window(window.clone()));
+        let file: Box<dyn Store> = match (trace, window, progress.clone()) {
+            (Destination::File(file), Some(window), tally) => Box::new(window.mirror(Counted(file, tally))),
+            (Destination::Stream(out), Some(window), tally) => Box::new(window.store(Counted(out, tally))),
+            (Destination::File(file), None, tally) => Box::new(FileStore::new(Counted(file, tally))),
+            (Destination::Stream(out), None, tally) => Box::new(FileStore::new(Counted(out, tally))),
         };
         plan.notice.iter().for_each(|notice| _ = streams.notices.write_all(format!("{notice}\n").as_bytes()));
         let store = Counted(consumers.feed(file), progress);

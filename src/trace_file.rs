@@ -2,9 +2,11 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, access};
+use guestgraph_graph::Replace;
+use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, access};
 
 use crate::Error;
 
@@ -13,6 +15,8 @@ use crate::Error;
 pub struct TraceFile {
     path: PathBuf,
     file: Option<File>,
+    /// The name of the file that is to replace it, unless that has none yet.
+    draft: Option<PathBuf>,
 }
 
 impl TraceFile {
@@ -27,7 +31,19 @@ impl TraceFile {
         writable.map_err(|cause| {
             Error::lacking(format!("cannot write {}: {cause}", path.display()), "choose another place with -o")
         })?;
-        Ok(Self { path: path.into(), file: None })
+        Ok(Self { path: path.into(), file: None, draft: None })
+    }
+
+    /// Whether it is no pipe or device.
+    pub(crate) fn can_be_replaced(&self) -> bool {
+        self.path.metadata().ok().is_none_or(|found| found.is_file())
+    }
+
+    /// Where it really is, and a name beside that.
+    fn places(&self) -> io::Result<(PathBuf, PathBuf)> {
+        self.path
+            .canonicalize()
+            .map(|path| (path.clone(), path.with_added_extension(format!("{}.new", std::process::id()))))
     }
 
     fn create(&self) -> io::Result<File> {
@@ -52,5 +68,32 @@ impl Write for TraceFile {
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+}
+
+impl Replace for TraceFile {
+    fn begin_anew(&mut self) -> io::Result<()> {
+        let (path, draft) = self.places()?;
+        // With no name, if the file system can, so that a kill leaves nothing of it.
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        (self.file, self.draft) = match rustix::fs::open(path.parent().unwrap_or(&path), flags, Mode::from(0o666)) {
+            Ok(file) => (Some(file.into()), None),
+            Err(_) => (Some(File::create(&draft)?), Some(draft)),
+        };
+        Ok(())
+    }
+
+    fn replace(&mut self) -> io::Result<()> {
+        let (path, draft) = self.places()?;
+        if let (Some(file), None) = (&self.file, self.draft.take()) {
+            rustix::fs::linkat(
+                CWD,
+                format!("/proc/self/fd/{}", file.as_raw_fd()),
+                CWD,
+                &draft,
+                AtFlags::SYMLINK_FOLLOW,
+            )?;
+        }
+        fs::rename(draft, path)
     }
 }

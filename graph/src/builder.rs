@@ -202,6 +202,18 @@ impl Builder {
         self.open > 0
     }
 
+    /// How many frames are open.
+    pub fn open(&self) -> usize {
+        self.open
+    }
+
+    /// For each task that is inside a call: the site of its innermost one if it is as deep as is kept, and else `None`.
+    pub fn at_the_cut(&self) -> impl Iterator<Item = Option<u32>> {
+        let innermost =
+            |task: &Task| task.frames.last().map(|frame| (task.depth >= self.max_depth).then_some(frame.site));
+        self.tasks.iter().filter_map(move |(_, task)| innermost(task))
+    }
+
     /// Takes an entry. Returns whether it opened a frame, whose exit is then wanted.
     #[inline(always)]
     pub fn enter(&mut self, entry: &Entry<'_>, sink: &mut impl Sink) -> bool {

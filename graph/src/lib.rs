@@ -40,6 +40,6 @@ pub use record::{Comm, Ending, Event, Field, Identity, Kind, Nanos, Origin, Patc
 pub use selection::Selection;
 pub use symbols::{Location, Symbol, SymbolId, Symbols};
 pub use trace::{
-    Chunk, Damage, End, FORMAT_VERSION, FileStore, Header, Store, Summary, Trace, Whereabouts, Window, Writer,
+    Chunk, Damage, End, FORMAT_VERSION, FileStore, Header, Replace, Store, Summary, Trace, Whereabouts, Window, Writer,
 };
 pub use walk::{Branch, Call, Close, Live, Moment, Note, Visitor, walk};

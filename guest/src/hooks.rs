@@ -34,6 +34,8 @@ pub enum Purpose {
 }
 
 pub(crate) const HOOKS: &[(&str, Purpose)] = &[
+    // The next two call this one, and may have been inlined.
+    ("__text_poke", Purpose::Poke),
     ("text_poke", Purpose::Poke),
     ("text_poke_copy", Purpose::Poke),
     ("ftrace_replace_code", Purpose::SwitchFtrace),

@@ -52,6 +52,15 @@ impl Exits {
     /// The sites that calls of `functions` can leave through: their own, and those of all that they can tail-call.
     /// A function that is not the kernel's adds none.
     pub fn reachable_from(&self, functions: impl IntoIterator<Item = FunctionId>) -> Vec<Site> {
+        self.follow(functions, true)
+    }
+
+    /// The same, but for what only an indirect jump leads to.
+    pub fn directly_reachable_from(&self, functions: impl IntoIterator<Item = FunctionId>) -> Vec<Site> {
+        self.follow(functions, false)
+    }
+
+    fn follow(&self, functions: impl IntoIterator<Item = FunctionId>, indirect_too: bool) -> Vec<Site> {
         let mut pending: Vec<FunctionId> = functions.into_iter().collect();
         let mut reached = std::collections::HashSet::new();
         while let Some(function) = pending.pop() {
@@ -62,7 +71,8 @@ impl Exits {
             for &(_, to) in self.jumps[first..].iter().take_while(|&&(from, _)| from == function) {
                 match to {
                     Some(to) => pending.push(to),
-                    None => return self.sites.clone(),
+                    None if indirect_too => return self.sites.clone(),
+                    None => {}
                 }
             }
         }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use clap::ColorChoice;
 use guestgraph::bts::Source;
 use guestgraph::graph::{Selection, Trace, replay};
-use guestgraph::{Branches, Engine, Filter, TraceFile};
+use guestgraph::{Branches, Engine, Filter, Streams, TraceFile};
 
 use super::record::{self, Tracing};
 use super::{outcome, pager};
@@ -43,10 +43,11 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     // It has no name, so nothing is left of it however the run ends.
     let scratch = tempfile::tempfile()?;
     let (path, (recording, streams)) = match args.output {
-        Some(path) => (path.clone(), record::prepare(&options, TraceFile::new(&path)?)?),
-        None => {
-            (format!("/proc/self/fd/{}", scratch.as_raw_fd()).into(), record::prepare(&options, scratch.try_clone()?)?)
-        }
+        Some(path) => (path.clone(), record::prepare(&options, Streams::to_file(TraceFile::new(&path)?))?),
+        None => (
+            format!("/proc/self/fd/{}", scratch.as_raw_fd()).into(),
+            record::prepare(&options, Streams::new(scratch.try_clone()?))?,
+        ),
     };
     let outcome = recording.run(streams)?;
     outcome::report(&outcome, &path, false);

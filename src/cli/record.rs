@@ -8,7 +8,7 @@ use guestgraph::control::{Control, Socket};
 use guestgraph::graph::replay::{Replay, Style};
 use guestgraph::script::Script;
 use guestgraph::{Branches, Copied, Disk, Engine, Filter, HostChoice, Options, Recording, Streams, TraceFile};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
 use super::progress::Beside;
 use super::values::SourceChoice;
@@ -178,7 +178,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         consumers.push(consumer);
     }
 
-    let (recording, mut streams) = prepare(&options, TraceFile::new(&args.output)?)?;
+    let (recording, mut streams) = prepare(&options, Streams::to_file(TraceFile::new(&args.output)?))?;
     let socket =
         args.control.zip(options.control.clone()).map(|(path, control)| Socket::serve(&path, control)).transpose()?;
     (streams.stdout, streams.stderr) = (Box::new(Beside(io::stdout())), Box::new(Beside(io::stderr())));
@@ -225,9 +225,8 @@ impl Write for Notices {
 }
 
 /// Checks everything that can be checked, and has Ctrl-C and its kin end the run in good order.
-pub fn prepare(options: &Options, trace: impl Write + Send + 'static) -> anyhow::Result<(Recording, Streams)> {
+pub fn prepare(options: &Options, mut streams: Streams) -> anyhow::Result<(Recording, Streams)> {
     let recording = Recording::prepare(options)?;
-    let mut streams = Streams::new(trace);
     streams.notices = Box::new(Notices);
     if let Some(notice) = recording.notice() {
         say(notice);
@@ -235,5 +234,7 @@ pub fn prepare(options: &Options, trace: impl Write + Send + 'static) -> anyhow:
     for signal in [SIGINT, SIGTERM, SIGHUP] {
         signal_hook::flag::register(signal, streams.interrupt.clone())?;
     }
+    // A limit on the size of files is then an error like a full disk.
+    signal_hook::flag::register(SIGXFSZ, std::sync::Arc::default())?;
     Ok((recording, streams))
 }

@@ -2,6 +2,7 @@
 //!
 //! `examples/attach.rs` shows it at work.
 
+mod janitor;
 pub(crate) mod protocol;
 mod socket;
 

@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Control;
+use super::janitor::Janitor;
 use super::protocol::{Answer, Failure, Request, garbled};
 use crate::Error;
 
@@ -50,7 +51,7 @@ fn make_room(path: &Path) -> io::Result<File> {
     match path.symlink_metadata() {
         Ok(found) if !found.file_type().is_socket() => return Err(io::Error::other("it exists, and is not a socket")),
         Ok(_) => match connect(path) {
-            // A run that was killed has left it.
+            // A machine that lost power has left it.
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => fs::remove_file(path)?,
             other => return other.and(Err(io::Error::other("another run is using it"))),
         },
@@ -83,6 +84,7 @@ impl Socket {
         let unusable =
             |path: &Path, cause| Error::Control(format!("cannot make the socket {}: {cause}", path.display()));
         let directory = make_room(&path).map_err(|cause| unusable(&path, cause))?;
+        let janitor = Janitor::start(&path).map_err(|cause| unusable(&path, cause))?;
         let listener = Arc::new(UnixListener::from(private_socket().map_err(|cause| unusable(&path, cause))?));
         let ours = listener.clone();
         let thread = thread::spawn(move || {
@@ -91,6 +93,7 @@ impl Socket {
             } else if let Err(cause) = appear(&ours, &directory, &path) {
                 return control.stop().and(Err(unusable(&path, cause)));
             }
+            janitor.watch();
             thread::scope(|scope| {
                 ours.incoming().map_while(Result::ok).for_each(|client| _ = scope.spawn(|| attend(client, &control)));
                 _ = fs::remove_file(&path);

@@ -59,12 +59,11 @@ fn serve() -> Result<std::convert::Infallible, Box<dyn std::error::Error>> {
 
     let (input, pieces) = channel();
     let streams = Streams {
-        trace: Box::new(io::sink()),
         stdout: Box::new(Output(port.clone(), Stream::Stdout)),
         stderr: Box::new(Output(port.clone(), Stream::Stderr)),
         notices: Box::new(Output(port.clone(), Stream::Notices)),
         stdin: Box::new(Input(port.clone(), pieces)),
-        interrupt: Arc::default(),
+        ..Streams::new(io::sink())
     };
     // A verb can take a while, which input and Ctrl-C must not wait for.
     let (control, (ask, asked), answering) = (Control::new(), channel(), port.clone());

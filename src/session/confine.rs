@@ -1,8 +1,8 @@
 //! The seccomp filter on a process whose guest is running.
 //!
 //! A guest that took over the VMM could use the descriptors that it has, and start threads. It could not run a program,
-//! reach the network or touch another process. It could open files only to read, unless the run can be controlled: then
-//! the socket and snapshots have to be made.
+//! reach the network or touch another process. It could open files only to read, unless the run has to make some: a
+//! control socket, snapshots, or a flight recorder's next file.
 
 use std::collections::BTreeMap;
 
@@ -28,16 +28,18 @@ const ALWAYS: &[c_long] = &[
 ];
 const FOR_BRANCHES: &[c_long] = &[SYS_perf_event_open];
 #[rustfmt::skip]
-const FOR_CONTROL: &[c_long] = &[
+const FOR_FILES: &[c_long] = &[
     SYS_open, SYS_openat, SYS_access, SYS_faccessat, SYS_faccessat2, SYS_rename, SYS_link, SYS_linkat, SYS_unlink,
-    SYS_bind, SYS_listen, SYS_accept4, SYS_setsockopt, SYS_recvfrom, SYS_sendto, SYS_shutdown,
 ];
+const FOR_CONTROL: &[c_long] =
+    &[SYS_bind, SYS_listen, SYS_accept4, SYS_setsockopt, SYS_recvfrom, SYS_sendto, SYS_shutdown, SYS_wait4];
 
 /// What a run needs beyond what any does.
 #[derive(Clone, Copy)]
 pub struct Needs {
     pub branches: bool,
     pub control: bool,
+    pub files: bool,
 }
 
 fn filter(needs: Needs) -> Result<BpfProgram, seccompiler::BackendError> {
@@ -57,7 +59,8 @@ fn filter(needs: Needs) -> Result<BpfProgram, seccompiler::BackendError> {
     let types = [0xae00, 0x2400].map(|kind| when(1, masked(0xff00), kind));
     let terminal = [TCGETS, TCSETS, TCGETS2, TCSETS2, TIOCGPGRP].map(|request| when(1, SeccompCmpOp::Eq, request));
     rules.insert(SYS_ioctl, types.into_iter().chain(terminal).collect::<Result<_, _>>()?);
-    let lists = [(true, ALWAYS), (needs.branches, FOR_BRANCHES), (needs.control, FOR_CONTROL)];
+    let lists =
+        [(true, ALWAYS), (needs.branches, FOR_BRANCHES), (needs.control, FOR_CONTROL), (needs.files, FOR_FILES)];
     rules.extend(lists.iter().filter(|it| it.0).flat_map(|it| it.1).map(|&call| (call, Vec::new())));
     // With this error a C library tries the older call, as it must for `clone3`, whose flags no filter can see.
     let refusal = SeccompAction::Errno(ENOSYS.cast_unsigned());
@@ -83,7 +86,7 @@ mod tests {
     fn confined_thread_can_read_and_start_threads_but_not_write_a_file_run_a_program_or_make_a_socket() {
         let directory = tempfile::tempdir().unwrap();
         let confined = |control: bool| {
-            seccompiler::apply_filter(&filter(Needs { branches: true, control }).unwrap()).unwrap();
+            seccompiler::apply_filter(&filter(Needs { branches: true, control, files: control }).unwrap()).unwrap();
             assert!(File::open(directory.path()).is_ok() && std::thread::spawn(|| ()).join().is_ok());
             assert_eq!(File::create(directory.path().join("file")).is_ok(), control);
             assert!(Command::new("true").status().is_err() && UnixDatagram::unbound().is_err());

@@ -106,7 +106,11 @@ pub fn run(
     let session = Session { recorder, console, command, deadline, interrupt, verdict: OnceLock::new() };
 
     if plan.confine {
-        confine(Needs { branches: plan.may_branch(), control: plan.is_live() })?;
+        confine(Needs {
+            branches: plan.may_branch(),
+            control: plan.is_live(),
+            files: plan.is_live() || plan.has_ring,
+        })?;
     }
     let controller = Controller { session: &session, vm, sources, held: plan.hold };
     let stop = thread::scope(|scope| {

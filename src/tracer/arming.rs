@@ -3,7 +3,7 @@
 //! Most probes matter only while some task is inside a recorded call. The first such call arms them, and trampolines
 //! then stay. Traps cost too much for that, and arming a hundred thousand for each call would cost more than the call.
 //! So they are lifted as they prove to be in the way: code that runs outside recorded calls soon runs free, and the next
-//! call has just that much to arm again.
+//! call has just that much to arm again. So does code that runs deeper than `-D` keeps.
 
 use guestgraph_vmm::probe::{Form, ProbeId, Probes};
 use guestgraph_vmm::{Paused, Vm};
@@ -102,9 +102,9 @@ impl Arming {
         self.apply(table, engine, paused);
     }
 
-    /// Call after each trap, with whether any task is now inside a recorded call.
-    pub fn after_hit(&mut self, table: &Table, engine: &mut Probes, vm: &Vm, id: ProbeId, inside: bool) {
-        if inside || self.mode != Mode::Traps {
+    /// Call after each trap, with whether its probe is needed as things stand.
+    pub fn after_hit(&mut self, table: &Table, engine: &mut Probes, vm: &Vm, id: ProbeId, is_needed: bool) {
+        if is_needed || self.mode != Mode::Traps {
             return self.in_the_way.clear();
         }
         if table.probes[id as usize].when == When::Inside {

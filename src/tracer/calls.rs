@@ -20,6 +20,8 @@ pub struct Running {
     /// Its latest event, if it has a number.
     pub latest: Option<At>,
     pub identity: Option<Identity>,
+    /// Whether the scheduler was last entered to preempt a task.
+    pub preempts: bool,
     pub paused: bool,
     pub paused_pids: BTreeSet<u32>,
 }

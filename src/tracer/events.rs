@@ -36,12 +36,12 @@ impl Tracer<'_> {
     }
 
     /// `None` for words that are not this source's, as a spoiled ring can give.
-    fn occurrence(&self, source: u8, words: &[u64], output: &Output<'_>) -> Option<Occurrence> {
+    fn occurrence(&self, cpu: u16, source: u8, words: &[u64], output: &Output<'_>) -> Option<Occurrence> {
         let source = self.kernel.events().get(usize::from(source)).filter(|it| it.fetches.len() == words.len())?;
-        source.at_entry(words, &output.memory)
+        source.at_entry(words, self.calls.running[usize::from(cpu)].preempts, &output.memory)
     }
 
-    /// Takes the event if it belongs to the task that `cpu` has just left, and says whether it has.
+    /// Takes the event if it is about a task that `cpu` is leaving or has just left, and says whether it has.
     pub(super) fn parting_event(
         &mut self,
         (time, cpu): (Nanos, u16),
@@ -50,8 +50,12 @@ impl Tracer<'_> {
         output: &mut Output<'_>,
     ) -> bool {
         let found = self.kernel.events().get(usize::from(source)).filter(|it| it.fetches.len() == words.len());
+        if let Some(preempts) = found.and_then(|source| source.preempts(words)) {
+            self.calls.running[usize::from(cpu)].preempts = preempts;
+            return true;
+        }
         let Some((key, pid, comm)) = found.and_then(|source| source.previous_task(words)) else { return false };
-        let Some((task, occurrence)) = self.calls.tasks.with_key(key).zip(self.occurrence(source, words, output))
+        let Some((task, occurrence)) = self.calls.tasks.with_key(key).zip(self.occurrence(cpu, source, words, output))
         else {
             return false;
         };
@@ -61,7 +65,7 @@ impl Tracer<'_> {
     }
 
     pub(super) fn entry_event(&mut self, at: &At, source: u8, words: &[u64], output: &mut Output<'_>) {
-        let Some(occurrence) = self.occurrence(source, words, output) else { return };
+        let Some(occurrence) = self.occurrence(at.cpu, source, words, output) else { return };
         self.emit(at, self.calls.running[usize::from(at.cpu)].identity, occurrence, output);
         if self.kernel.events()[usize::from(source)].names().1.is_some_and(|name| self.table.wants_event(name)) {
             if self.awaited.len() >= MOST_AWAITED {

@@ -16,7 +16,10 @@ use super::calls::Call;
 use super::meter::Stop;
 use super::recipes::Recipes;
 use super::{Output, Stopped, Tracer};
-use crate::probes::{Mark, Role};
+use crate::probes::{Mark, Probe, Role};
+
+/// A function that can leave through more exits than this is taken to need them all.
+const FEW_EXITS: usize = 256;
 
 /// What a vCPU is doing at an entry or an exit.
 #[derive(Clone, Copy)]
@@ -104,6 +107,7 @@ impl Tracer<'_> {
             return Ok(());
         };
 
+        let before = (self.calls.builder.open(), output.totals.calls);
         // The host's branches go under the call that made this exit, and the guest's under whatever came before it.
         let (place, is_entry) = (self.layout.locate(&Stopped(vcpu), sighting.slot.0), sighting.entered.is_some());
         let hardware = self.lanes.get(usize::from(cpu)).and_then(|lane| lane.tracers.recording());
@@ -128,8 +132,37 @@ impl Tracer<'_> {
             self.close_window(sighting.slot, output)?;
         }
         self.refocus(cpu);
-        self.arming.after_hit(&self.table, &mut self.engine, &self.vm, id, self.calls.builder.any_open());
+        if self.arming.mode == Mode::Traps {
+            let (is_inside, has_changed) =
+                (self.calls.builder.any_open(), before != (self.calls.builder.open(), output.totals.calls));
+            if is_inside && has_changed {
+                self.arm_for_call()?;
+            }
+            let is_needed = is_inside && (has_changed || !self.is_past_the_cut(id));
+            self.arming.after_hit(&self.table, &mut self.engine, &self.vm, id, is_needed);
+        }
         Ok(())
+    }
+
+    /// Whether the probe can show nothing until one of the open calls returns, because of `-D`.
+    fn is_past_the_cut(&mut self, id: ProbeId) -> bool {
+        if self.wanted.filter.depth.is_none() || self.totals.branch_tracers > 0 {
+            return false;
+        }
+        let Self { kernel, calls, table, ways_out, .. } = self;
+        let Probe { address, role, .. } = table.probes[id as usize];
+        calls.builder.at_the_cut().all(|innermost| match (innermost.map(FunctionId), role, kernel.exits()) {
+            (Some(_), Role::Entry(function), _) => table.rules[function.index()].mark.is_none(),
+            (Some(open), Role::Exit { .. }, Some(exits)) if open.index() < kernel.functions().count() => {
+                let few = || Some(exits.reachable_from([open])).filter(|all| all.len() <= FEW_EXITS);
+                ways_out
+                    .entry(open)
+                    .or_insert_with(few)
+                    .as_ref()
+                    .is_some_and(|all| all.iter().all(|it| it.address != address))
+            }
+            _ => false,
+        })
     }
 
     /// Gives the task that `vcpu` is running a number and a name, for a record that is no call.

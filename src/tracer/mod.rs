@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use guestgraph_bts::Tracers;
 use guestgraph_graph::{Comm, Identity, Summary};
 use guestgraph_guest::tasks::{Cpu, Layout, Whereabouts};
-use guestgraph_guest::{FunctionId, Kernel, Memory, Prologue};
+use guestgraph_guest::{FunctionId, Kernel, Memory, Prologue, Site};
 use guestgraph_vmm::probe::{Kind, Probes};
 use guestgraph_vmm::{Error, Paused, PhysAddr, SlowClock, Speed, Vcpu, VirtAddr, Vm};
 use rustc_hash::FxHashMap;
@@ -77,6 +77,8 @@ pub struct Tracer<'a> {
     entry_kind: Kind,
     engine: Probes,
     arming: Arming,
+    /// The exits that these functions can leave through, if they are few.
+    ways_out: FxHashMap<FunctionId, Option<Vec<Site>>>,
     inline: Option<InlinePlan>,
     rings: Rings,
     clock: SlowClock,
@@ -174,6 +176,7 @@ impl<'a> Tracer<'a> {
             entry_kind,
             engine,
             arming,
+            ways_out: FxHashMap::default(),
             inline,
             rings: Rings::new(cpus),
             clock,

@@ -179,7 +179,7 @@ impl Tracer<'_> {
 
         let stack = vcpu.stack_pointer();
         let is_around = |window: &&Window| self.layout.stack_of(window.slot.0) == self.layout.stack_of(stack.0);
-        let writer = match self.patching.windows.iter().rfind(is_around) {
+        let writer = match self.patching.windows.iter().find(is_around) {
             Some(window) => output.in_guest(window.caller.0, 1),
             None => output.in_guest(vcpu.instruction_pointer().0, 1),
         };

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::graph::{Call, assert_times_nest, named};
-use crate::harness::{Desk, run};
+use crate::harness::{Desk, Running, run, wait_for};
 use crate::kernels::{assert_healthy, debian, log, on_every_kernel};
 
 fn listed(desk: &Desk, kernel: &str) -> BTreeSet<String> {
@@ -13,7 +13,7 @@ fn listed(desk: &Desk, kernel: &str) -> BTreeSet<String> {
 /// The truth is the kernel's own list, which `initcall_debug` logs.
 fn every_initcall_with_a_site_is_named_and_timed(kernel: &str, engine: &str) {
     let desk = Desk::new();
-    let options = "--cpus 2 --boot -g do_one_initcall,start_secondary,cpu_startup_entry -D 2 --append initcall_debug";
+    let options = "--cpus 2 --boot -g do_one_initcall,cpu_startup_entry -D 2 --append initcall_debug";
     desk.record(kernel, &format!("--engine {engine} {options} --append log_buf_len=1M -- true")).exits(0);
     let (calls, info, listed) = (desk.calls(), desk.ended("exit"), listed(&desk, kernel));
     assert_healthy(&info);
@@ -34,15 +34,20 @@ fn every_initcall_with_a_site_is_named_and_timed(kernel: &str, engine: &str) {
 }
 on_every_kernel!(every_initcall_with_a_site_is_named_and_timed);
 
-fn failure_before_the_console_shows_where_it_was(kernel: &str, engine: &str) {
+fn hang_before_the_console_shows_where_it_is(kernel: &str, engine: &str) {
     let desk = Desk::new();
-    // With next to no memory, one of the first allocations fails.
-    let finished = desk.record(kernel, &format!("--engine {engine} --boot -D 4 --append mem=8M -- true")).exits(126);
-    finished.says("Kernel panic - not syncing").says(" setup_arch <-start_kernel+");
-    assert!(named(&desk.calls(), "console_init").is_empty());
-    assert!(named(&desk.calls(), "setup_arch")[0].open);
+    // The early console waits for ever for a serial port that is not at this address.
+    let options = format!("--engine {engine} --boot -g setup_arch --append earlycon=uart8250,io,0x5fb -- true");
+    let recorder = Running::start(&mut desk.recorder(kernel, &options));
+    wait_for("the hang", || desk.run("stacks").stdout.contains(" early_serial8250_write <-").then_some(()));
+    recorder.signal(rustix::process::Signal::INT);
+    recorder.finish().exits(130);
+    let stacks = desk.run("stacks").exits(0).stdout;
+    assert!(stacks.starts_with("vCPU 0: swapper-0, RIP 0xffffffff"), "{stacks}");
+    assert!(stacks.contains(" setup_earlycon <-") && stacks.contains(" setup_arch <-start_kernel+"), "{stacks}");
+    assert!(log(&desk.ended("interrupted")).iter().any(|line| line.contains("earlycon: uart8250 at I/O port")));
 }
-on_every_kernel!(failure_before_the_console_shows_where_it_was);
+on_every_kernel!(hang_before_the_console_shows_where_it_is);
 
 #[test]
 fn whole_boot_is_recorded_with_a_gap_only_where_the_kernel_rewrites_all_its_text() {

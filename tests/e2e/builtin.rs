@@ -78,6 +78,10 @@ fn with_a_root_the_rest_is_not_armed_until_it_is_needed() {
     assert_eq!(desk.info()["calls"], 0);
     // After the one call early on, what is in the way gets lifted.
     assert!(exits("-g slow_path") < exits("") / 3);
+    // And so does what is deeper than is kept.
+    desk.record("builtin:deep", "--engine breakpoint -g scenario_deep -D 2").exits(0);
+    assert_eq!(outline(&desk.calls()), "scenario_deep .count_down .do_nothing");
+    assert!(desk.info()["vm_exits"].as_u64().unwrap() < 400, "of 301 entries and as many returns");
 }
 
 #[test]

@@ -113,7 +113,7 @@ fn shipped_scripts_say_what_the_guest_did() {
     let options = format!("-n * --retval --script {} --script {}", scripts[1], scripts[2]);
     let script = "for i in 1 2 3; do /bin/busybox rmdir /absent 2>/dev/null || sleep 0.01; done";
     let printed = desk.record_script(&debian("6.12"), &options, script).exits(0).stdout;
-    assert!(printed.contains("3 times busybox: __x64_sys_rmdir = ENOENT\n"), "{printed}");
+    assert!(printed.contains("3 times busybox: __x64_sys_rmdir = -ENOENT\n"), "{printed}");
     assert!(printed.lines().any(|line| line.contains(" wake-ups, ") && line.ends_with(" us at worst")), "{printed}");
 
     let histogram = desk.run(&format!("replay -g __x64_sys_rmdir --script {}", scripts[0])).exits(0).stdout;

@@ -174,8 +174,10 @@ fn socket_is_refused_where_it_would_destroy_something() {
 
     let first = desk.controlled(&mut desk.recorder("builtin:forever", "--control socket --hold"));
     desk.record("builtin", "--control socket -o other").exits(125).says("another run is using it");
-    // A killed run leaves its socket, which the next one replaces.
     drop(first);
+    // One that nothing listens on is replaced.
+    wait_for("the socket to go", || (!desk.path("socket").exists()).then_some(()));
+    drop(std::os::unix::net::UnixListener::bind(desk.path("socket")).unwrap());
     desk.record("builtin", "--control socket").exits(0);
     assert!(!desk.path("socket").exists());
 }

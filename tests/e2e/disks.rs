@@ -52,8 +52,7 @@ fn root_that_cannot_be_mounted_ends_with_the_reason() {
     own_image(&desk, &kernel);
     let machine = "-l panic --append root=/dev/vda";
     desk.record(&kernel, &format!("{machine} --disk disk")).exits(126).says("the guest has no root");
-    desk.write("blank", vec![0; 1 << 20]);
-    let finished = desk.record(&kernel, &format!("{machine} --disk blank --initrd initrd --append rootfstype=ext4"));
+    let finished = desk.record(&kernel, &format!("{machine} --disk disk --initrd initrd --append rootfstype=minix"));
     assert!(finished.exits(126).says("the initramfs gave up").stdout.contains("Failed to mount /dev/vda"));
 }
 

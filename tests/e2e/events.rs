@@ -21,7 +21,9 @@ fn events_equal_the_guests_tracepoints(series: &str, engine: &str) {
     let mut faults = Vec::new();
     for name in names {
         let heading = format!(" {}: ", name.split_once(':').unwrap().1);
-        let theirs = Vec::from_iter(theirs.lines().filter_map(|line| Some(&line[line.find(&heading)? + 1..])));
+        let mut theirs = Vec::from_iter(theirs.lines().filter_map(|line| Some(&line[line.find(&heading)? + 1..])));
+        // A new task returns from a fork that it never entered, and we have no event for that.
+        theirs.retain(|text| !["sys_exit: NR 56 = 0", "sys_exit: NR 58 = 0"].contains(text));
         let ours = events.iter().filter(|event| event["event"] == name).map(|event| event["text"].as_str().unwrap());
         let ours = Vec::from_iter(ours);
         assert!(!theirs.is_empty(), "{name}");

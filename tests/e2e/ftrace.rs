@@ -114,7 +114,7 @@ fn graph_equals_function_graph(series: &str) {
 }
 
 /// Compares the desk's trace with the guest's own trees.
-pub fn assert_agrees(desk: &Desk, theirs: &[Tree]) {
+fn assert_agrees(desk: &Desk, theirs: &[Tree]) {
     let info = desk.ended("exit");
     assert_eq!([&info["inferred"], &info["open"], &info["overruns"]], [0; 3]);
 
@@ -135,4 +135,26 @@ fn linux_6_1_graph_equals_its_own_function_graph() {
 #[test]
 fn linux_6_12_graph_equals_its_own_function_graph() {
     graph_equals_function_graph("6.12");
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn both_engines_agree_with_function_graph_on_vmx_with_ept_in_bochs() {
+    let (desk, roots) = (Desk::new(), SYSCALLS.join(","));
+    desk.compile("syscalls", "-static -o syscalls");
+    desk.shell(&format!("cp -L '{}' '{}' .", debian("6.12"), source("tests/e2e/programs/ftrace.sh")));
+    let record = format!("guestgraph record -k vmlinuz --timeout 30m --host native {MACHINE} --copy syscalls --engine");
+    let lines = format!(
+        "{record} none -- ./ftrace.sh {roots} ./syscalls {ROUNDS} | grep measure >out/truth
+         for engine in inline breakpoint; do {record} $engine -g {roots} -o out/$engine -- ./syscalls {ROUNDS}; done"
+    );
+    // It has a time limit of its own, and needs longer than the others have.
+    let mut bochs = std::process::Command::new(source("scripts/bochs"));
+    assert!(bochs.current_dir(desk.path("")).args([crate::harness::BINARY, &lines]).status().unwrap().success());
+    let theirs = trees(&desk.shell("cat out/truth"), is_interrupt);
+    for engine in ENGINES {
+        desk.shell(&format!("cp out/{engine} guestgraph.trace"));
+        assert_eq!(desk.info()["engine"], engine);
+        assert_agrees(&desk, &theirs);
+    }
 }

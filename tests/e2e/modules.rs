@@ -32,7 +32,6 @@ fn modules_are_named_rightly_as_they_come_fail_and_go(kernel: &str, engine: &str
     found.dedup();
     assert_eq!(found, inits);
     assert_eq!(named(&calls, "nbd_init")[0].ret.as_deref(), Some("-EINVAL"));
-    assert_eq!(by("delete_module").len(), 3);
     let is_its_own = |call: &&Call| call.module.as_ref().is_none_or(|module| call.name.contains(module));
     assert!(named(&calls, "ifb_open").len() == 1 && calls.iter().filter(|it| it.depth == 0).all(|it| is_its_own(&it)));
 

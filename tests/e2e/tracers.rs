@@ -12,6 +12,7 @@ fn guests_tracers_work_and_ours_carries_on(kernel: &str, engine: &str) {
     assert!(under("function").contains("vfs_mkdir <-do_mkdirat"), "{output}");
     assert!(under("function_graph").contains("do_mkdirat() {") && under("function_graph").contains("vfs_mkdir()"));
     assert!(under("kprobes").contains("entry: (vfs_mkdir+") && under("kprobes").contains("<- vfs_mkdir)"), "{output}");
+    assert!(under("kprobes").contains("copied: (do_mkdirat+"), "{output}");
     let backtrace = Vec::from_iter(under("kprobes").lines().filter_map(|line| line.strip_prefix(" => ")));
     assert!(backtrace.windows(3).any(|it| it == ["vfs_mkdir", "do_mkdirat", "__x64_sys_mkdir"]), "{backtrace:?}");
     assert!(under("tracepoint").contains("sys_mkdir(pathname"), "{output}");

@@ -294,6 +294,7 @@ fn each_filter_gives_its_part_of_the_true_graph() {
             Filter { only: &["square_next", "do_exit", "schedule_tail"], ..none() },
             Filter { hidden: &["work_*", "is_odd", "schedule"], ..none() },
             Filter { depth: Some(3), ..none() },
+            Filter { roots: &["worker"], depth: Some(2), ..none() },
             Filter {
                 roots: &["work_round"],
                 only: &["hanoi", "move_*"],

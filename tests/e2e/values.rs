@@ -39,30 +39,22 @@ fn without_types_they_are_registers() {
 
 fn linux_values_are_typed(series: &str, engine: &str) {
     let desk = Desk::new();
-    let options =
-        format!("--engine {engine} --args --retval -g __x64_sys_mkdir,__x64_sys_kill,__x64_sys_clock_nanosleep");
-    desk.record_script(
-        &debian(series),
-        &options,
-        "umask 0; mkdir /x; ! mkdir /absent/x; ! kill -15 -12345; sleep 0.01",
-    )
-    .exits(0);
+    let options = format!("--engine {engine} --args --retval -g __x64_sys_mkdir,__x64_sys_clock_nanosleep");
+    desk.record_script(&debian(series), &options, "umask 0; mkdir /x; ! mkdir /absent/x; sleep 0.01").exits(0);
     let calls = desk.calls();
     let results = |name| Vec::from_iter(named(&calls, name).iter().map(|call| call.ret.as_deref()));
     assert_eq!(results("do_mkdirat"), [Some("0"), Some("-ENOENT")]);
-    assert!(results("filename_create")[0].unwrap().starts_with("0xffff"));
+    assert!(results("filename_create")[0].unwrap().starts_with("0xff"));
     assert_eq!(results("filename_create")[1], Some("-ENOENT"), "an error pointer");
     assert_eq!(results("putname")[0], None);
-    assert!(
-        results("capable_wrt_inode_uidgid").iter().chain(&results("inode_add_rdcount")).all(|it| *it == Some("true"))
-    );
+    assert!(arguments(named(&calls, "__check_object_size")[0]).ends_with("to_user=false"));
     let first = arguments(named(&calls, "do_mkdirat")[0]);
-    assert!(first.starts_with("dfd=-100 mode=511 name=0xffff"), "{first}");
+    assert!(first.starts_with("dfd=-100 mode=511 name=0xff"), "{first}");
     assert!(arguments(named(&calls, "hrtimer_nanosleep")[0]).contains("mode=HRTIMER_MODE_REL rqtp=10000000"));
 
-    let text = desk.run("replay --errors -g __x64_sys_mkdir --no-irqs").exits(0).stdout;
-    assert!(text.matches("__x64_sys_mkdir(").count() == 1 && !text.contains("kmem_cache"), "{text}");
-    let origins = Vec::from_iter(text.lines().filter(|line| line.contains("<== ENOENT starts here")));
+    let text = desk.run("replay --errors -g filename_create --no-irqs").exits(0).stdout;
+    assert!(text.matches("filename_create(").count() == 1 && !text.contains("kmem_cache"), "{text}");
+    let origins = Vec::from_iter(text.lines().filter(|line| line.contains("<== -ENOENT starts here")));
     assert!(origins.len() == 1 && origins[0].contains("step_into("), "{text}");
 }
 

@@ -13,7 +13,7 @@ pub use meta::{End, Header, Summary, Whereabouts};
 pub use reader::{Damage, Trace};
 pub(crate) use store::Content;
 pub use store::{Chunk, FileStore, Store};
-pub use window::Window;
+pub use window::{Replace, Window};
 pub use writer::Writer;
 
 /// The format that this release writes.

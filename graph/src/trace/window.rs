@@ -94,12 +94,36 @@ impl Window {
         WindowStore { window: self.clone(), file: FileStore::new(out) }
     }
 
-    /// Writes what it holds now as a whole trace. Recording goes on meanwhile.
-    pub fn save(&self, out: impl Write + Send, summary: &Summary) -> io::Result<()> {
-        self.write(&mut FileStore::new(out), 0, summary)
+    /// The same for a file, which is kept up to date so that a killed recorder loses no more than it would with no
+    /// window. The file grows to twice the window's room, and is then replaced by what the window holds.
+    pub fn mirror<W: Replace + Send>(&self, out: W) -> impl Store + use<W> {
+        Mirror { window: self.clone(), file: FileStore::new(out), appended: 0 }
     }
 
-    fn write(&self, file: &mut FileStore<impl Write + Send>, written: usize, summary: &Summary) -> io::Result<()> {
+    /// Gives the chunk as it is in a file.
+    fn add(&self, chunk: &Chunk) -> io::Result<Arc<[u8]>> {
+        let (packed, mut state) = (Arc::<[u8]>::from(chunk::pack(chunk.kind, &chunk.body)?), self.lock());
+        if chunk.kind == chunk::RECORDS {
+            while state.used + packed.len() > state.room && state.drop_oldest().is_some() {}
+            state.used += packed.len();
+            state.records.push_back(packed.clone());
+        } else {
+            state.fixed.push((chunk.kind, packed.clone()));
+        }
+        Ok(packed)
+    }
+
+    /// Writes what it holds now as a whole trace. Recording goes on meanwhile.
+    pub fn save(&self, out: impl Write + Send, summary: &Summary) -> io::Result<()> {
+        self.write(&mut FileStore::new(out), 0, Some(summary))
+    }
+
+    fn write(
+        &self,
+        file: &mut FileStore<impl Write + Send>,
+        written: usize,
+        summary: Option<&Summary>,
+    ) -> io::Result<()> {
         let state = self.lock();
         let (fixed, records, began) = (state.fixed.clone(), state.records.clone(), state.began);
         let prologue = began.map(|began| state.prologue(began));
@@ -107,6 +131,7 @@ impl Window {
         fixed.iter().skip(written).try_for_each(|(kind, packed)| file.write_packed(*kind, packed))?;
         prologue.into_iter().flatten().try_for_each(|chunk| file.put(chunk))?;
         records.iter().try_for_each(|packed| file.write_packed(chunk::RECORDS, packed))?;
+        let Some(summary) = summary else { return Ok(()) };
         file.put(Chunk::summary(&Summary { window_began_ns: began.map(|it| it.0), ..summary.clone() }))
     }
 }
@@ -119,18 +144,49 @@ struct WindowStore<W> {
 impl<W: Write + Send> Store for WindowStore<W> {
     fn put(&mut self, chunk: Chunk) -> io::Result<()> {
         if let Content::Summary(summary) = chunk.content() {
-            return self.window.write(&mut self.file, 1, &summary);
+            return self.window.write(&mut self.file, 1, Some(&summary));
         } else if chunk.progress().is_some() {
             return Ok(());
         }
-        let (packed, mut state) = (Arc::<[u8]>::from(chunk::pack(chunk.kind, &chunk.body)?), self.window.lock());
-        if chunk.kind != chunk::RECORDS {
-            state.fixed.push((chunk.kind, packed.clone()));
-            return if chunk.kind == chunk::HEADER { self.file.write_packed(chunk.kind, &packed) } else { Ok(()) };
+        let packed = self.window.add(&chunk)?;
+        if chunk.kind == chunk::HEADER { self.file.write_packed(chunk.kind, &packed) } else { Ok(()) }
+    }
+}
+
+/// A file that can be replaced in one step.
+pub trait Replace: Write {
+    /// What is written from now on goes to a new file, which nobody sees yet.
+    fn begin_anew(&mut self) -> io::Result<()>;
+    /// The new file takes the place of the old.
+    fn replace(&mut self) -> io::Result<()>;
+}
+
+struct Mirror<W> {
+    window: Window,
+    file: FileStore<W>,
+    /// Since the file was last replaced.
+    appended: usize,
+}
+
+impl<W: Replace + Send> Mirror<W> {
+    fn renew(&mut self, summary: Option<&Summary>) -> io::Result<()> {
+        self.appended = 0;
+        self.file.0.begin_anew()?;
+        self.window.write(&mut self.file, 0, summary)?;
+        self.file.0.replace()
+    }
+}
+
+impl<W: Replace + Send> Store for Mirror<W> {
+    fn put(&mut self, chunk: Chunk) -> io::Result<()> {
+        if let Content::Summary(summary) = chunk.content() {
+            return self.renew(Some(&summary));
+        } else if chunk.progress().is_some() {
+            return Ok(());
         }
-        while state.used + packed.len() > state.room && state.drop_oldest().is_some() {}
-        state.used += packed.len();
-        state.records.push_back(packed);
-        Ok(())
+        let packed = self.window.add(&chunk)?;
+        self.appended += packed.len();
+        let is_full = self.appended > self.window.lock().room;
+        if is_full { self.renew(None) } else { self.file.write_packed(chunk.kind, &packed) }
     }
 }

@@ -93,7 +93,7 @@ impl Catalogue<'_> {
             Kind::Exit => self.task(CURRENT)?,
             Kind::IrqEntry => vec![irq()?, self.field(first, &[("irq_desc", "action"), ("irqaction", "name")])?],
             Kind::IrqExit => vec![irq()?, argument(1)],
-            Kind::Raise | Kind::Softirq(_) => vec![argument(0)],
+            Kind::Schedule | Kind::Raise | Kind::Softirq(_) => vec![argument(0)],
             Kind::Syscall => {
                 let registers =
                     ["di", "si", "dx", "r10", "r8", "r9"].map(|name| self.field(first, &[("pt_regs", name)]));
@@ -127,6 +127,7 @@ pub fn sources(finder: &Finder<'_>, sites: &[Site], btf: &Btf) -> Vec<Source> {
     let one = |kind, name| catalogue.source(kind, &[name]);
     let single = [
         one(Kind::Switch, linux::TASK_RESUMES),
+        one(Kind::Schedule, "rcu_note_context_switch"),
         one(Kind::Waking, "try_to_wake_up"),
         one(Kind::Wakeup(false), "ttwu_do_wakeup")
             .or_else(|| catalogue.source(Kind::Wakeup(true), &["wakeup_preempt", "check_preempt_curr"])),

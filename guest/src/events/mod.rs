@@ -37,6 +37,8 @@ pub enum Place {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 enum Kind {
     Switch,
+    /// It gives no event, but says whether the switch that may follow is a preemption.
+    Schedule,
     Waking,
     /// Whether the function is called for tasks that are awake too.
     Wakeup(bool),
@@ -120,7 +122,7 @@ fn task(names: &[&'static str], words: &[u64]) -> Vec<(&'static str, Value)> {
 }
 
 /// The letter for a task that has just been switched out.
-fn state_letter(state: u32, exit_state: u32, is_queued: bool) -> &'static str {
+fn state_letter(state: u32, exit_state: u32, is_queued: bool, preempts: bool) -> &'static str {
     const REPORTED: u32 = 0x7f;
     const IDLE: u32 = 0x402;
     /// Waiting for a lock on a real-time kernel, and frozen.
@@ -130,6 +132,7 @@ fn state_letter(state: u32, exit_state: u32, is_queued: bool) -> &'static str {
         _ if state & IDLE == IDLE => "I",
         _ if state & AS_UNINTERRUPTIBLE != 0 => "D",
         Some(bit) => ["S", "D", "T", "t", "X", "Z", "P"][bit as usize],
+        None if preempts => "R+",
         None => "R",
     }
 }
@@ -138,7 +141,7 @@ impl Source {
     /// The event at the function's entry, and that at its return if there is one.
     pub fn names(&self) -> (&'static str, Option<&'static str>) {
         match self.kind {
-            Kind::Switch => ("sched:sched_switch", None),
+            Kind::Switch | Kind::Schedule => ("sched:sched_switch", None),
             Kind::Waking => ("sched:sched_waking", None),
             Kind::Wakeup(_) => ("sched:sched_wakeup", None),
             Kind::Fork => ("sched:sched_process_fork", None),
@@ -163,8 +166,14 @@ impl Source {
         (self.kind == Kind::Switch).then(|| (words[12], words[2] as u32, comm()))
     }
 
-    /// The event at the entry, if there is one this time. `words` are what [`Self::fetches`] gave.
-    pub fn at_entry(&self, words: &[u64], memory: &impl Memory) -> Option<Occurrence> {
+    /// Whether its CPU's next context switch is a preemption, if this is the source that says.
+    pub fn preempts(&self, words: &[u64]) -> Option<bool> {
+        (self.kind == Kind::Schedule).then(|| words[0] as u8 != 0)
+    }
+
+    /// The event at the entry, if there is one this time. `words` are what [`Self::fetches`] gave, and `preempts` is
+    /// the CPU's latest answer from [`Self::preempts`].
+    pub fn at_entry(&self, words: &[u64], preempts: bool, memory: &impl Memory) -> Option<Occurrence> {
         let name = self.names().0;
         let fields = match self.kind {
             Kind::Switch => {
@@ -172,12 +181,13 @@ impl Source {
                 let mut fields = task(&["prev_comm", "prev_pid", "prev_prio"], words);
                 fields.push((
                     "prev_state",
-                    Value::Text(state_letter(words[8] as u32, words[9] as u32, is_queued).into()),
+                    Value::Text(state_letter(words[8] as u32, words[9] as u32, is_queued, preempts).into()),
                 ));
                 fields.extend(task(&["next_comm", "next_pid", "next_prio"], &words[4..]));
                 let text = format!("{} ==> {}", pairs(&fields[..4]), pairs(&fields[4..]));
                 return Some(Occurrence { name, fields, text });
             }
+            Kind::Schedule => return None,
             Kind::Waking if words[5] as u32 & words[6] as u32 == 0 => return None,
             Kind::Wakeup(true) if words[5] as u32 == 0 => return None,
             Kind::Waking | Kind::Wakeup(_) => {

@@ -21,8 +21,8 @@ under function $tracing/current_tracer function nop
 under function_graph $tracing/current_tracer function_graph nop
 echo 'p:entry vfs_mkdir' >>$tracing/kprobe_events
 echo 'r:return vfs_mkdir' >>$tracing/kprobe_events
-# This has no site, so its instructions are copied.
-echo 'p:copied strncpy_from_user' >>$tracing/kprobe_events || true
+# Just after the site, with or without an endbr64, where instructions have to be copied.
+echo 'p:copied do_mkdirat+9' >>$tracing/kprobe_events || echo 'p:copied do_mkdirat+5' >>$tracing/kprobe_events
 echo stacktrace >$tracing/events/kprobes/entry/trigger
 under kprobes $tracing/events/kprobes/enable 1 0
 echo '!stacktrace' >$tracing/events/kprobes/entry/trigger
