@@ -15,9 +15,11 @@ const MAX_FILE: u64 = 2 << 30;
 /// Reads a kernel or an initramfs.
 pub fn read_file(path: &Path) -> Result<Vec<u8>, Error> {
     let read = || {
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)?.take(MAX_FILE + 1).read_to_end(&mut bytes)?;
-        if bytes.len() as u64 > MAX_FILE { Err(io::Error::other("it is larger than 2 GiB")) } else { Ok(bytes) }
+        let (file, mut bytes) = (std::fs::File::open(path)?, Vec::new());
+        // A pipe has no length until it has been read.
+        let fits =
+            file.metadata()?.len() <= MAX_FILE && file.take(MAX_FILE + 1).read_to_end(&mut bytes)? as u64 <= MAX_FILE;
+        if fits { Ok(bytes) } else { Err(io::Error::other("it is larger than 2 GiB")) }
     };
     read().map_err(|cause| Error::Read { path: path.into(), cause })
 }

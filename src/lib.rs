@@ -39,8 +39,6 @@ mod tracer;
 pub use disk::Disk;
 pub use emulated::serve_emulated_host;
 pub use error::Error;
-pub use guestgraph_bts as bts;
-pub use guestgraph_graph as graph;
 pub use guestgraph_guest::builtin::{SCENARIOS, Scenario};
 pub use guestgraph_guest::command::Copied;
 pub use guestgraph_vmm::MAX_CPUS;
@@ -49,3 +47,20 @@ pub use options::{Branches, Engine, Filter, HostChoice, Options};
 pub use progress::{Progress, Stage};
 pub use recording::{Outcome, Recording, Streams};
 pub use trace_file::TraceFile;
+
+/// Branch tracers' handles and buffers, for [`control::Control::request`].
+pub mod bts {
+    pub use guestgraph_bts::{
+        Branch, Buffer, Cause, Counts, Error, Gap, Handle, Mode, Record, Refused, Source, Transfer,
+    };
+}
+
+/// Reading traces. Its structures may gain fields, so make them with `..Default::default()`.
+pub mod graph {
+    pub use guestgraph_graph::{
+        Branch, Call, Close, Comm, Damage, End, Ending, Error, Event, FORMAT_VERSION, Field, Header, Identity,
+        Location, Moment, Nanos, Note, Origin, Patch, Selection, Summary, Symbol, SymbolId, Symbols, TaskId, Trace,
+        Visitor, Whereabouts, branch, branch_list, export, info, jsonl, pattern, replay, report, stacks, text, value,
+        walk,
+    };
+}

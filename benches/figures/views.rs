@@ -1,7 +1,7 @@
 //! What it takes to rebuild a graph, and to read one.
 
-use guestgraph::graph::builder::{At, Builder, Entry, Sink, Stack};
-use guestgraph::graph::{Header, Location, Nanos, Origin, Record, Summary, Symbol, SymbolId, TaskId, Writer};
+use guestgraph_graph::builder::{At, Builder, Entry, Sink, Stack};
+use guestgraph_graph::{Header, Location, Nanos, Origin, Record, Summary, Symbol, SymbolId, TaskId, Writer};
 
 use crate::measure::{Desk, Samples, compare};
 

@@ -3,8 +3,8 @@
 mod control;
 mod trace;
 
-use guestgraph::bts::Code;
-use guestgraph::bts::decode::Flow;
+use guestgraph_bts::Code;
+use guestgraph_bts::decode::Flow;
 use guestgraph_guest::btf::Prototypes;
 use guestgraph_guest::builtin::IMAGE;
 use guestgraph_guest::{Image, Kernel};

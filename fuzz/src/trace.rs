@@ -3,11 +3,11 @@
 use std::io::{Write, sink};
 use std::os::fd::AsRawFd;
 
-use guestgraph::graph::export::{self, perfetto, trace_dat};
-use guestgraph::graph::info::Info;
-use guestgraph::graph::pattern::Pattern;
-use guestgraph::graph::stacks::Stacks;
-use guestgraph::graph::{Chunk, FileStore, Nanos, Selection, Store, Trace, branch_list, jsonl, replay, report};
+use guestgraph_graph::export::{self, perfetto, trace_dat};
+use guestgraph_graph::info::Info;
+use guestgraph_graph::pattern::Pattern;
+use guestgraph_graph::stacks::Stacks;
+use guestgraph_graph::{Chunk, FileStore, Nanos, Selection, Store, Trace, branch_list, jsonl, replay, report};
 
 pub fn files() -> Vec<Vec<u8>> {
     let all = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/traces/v1")).unwrap();

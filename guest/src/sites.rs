@@ -206,7 +206,6 @@ impl Finder<'_> {
     pub fn exits(&self, off_limits: &[Range<u64>]) -> Option<Exits> {
         let targets = self.targets(off_limits);
         let mut returns = self.listed_returns();
-        let listed = !returns.is_empty();
         let (mut last_jumps, mut jumps) = (Vec::new(), self.jumps_to_cold_parts());
         for from in
             self.functions.iter().map(|(id, _)| id).filter(|function| targets[function.index()] == Target::Ordinary)
@@ -223,7 +222,8 @@ impl Finder<'_> {
                 match (targets[to.index()], flow) {
                     (Target::Ordinary, _) => jumps.push((from, Some(to))),
                     (Target::Dispatch, _) => jumps.push((from, None)),
-                    (Target::ReturnThunk, Flow::Jump(_)) if !listed => returns.push(at),
+                    // The table lacks those in the few files that objtool is kept from.
+                    (Target::ReturnThunk, Flow::Jump(_)) => returns.push(at),
                     (Target::OffLimits, Flow::Jump(_)) => last_jumps.push(at),
                     _ => {}
                 }

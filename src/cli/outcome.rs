@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use guestgraph::Outcome;
-use guestgraph::graph::builder::DEPTH_LIMIT;
 use guestgraph::graph::stacks::Stacks;
 use guestgraph::graph::text::printable;
 use guestgraph::graph::{End, Trace};
+use guestgraph_graph::builder::DEPTH_LIMIT;
 
 use super::say;
 

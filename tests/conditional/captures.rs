@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use guestgraph::bts::decode::{Packet, branch_stack};
+use guestgraph_bts::decode::{Packet, branch_stack};
 use libtest_mimic::{Completion, Trial};
 
 const SAMPLE: u32 = 9;
@@ -58,7 +58,7 @@ fn lbr(path: &Path) {
 }
 
 fn as_perf_prints(packet: Packet) -> String {
-    let ip = |name, ip: guestgraph::bts::decode::Ip| match ip.after(0) {
+    let ip = |name, ip: guestgraph_bts::decode::Ip| match ip.after(0) {
         Some(_) => format!("{name} {:#x}", ip.payload),
         None => format!("{name} no ip"),
     };

@@ -85,10 +85,12 @@ fn files_that_cannot_be_traced() {
     desk.write("text", "hello\n");
     desk.write("empty", "");
     desk.write("cut", &fs::read(debian("6.12")).unwrap()[..1 << 20]);
+    desk.shell("truncate -s 3G huge");
     desk.shell("echo text | cpio -o -H newc | gzip >initrd");
     for (file, cause, fix) in [
         ("absent", "cannot read absent", "No such file"),
         (".", "cannot read .", "directory"),
+        ("huge", "cannot read huge", "larger than 2 GiB"),
         ("text", "text is not a kernel", "give a bzImage"),
         ("empty", "it is empty", "give a bzImage"),
         ("initrd", "an initramfs", "--initrd"),

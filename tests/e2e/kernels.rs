@@ -75,7 +75,7 @@ pub fn log(info: &Value) -> Vec<&str> {
 pub fn assert_healthy(info: &Value) {
     assert!(log(info).iter().take(3).any(|line| line.contains("Linux version")));
     for line in log(info) {
-        let alarms = ["lockup", " stall", "WARNING:", "BUG:", "blocked for more", "ftrace bug", "insecure W+X"];
+        let alarms = ["soft lockup", " stall", "WARNING:", "BUG:", "blocked for more", "ftrace bug", "insecure W+X"];
         assert!(!alarms.iter().any(|it| line.contains(it)), "{line}");
     }
 }

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use guestgraph::bts::decode::{Flow, Stitcher};
-use guestgraph::bts::{self, Cause, Record};
+use guestgraph_bts::decode::{Flow, Stitcher};
+use guestgraph_bts::{self as bts, Cause, Record};
 
 use crate::graph::{Branch, outline};
 use crate::harness::{Desk, Finished, run};

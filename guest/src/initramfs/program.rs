@@ -27,6 +27,15 @@ fn interpreter(script: &[u8]) -> Option<(&OsStr, Option<&OsStr>)> {
     Some((OsStr::from_bytes(interpreter), program.filter(|_| interpreter.ends_with(b"/env")).map(OsStr::from_bytes)))
 }
 
+/// A script as Windows saves it, without the byte-order mark and the carriage returns that would keep it from starting.
+fn as_on_unix(file: &[u8]) -> Option<Vec<u8>> {
+    let script = file.strip_prefix("\u{feff}".as_bytes()).unwrap_or(file);
+    let lines = || script.split_inclusive(|&byte| byte == b'\n');
+    let is_foreign = script.starts_with(b"#!") && (script.len() < file.len() || lines().next()?.ends_with(b"\r\n"));
+    let ends = |line| <[u8]>::strip_suffix(line, b"\r\n").map_or([line, b""], |text| [text, b"\n"]);
+    is_foreign.then(|| lines().flat_map(ends).flatten().copied().collect())
+}
+
 impl Initramfs {
     /// Adds the host's program `path` under the same name, with all that it needs.
     pub fn add_program(&mut self, path: &Path) -> Result<(), Error> {
@@ -45,6 +54,9 @@ impl Initramfs {
         let path = normalise(path);
         if !self.resolved.insert(path.clone()) {
             return Ok(());
+        }
+        if let Some(script) = self.file(&path).and_then(|(contents, _)| as_on_unix(contents)) {
+            self.nodes.entry(path.clone()).and_modify(|node| node.data = script);
         }
         let Some((contents, _)) = self.file(&path) else { return Ok(()) };
         let missing = |needs: &OsStr| Error::Missing { program: source.into(), needs: format!("{needs:?}") };
