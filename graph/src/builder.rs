@@ -353,6 +353,15 @@ impl Builder {
         }
     }
 
+    /// No return will be seen from here on, so every open frame is closed as inferred.
+    pub fn close_all(&mut self, time: Nanos, cpu: impl Fn(TaskId) -> u16, sink: &mut impl Sink) {
+        self.tasks.others.extend(self.tasks.latest.take());
+        for (&id, task) in &mut self.tasks.others {
+            let at = At { time, cpu: cpu(id), task: id, stack: Stack::Own, slot: 0, result: None };
+            self.open -= task.close(0, &at, |_| Ending::Inferred, sink);
+        }
+    }
+
     /// Frees the return stack of a task that has exited; `at` is its last event.
     pub fn end_task(&mut self, at: &At, sink: &mut impl Sink) {
         let Some((_, mut task)) = self.tasks.find(at.task, false).map(drop).and_then(|()| self.tasks.latest.take())

@@ -156,10 +156,18 @@ impl Tracer<'_> {
         self.drain(output);
         let branches =
             self.means.branches || self.lanes.iter().any(|lane| lane.attached().is_some_and(Source::sees_guest));
-        let still_open: Vec<FunctionId> = self.calls.builder.open_sites().map(FunctionId).collect();
+        // A task that sleeps for good would otherwise keep every exit armed.
+        let disarms = wanted.filter.hidden == ["*"] && wanted.calls.is_empty();
+        let still_open = Vec::from_iter(self.calls.builder.open_sites().map(FunctionId).filter(|_| !disarms));
         let mut table = Table::new(self.kernel, &wanted, Means { branches, ..self.means }, &still_open)?;
         self.poll_branches(output)?;
         output.change(words);
+        if disarms {
+            let running = &self.calls.running;
+            let cpu =
+                |task| running.iter().position(|it| it.latest.is_some_and(|at| at.task == task)).unwrap_or(0) as u16;
+            self.calls.builder.close_all(output.now(), cpu, output);
+        }
 
         table.rules.extend(&self.table.rules[table.rules.len()..]);
         table.probes.extend(&self.table.probes[table.probes.len()..]);

@@ -36,7 +36,10 @@ fn stretches(desk: &Desk, remark: &str) -> Vec<Vec<(String, String)>> {
 fn a_thousand_attachments_hold_the_right_branches_and_leak_nothing() {
     const TIMES: usize = 1000;
     let desk = Desk::new();
-    let recorder = desk.controlled(&mut desk.recorder("builtin:forever", "--engine none --control socket -l hanoi"));
+    let mut recorder =
+        desk.controlled(&mut desk.recorder("builtin:forever", "--engine none --control socket -l hanoi"));
+    // Until then vCPU 1 may be in its start-up code, which is not in the listing.
+    recorder.await_output("running");
     let control = Control::connect(desk.path("socket"));
     let records = || control.status().unwrap().vcpus[1].tracers[0].records;
     let attach_and_detach = |times: usize| {

@@ -173,8 +173,8 @@ fn linux_keeps_its_mitigations_and_subtrees_that_sleep_and_migrate_make_no_exits
     assert_eq!(info["clock_dilation"], 1.0);
 }
 
-/// What stays probed until recording ends, whatever the filter: it follows tasks' lives and names.
-const FOLLOWED: [&str; 4] = ["schedule_tail", "do_task_dead", "finish_task_switch", "__set_task_comm"];
+/// What stays probed until recording ends, whatever the filter: it follows tasks' lives.
+const FOLLOWED: [&str; 3] = ["schedule_tail", "do_task_dead", "finish_task_switch"];
 
 #[test]
 fn two_hundred_armings_under_load_leave_a_healthy_guest_and_its_own_text() {
@@ -207,10 +207,12 @@ fn two_hundred_armings_under_load_leave_a_healthy_guest_and_its_own_text() {
     let kernel = Kernel::read(&Image::parse(std::fs::read(kernel).unwrap()).unwrap()).unwrap();
     let [untraced, traced] = ["untraced", "traced"].map(|name| std::fs::read(desk.path(name)).unwrap());
     assert!(traced.len() == untraced.len() && traced.len() > 10 << 20);
-    let is_ours = |address: u64| {
-        let sites = kernel.hooks().iter().map(|(_, site)| site.address).chain(kernel.spare_text());
-        sites.into_iter().any(|site| (site..site + 7).contains(&address))
-    };
+    // So do the hooks, and the returns after which a task has a new name.
+    let renames = kernel.exits().unwrap().directly_reachable_from(kernel.functions().named("__set_task_comm"));
+    let hooks = kernel.hooks().iter().map(|(_, site)| site.address).chain(kernel.spare_text());
+    let kept = Vec::from_iter(hooks.chain(renames.iter().map(|site| site.address)));
+    assert!(kept.len() < 40, "{}", kept.len());
+    let is_ours = |address: u64| kept.iter().any(|&site| (site..site + 7).contains(&address));
     let changed =
         (kernel.text().start..).zip(untraced.iter().zip(&traced)).filter(|(at, (a, b))| a != b && !is_ours(*at));
     let name = |(address, _)| kernel.functions()[kernel.functions().at(address).unwrap()].name().split('.').next();

@@ -25,7 +25,8 @@ fn events_equal_the_guests_tracepoints(series: &str, engine: &str) {
         // A new task returns from a fork that it never entered, and we have no event for that.
         theirs.retain(|text| !["sys_exit: NR 56 = 0", "sys_exit: NR 58 = 0"].contains(text));
         let ours = events.iter().filter(|event| event["event"] == name).map(|event| event["text"].as_str().unwrap());
-        let ours = Vec::from_iter(ours);
+        // It forgets the number of `rt_sigreturn`.
+        let ours = Vec::from_iter(ours.map(|text| text.replace("sys_exit: NR 15 ", "sys_exit: NR -1 ")));
         assert!(!theirs.is_empty(), "{name}");
         // We record for longer than the guest does.
         let agreeing = |start: usize| ours[start..].iter().zip(&theirs).take_while(|(a, b)| a == b).count();

@@ -74,7 +74,8 @@ impl Code {
             let (from, to) = branch.ends();
             let passed = self.instructions.range(reached.unwrap_or(from).min(from)..from);
             assert!(reached <= Some(from) && !passed.into_iter().any(|it| it.1.always_branches()), "{branch:?}");
-            let Instruction { mnemonic, target, .. } = &self.instructions[&from];
+            let Instruction { mnemonic, target, .. } =
+                self.instructions.get(&from).unwrap_or_else(|| panic!("{branch:?}"));
             let fits = match &*branch.kind {
                 "interrupt" => branch.to_sym.as_ref().unwrap().starts_with("asm_"),
                 "interrupt_return" => mnemonic == "iretq",

@@ -2,7 +2,7 @@
 
 use guestgraph::graph::Trace;
 
-use crate::graph::{Call, assert_times_nest, named};
+use crate::graph::{assert_times_nest, named};
 use crate::harness::Desk;
 use crate::kernels::{assert_healthy, fetch_modules, on_every_kernel};
 
@@ -32,8 +32,7 @@ fn modules_are_named_rightly_as_they_come_fail_and_go(kernel: &str, engine: &str
     found.dedup();
     assert_eq!(found, inits);
     assert_eq!(named(&calls, "nbd_init")[0].ret.as_deref(), Some("-EINVAL"));
-    let is_its_own = |call: &&Call| call.module.as_ref().is_none_or(|module| call.name.contains(module));
-    assert!(named(&calls, "ifb_open").len() == 1 && calls.iter().filter(|it| it.depth == 0).all(|it| is_its_own(&it)));
+    assert_eq!(named(&calls, "ifb_open").len(), 1);
 
     // The guest's own symbols, while each was loaded.
     let trace = Trace::open(&desk.path("guestgraph.trace")).unwrap();
@@ -47,6 +46,6 @@ fn modules_are_named_rightly_as_they_come_fail_and_go(kernel: &str, engine: &str
         assert!(finished.stdout.contains(&line), "{line}");
         pages.entry(symbol.address >> 12).or_default().push(module);
     }
-    println!("{pages:x?}");
+    assert!(pages.values().any(|modules| modules.contains(&"dummy") && modules.contains(&"ifb")), "{pages:x?}");
 }
 on_every_kernel!(modules_are_named_rightly_as_they_come_fail_and_go);

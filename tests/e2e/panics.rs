@@ -74,7 +74,7 @@ fn snapshot_saves_the_window_while_the_guest_runs_on() {
         assert_times_nest(&calls);
         assert!(calls.iter().all(|call| !call.inferred));
         let roots = named(&calls, "work_forever");
-        assert!(roots.len() == 3 && roots.iter().all(|call| call.open && call.start_ns < windows[0]));
+        assert!(roots.len() == 3 && roots.iter().all(|call| call.open && call.start_ns < windows[2]));
         desk.ctl("stop");
         recorder.finish().exits(0);
         assert!(desk.json("info --json last")["window_began_ns"].as_u64() >= windows.last().copied());

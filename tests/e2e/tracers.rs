@@ -33,7 +33,7 @@ fn guests_tracers_work_and_ours_carries_on(kernel: &str, engine: &str) {
         let is = |patch: &serde_json::Value, field: &str, start| patch[field].as_str().unwrap().starts_with(start);
         patches.iter().any(|it| is(it, "task", "tracers.sh-") && is(it, "writer", writer) && is(it, "target", target))
     };
-    assert!(has("text_poke_bp_batch+", "vfs_mkdir+") && has("text_poke_bp_batch+", "enqueue_"));
+    assert!(has("ftrace_modify_all_code+", "vfs_mkdir+") && has("text_poke_bp_batch+", "enqueue_"));
 }
 on_every_kernel!(guests_tracers_work_and_ours_carries_on);
 
