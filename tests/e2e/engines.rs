@@ -175,6 +175,8 @@ fn linux_keeps_its_mitigations_and_subtrees_that_sleep_and_migrate_make_no_exits
 
 /// What stays probed until recording ends, whatever the filter: it follows tasks' lives.
 const FOLLOWED: [&str; 3] = ["schedule_tail", "do_task_dead", "finish_task_switch"];
+/// The kernel writes the address of a hash table into these, which differs from boot to boot.
+const ITS_OWN: [&str; 4] = ["___d_drop", "__d_lookup", "__d_rehash", "d_alloc_parallel"];
 
 #[test]
 fn two_hundred_armings_under_load_leave_a_healthy_guest_and_its_own_text() {
@@ -217,5 +219,9 @@ fn two_hundred_armings_under_load_leave_a_healthy_guest_and_its_own_text() {
         (kernel.text().start..).zip(untraced.iter().zip(&traced)).filter(|(at, (a, b))| a != b && !is_ours(*at));
     let name = |(address, _)| kernel.functions()[kernel.functions().at(address).unwrap()].name().split('.').next();
     let changed: BTreeSet<&str> = changed.filter_map(name).collect();
-    assert!(changed.iter().all(|name| FOLLOWED.contains(name)), "{:?}", Vec::from_iter(changed.iter().take(30)));
+    assert!(
+        changed.iter().all(|name| FOLLOWED.contains(name) || ITS_OWN.iter().any(|it| name.starts_with(it))),
+        "{:?}",
+        Vec::from_iter(changed.iter().take(30))
+    );
 }

@@ -144,9 +144,12 @@ fn both_engines_agree_with_function_graph_on_vmx_with_ept_in_bochs() {
     desk.compile("syscalls", "-static -o syscalls");
     desk.shell(&format!("cp -L '{}' '{}' .", debian("6.12"), source("tests/e2e/programs/ftrace.sh")));
     let record = format!("guestgraph record -k vmlinuz --timeout 30m --host native {MACHINE} --copy syscalls --engine");
+    // The guest is still busy for some seconds after its boot, and a task that sleeps then takes another path.
     let lines = format!(
         "{record} none -- ./ftrace.sh {roots} ./syscalls {ROUNDS} | grep measure >out/truth
-         for engine in inline breakpoint; do {record} $engine -g {roots} -o out/$engine -- ./syscalls {ROUNDS}; done"
+         for engine in inline breakpoint; do
+             {record} $engine -g {roots} -o out/$engine -- sh -c 'sleep 6; ./syscalls {ROUNDS}'
+         done"
     );
     // It has a time limit of its own, and needs longer than the others have.
     let mut bochs = std::process::Command::new(source("scripts/bochs"));
