@@ -1,7 +1,7 @@
 //! Which of a trace's calls a view shows.
 
 use crate::pattern::{Pattern, glob};
-use crate::{Call, Error, Identity, Nanos, Symbol, Trace};
+use crate::{Error, Identity, Nanos, Symbol, Trace};
 
 /// A call is shown if it passes every field; an empty list passes all. The default shows everything.
 #[derive(Clone, Debug, Default)]
@@ -71,9 +71,12 @@ impl Selection {
     }
 
     #[inline]
-    pub(crate) fn admits_call(&self, call: &Call) -> bool {
-        !(self.no_irqs && call.irq)
-            && self.admits_cpu(call.cpu)
-            && self.max_depth.is_none_or(|limit| call.depth < limit)
+    pub(crate) fn admits_call(&self, irq: bool, cpu: u16, depth: usize) -> bool {
+        !(self.no_irqs && irq) && self.admits_cpu(cpu) && self.max_depth.is_none_or(|limit| depth < limit)
+    }
+
+    /// Whether no call fails a test of its own function, task, vCPU or depth.
+    pub(crate) fn admits_all(&self) -> bool {
+        !self.goes_by_calls() && self.pids.is_empty() && self.comms.is_empty() && self.cpus.is_empty()
     }
 }

@@ -83,7 +83,8 @@ impl Arming {
 
     /// Call [`Self::apply`] after this. `inside` says whether any task is inside a recorded call.
     pub fn restart(&mut self, inside: bool) {
-        self.started = inside;
+        // A task may be on its way into a trampoline, and so into a call, with nothing in a ring to show that yet.
+        self.started = inside || (self.started && self.mode == Mode::Inline);
         self.ever_started |= inside;
     }
 

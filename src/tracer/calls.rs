@@ -131,22 +131,30 @@ impl<'a> Calls<'a> {
     #[inline(always)]
     pub fn enter(&mut self, at: At, call: &Call<'_>, output: &mut Output<'_>) -> bool {
         let Call { function, rule, mut return_address, in_interrupt, origin, arguments } = *call;
-        let is_in =
-            |(first, last): (u64, u64), address: u64| (first..=last).contains(&address.wrapping_sub(self.slide));
         // A tail call from a function that the guest itself traces.
-        if is_in(self.hook_span, return_address)
-            && self.kernel.return_hooks().contains(&return_address.wrapping_sub(self.slide))
-        {
+        if self.is_return_hook(return_address) {
             return_address = self.builder.return_address(&at).unwrap_or(return_address);
         }
-        let from_irq_text =
-            || is_in(self.irq_span, return_address) && self.kernel.is_irq_text(return_address.wrapping_sub(self.slide));
-        let (irq, running) = (in_interrupt || rule.irq || from_irq_text(), &self.running[usize::from(at.cpu)]);
+        let (irq, running) =
+            (in_interrupt || rule.irq || self.is_irq_text(return_address), &self.running[usize::from(at.cpu)]);
         let (identity, is_heard) = (running.identity, !running.is_muted());
         let (root, shown, alone) = (rule.root, rule.shown && is_heard, rule.alone && is_heard);
         let entry =
             Entry { at, site: function.0, return_address, identity, irq, root, shown, alone, origin, arguments };
         self.builder.enter(&entry, output)
+    }
+
+    /// Whether it is what one of the guest's own tracers puts in place of a return address.
+    #[inline(always)]
+    pub fn is_return_hook(&self, address: u64) -> bool {
+        let (address, (first, last)) = (address.wrapping_sub(self.slide), self.hook_span);
+        (first..=last).contains(&address) && self.kernel.return_hooks().contains(&address)
+    }
+
+    #[inline(always)]
+    pub fn is_irq_text(&self, address: u64) -> bool {
+        let (address, (first, last)) = (address.wrapping_sub(self.slide), self.irq_span);
+        (first..=last).contains(&address) && self.kernel.is_irq_text(address)
     }
 
     /// Whether the task that `cpu` is running is inside a recorded call.

@@ -12,6 +12,7 @@ mod meter;
 mod modules;
 mod output;
 mod patching;
+mod quick;
 mod recipes;
 mod rings;
 mod stock;

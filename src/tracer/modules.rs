@@ -105,6 +105,7 @@ impl Tracer<'_> {
 
     /// Works out what is wanted of a module now, and arms that.
     pub(super) fn rule_module(&mut self, index: usize, paused: &Paused<'_>, output: &mut Output<'_>) {
+        self.rings.memo.forget();
         let loaded = &output.code().modules[index];
         let (module, rule_of) = (&loaded.module, self.wanted.rules_in(loaded.module.name.clone()));
         for (own, function) in module.functions.iter().filter(|(own, _)| module.plumbing[own.index()].is_none()) {
@@ -179,6 +180,7 @@ impl Tracer<'_> {
 
     /// Gives the guest back text that it is about to free.
     fn remove_text(&mut self, text: Range<u64>, ids: impl Iterator<Item = ProbeId>) -> Result<(), Error> {
+        self.rings.memo.forget();
         let unused = Probe { address: 0, role: Role::ReturnStub, when: When::Never };
         ids.for_each(|id| self.table.probes[id as usize] = unused);
         self.engine.remove_text(&self.vm, &self.vm.pause(), virtual_range(&text))
@@ -193,6 +195,7 @@ impl Tracer<'_> {
         let _paused = vm.pause();
         self.drain(output);
         self.poll_branches(output)?;
+        self.rings.memo.forget();
         let loaded = &mut output.code_mut().modules[index];
         for text in
             loaded.module.text[usize::from(!all)..].iter_mut().map(std::mem::take).filter(|text| !text.is_empty())

@@ -107,6 +107,12 @@ impl<'a> Output<'a> {
         self.costs[usize::from(cpu % MAX_CPUS)] += cost;
     }
 
+    /// What has been charged to `cpu` since its last timed record.
+    #[inline(always)]
+    pub fn take_cost(&mut self, cpu: u16) -> u64 {
+        std::mem::take(&mut self.costs[usize::from(cpu % MAX_CPUS)])
+    }
+
     pub fn charge(&mut self, cpu: u16, cost: Duration) {
         self.charge_nanos(cpu, Nanos::from(cost).0);
     }
@@ -227,7 +233,7 @@ impl Sink for Output<'_> {
             _ => {}
         }
         if record.kind.is_timed() {
-            record.cost = Nanos(std::mem::take(&mut self.costs[usize::from(record.cpu % MAX_CPUS)]));
+            record.cost = Nanos(self.take_cost(record.cpu));
         }
         self.writer.push(record);
     }

@@ -6,11 +6,12 @@ use guestgraph_graph::builder::{At, Stack};
 use guestgraph_graph::{Comm, Identity, Nanos, Origin};
 use guestgraph_guest::Prologue;
 use guestgraph_guest::tasks::{CpuStacks, Whereabouts, counts_as_interrupt};
-use guestgraph_vmm::inline::{Costs, Drain, Entered, Event, Inline, Reader, Setup};
+use guestgraph_vmm::inline::{Costs, Drain, Entered, Event, Inline, Reader, Run, Setup};
 use guestgraph_vmm::{Error, Vcpu, VirtAddr};
 
 use super::arming::Mode;
 use super::calls::Call;
+use super::quick::Memo;
 use super::recipes::{self, Recipes};
 use super::{Output, Tracer};
 use crate::probes::Role;
@@ -46,6 +47,7 @@ pub struct Rings {
     /// Away while it is draining.
     reader: Option<Box<Reader>>,
     seats: Vec<Seat>,
+    pub memo: Memo,
     /// Whether draining takes the guest's own CPU.
     shares_cpu: bool,
     /// Whether this drain may still stop the guest to look for a CPU's stacks.
@@ -55,7 +57,7 @@ pub struct Rings {
 impl Rings {
     pub fn new(cpus: u16) -> Self {
         let shares_cpu = std::thread::available_parallelism().is_ok_and(|count| count.get() == 1);
-        Self { reader: None, seats: vec![Seat::default(); cpus.into()], shares_cpu, may_look: true }
+        Self { reader: None, seats: vec![Seat::default(); cpus.into()], memo: Memo::new(), shares_cpu, may_look: true }
     }
 }
 
@@ -207,7 +209,10 @@ impl Draining<'_, '_, '_> {
         }
         let VirtAddr(return_address) = tracer.engine.unswapped(event.slot, entered.return_address);
         let (in_interrupt, origin) = (counts_as_interrupt(entered.sample), Origin::Probe);
-        tracer.calls.enter(at, &Call { function, rule, return_address, in_interrupt, origin, arguments }, output);
+        let call = Call { function, rule, return_address, in_interrupt, origin, arguments };
+        if tracer.calls.enter(at, &call, output) && event.recipe == 0 && other_stack.is_none() {
+            tracer.remember(entered, function.0, rule, output);
+        }
     }
 
     /// An exit does not say whose it is. Off the stack of the vCPU's latest task, it may be the first sign of another.
@@ -268,6 +273,18 @@ impl Drain for Draining<'_, '_, '_> {
         let words = (event.words.len() + event.context.map_or(0, <[u64]>::len)) as u64;
         let cost = if event.entered.is_some() { self.costs.entry } else { self.costs.exit };
         self.output.charge_nanos(event.cpu, cost + words * self.costs.word);
+    }
+
+    #[inline(always)]
+    fn run(&mut self, run: &mut Run<'_>) {
+        let (tracer, cpu) = (&mut *self.tracer, usize::from(run.cpu));
+        let (seat, running) = (&tracer.rings.seats[cpu], &tracer.calls.running[cpu]);
+        let is_watched = tracer.totals.branch_tracers > 0 || tracer.calls.tasks.any_dying() || running.is_muted();
+        let is_settled = seat.task == running.key && seat.identity == running.identity && seat.wait.is_none();
+        let is_quiet = !tracer.stopped && tracer.awaited.is_empty() && !is_watched && is_settled;
+        if let Some(latest) = running.latest.filter(|_| is_quiet) {
+            tracer.calls.running[cpu].latest = Some(tracer.take_plain(run, latest, self.costs, self.output));
+        }
     }
 
     fn spoiled(&mut self, cpu: u16, units: u64) {

@@ -171,6 +171,7 @@ impl Tracer<'_> {
 
         table.rules.extend(&self.table.rules[table.rules.len()..]);
         table.probes.extend(&self.table.probes[table.probes.len()..]);
+        self.rings.memo.forget();
         (self.wanted, self.table) = (wanted, table);
         self.expect_traps()?;
         self.arming.restart(self.calls.builder.any_open());

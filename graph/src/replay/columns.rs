@@ -43,6 +43,19 @@ pub fn task_label(task: TaskId, identity: Option<Identity>) -> String {
     format!("{label:^TASK_WIDTH$}")
 }
 
+/// Text that is put on many lines. A copy of a fixed size is much quicker than one of the right size.
+#[derive(Default)]
+pub struct Word {
+    pub text: String,
+    padded: [u8; 32],
+}
+
+impl From<String> for Word {
+    fn from(text: String) -> Self {
+        Self { padded: std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0)), text }
+    }
+}
+
 pub struct Line<W> {
     out: W,
     batch: Vec<u8>,
@@ -76,6 +89,16 @@ impl<W: Write> Line<W> {
         }
     }
 
+    #[inline(always)]
+    pub fn word(&mut self, paint: Paint, word: &Word) {
+        if self.colour || word.text.len() > word.padded.len() {
+            return self.put(paint, &word.text);
+        }
+        let end = self.batch.len() + word.text.len();
+        self.batch.extend_from_slice(&word.padded);
+        self.batch.truncate(end);
+    }
+
     pub fn heading(&mut self) {
         for line in [
             "# tracer: function_graph",
@@ -95,8 +118,8 @@ impl<W: Write> Line<W> {
     }
 
     /// Everything left of the function's name.
-    #[inline]
-    pub fn begin(&mut self, cpu: u16, task: &str, duration: Option<Nanos>, depth: usize) {
+    #[inline(always)]
+    pub fn begin(&mut self, cpu: u16, task: &Word, duration: Option<Nanos>, depth: usize) {
         self.cpu_and_task(cpu, task);
         self.text(" | ");
         match duration {
@@ -112,14 +135,14 @@ impl<W: Write> Line<W> {
         self.put(paint, &format!("/* {text} */"));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn end(&mut self) -> io::Result<()> {
         self.batch.push(b'\n');
         if self.batch.len() >= BATCH { self.flush() } else { Ok(()) }
     }
 
     /// Says that `cpu` went from one task to another.
-    pub fn banner(&mut self, cpu: u16, from: &str, to: &str) -> io::Result<()> {
+    pub fn banner(&mut self, cpu: u16, from: &Word, to: &str) -> io::Result<()> {
         const RULE: &str = " ------------------------------------------";
         self.put(Paint::Faint, RULE);
         self.batch.push(b'\n');
@@ -133,7 +156,7 @@ impl<W: Write> Line<W> {
     }
 
     /// Marks the way into an interrupt, or out of it.
-    pub fn arrow(&mut self, cpu: u16, task: &str, inward: bool) -> io::Result<()> {
+    pub fn arrow(&mut self, cpu: u16, task: &Word, inward: bool) -> io::Result<()> {
         self.cpu_and_task(cpu, task);
         self.text(" |   ");
         self.put(Paint::Interrupt, if inward { "==========>" } else { "<==========" });
@@ -153,25 +176,30 @@ impl<W: Write> Line<W> {
         self.out.flush()
     }
 
-    #[inline]
-    fn cpu_and_task(&mut self, cpu: u16, task: &str) {
+    #[inline(always)]
+    fn cpu_and_task(&mut self, cpu: u16, task: &Word) {
         match cpu {
             0..10 => self.batch.extend_from_slice(&[b' ', b'0' + cpu as u8, b')', b' ']),
             _ => self.text(&format!(" {cpu}) ")),
         }
-        self.put(Paint::Task, task);
+        self.word(Paint::Task, task);
     }
 
     /// Microseconds, with as many of three decimals as fit in seven digits.
-    #[inline]
+    #[inline(always)]
     fn duration(&mut self, Nanos(ns): Nanos) {
         // Most are short, and have one digit before the point.
         if ns < 10_000 {
             let digit = |unit: u16| b'0' + (ns as u16 / unit % 10) as u8;
-            let mut column = *b"  0.000 us    ";
-            [column[2], column[4], column[5], column[6]] = [1000, 100, 10, 1].map(digit);
-            return self.batch.extend_from_slice(&column);
+            let digits = [b' ', b' ', digit(1000), b'.', digit(100), digit(10), digit(1), b' '];
+            self.batch.extend_from_slice(&digits);
+            return self.text("us    ");
         }
+        self.long_duration(ns);
+    }
+
+    #[inline(never)]
+    fn long_duration(&mut self, ns: u64) {
         let mark = MARKS.iter().find(|&&(over, _)| ns > over).map(|&(_, mark)| mark);
         self.put(if mark.is_some() { Paint::Slow } else { Paint::Plain }, mark.unwrap_or("  "));
         let (start, mut digits, count) = (self.batch.len(), [0; 20], ns.ilog10() as usize + 1);
@@ -191,6 +219,12 @@ impl<W: Write> Line<W> {
 
     #[inline(always)]
     fn spaces(&mut self, count: usize) {
-        self.batch.resize(self.batch.len() + count, b' ');
+        let end = self.batch.len() + count;
+        if count <= 48 {
+            self.batch.extend_from_slice(&[b' '; 48]);
+            self.batch.truncate(end);
+        } else {
+            self.batch.resize(end, b' ');
+        }
     }
 }

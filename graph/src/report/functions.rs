@@ -35,8 +35,26 @@ struct Row {
     self_time: u64,
     max: u64,
     spread: Spread,
-    /// The task of each of its calls that is open.
-    open: Vec<TaskId>,
+    /// How many of its calls one task has open, and the task of each other that is.
+    open: (TaskId, u32),
+    others: Vec<TaskId>,
+}
+
+impl Row {
+    #[inline(never)]
+    fn turn_to(&mut self, task: TaskId) {
+        self.others.extend((0..self.open.1).map(|_| self.open.0));
+        self.open = (task, self.others.extract_if(.., |it| *it == task).count() as u32);
+    }
+
+    /// A call that is not counted in `open` ends. Says whether its task has another open.
+    #[inline(never)]
+    fn leave_other(&mut self, task: TaskId) -> bool {
+        if let Some(index) = self.others.iter().rposition(|&it| it == task) {
+            self.others.swap_remove(index);
+        }
+        self.others.contains(&task)
+    }
 }
 
 struct Rows {
@@ -68,17 +86,24 @@ impl Rows {
 impl Visitor for Rows {
     #[inline(always)]
     fn enter(&mut self, call: &Call) -> io::Result<()> {
-        self.row(call).open.push(call.task);
+        let row = self.row(call);
+        if row.open.0 != call.task {
+            row.turn_to(call.task);
+        }
+        row.open.1 += 1;
         Ok(())
     }
 
     #[inline(always)]
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
         let (row, duration) = (self.row(call), close.duration.0);
-        if let Some(index) = row.open.iter().rposition(|&task| task == call.task) {
-            row.open.swap_remove(index);
-        }
-        row.total = row.total.saturating_add(if row.open.contains(&call.task) { 0 } else { duration });
+        let is_inside_another = if row.open.0 == call.task {
+            row.open.1 -= 1;
+            row.open.1 > 0
+        } else {
+            row.leave_other(call.task)
+        };
+        row.total = row.total.saturating_add(if is_inside_another { 0 } else { duration });
         (row.calls, row.max) = (row.calls + 1, row.max.max(duration));
         (row.sum, row.self_time) = (row.sum.saturating_add(duration), row.self_time.saturating_add(close.self_time.0));
         row.spread.add(duration);

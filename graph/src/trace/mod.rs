@@ -8,7 +8,7 @@ mod store;
 mod window;
 mod writer;
 
-pub(crate) use codec::Decoder;
+pub(crate) use codec::{Decoder, Encoder, Operands, Plain};
 pub use meta::{End, Header, Summary, Whereabouts};
 pub use reader::{Damage, Trace};
 pub(crate) use store::Content;

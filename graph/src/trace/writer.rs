@@ -4,10 +4,8 @@ use std::thread::{self, JoinHandle};
 
 use super::codec::Encoder;
 use super::{Chunk, FileStore, Header, Store, Summary};
-use crate::{Record, Symbol, SymbolId};
+use crate::{Record, Symbol, SymbolId, TaskId};
 
-/// A chunk is cut once it holds this many bytes of operations.
-const CHUNK_BYTES: usize = 128 << 10;
 /// A chunk of symbols holds at most this many.
 pub(super) const CHUNK_SYMBOLS: usize = 1024;
 /// With this many chunks waiting for the store, the recorder waits too.
@@ -60,9 +58,14 @@ impl Writer {
     #[inline(always)]
     pub fn push(&mut self, record: Record) {
         self.records.push(record);
-        if self.records.len() >= CHUNK_BYTES {
+        if !self.records.has_room() {
             self.flush();
         }
+    }
+
+    /// Where more records go, if the last was this vCPU's and this task's.
+    pub(crate) fn going_on_with(&mut self, cpu: u16, task: TaskId) -> Option<&mut Encoder> {
+        self.records.is_with(cpu, task).then_some(&mut self.records)
     }
 
     fn flush_symbols(&mut self) {

@@ -2,6 +2,7 @@
 
 mod choice;
 mod live;
+mod stack;
 mod walker;
 
 use std::io;

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::choice::Choice;
+use super::stack::Stack;
 use super::{Branch, Call, Close, Moment, Note, Visitor};
 use crate::branch::Seen;
-use crate::trace::Decoder;
-use crate::{Ending, Identity, Kind, Nanos, Record, Selection, Symbols, TaskId};
+use crate::trace::{Decoder, Plain};
+use crate::{Ending, Identity, Kind, Location, Nanos, Origin, Record, Selection, SymbolId, Symbols, TaskId};
 
 /// No trace that guestgraph writes has a task this deep, or this many tasks at once.
 const DEEPEST: usize = 4096;
@@ -36,10 +37,23 @@ struct Frame {
     interrupted: u64,
 }
 
+impl Frame {
+    fn blank() -> Self {
+        let (index, depth, cpu, task, identity, start, real_start, irq, arguments) = Default::default();
+        let (function, caller, origin) = (SymbolId(0), Location { symbol: None, offset: 0 }, Origin::Probe);
+        let call =
+            Call { index, function, caller, depth, cpu, task, identity, start, real_start, irq, origin, arguments };
+        Self { call, state: State::Hidden, in_root: false, in_callees: 0, overruns: 0, asleep: 0, interrupted: 0 }
+    }
+}
+
+/// A record's time, its cost and its vCPU.
+type When = (Nanos, Nanos, u16);
+
 #[derive(Default)]
 struct Task {
     id: TaskId,
-    frames: Vec<Frame>,
+    frames: Stack<Frame>,
     identity: Option<Identity>,
     admitted: bool,
     cpu: u16,
@@ -94,6 +108,8 @@ pub struct Walker {
     choice: Choice,
     /// Whether every call is shown at once, but for those of other tasks, outside roots, or too deep.
     is_simple: bool,
+    /// Whether there are none such either.
+    shows_all: bool,
     roots: Vec<bool>,
     /// That of the latest record, which is not among the others.
     task: Box<Task>,
@@ -110,7 +126,8 @@ impl Walker {
         let is_simple = choice.is_everything() && selection.min_duration == Nanos(0) && selection.range.is_none();
         let task = Box::new(Task { admitted: selection.admits_task(None), ..Task::default() });
         let (roots, others, calls, end, forgiving) = Default::default();
-        Self { selection, choice, is_simple, roots, task, others, calls, end, forgiving }
+        let shows_all = is_simple && selection.admits_all();
+        Self { selection, choice, is_simple, shows_all, roots, task, others, calls, end, forgiving }
     }
 
     /// For a stream that is joined in the middle.
@@ -129,9 +146,24 @@ impl Walker {
         let Some(mut decoder) = Decoder::new(body, self.roots.len()) else { return Ok(false) };
         while !decoder.is_done() {
             let Some(record) = decoder.next() else { return Ok(false) };
+            let cpu = record.cpu;
             if (record.task != self.task.id && !self.switch_to(record.task)) || !self.take(record, visitor)? {
                 return Ok(false);
             }
+            // A copy can stay in registers.
+            let mut rest = decoder;
+            while let Some((plain, time, cost)) = rest.next_plain() {
+                let is_sound = match plain {
+                    Plain::Enter { function, caller, irq } => {
+                        self.enter((time, cost, cpu), (function, caller, irq, Origin::Probe), visitor)?
+                    }
+                    Plain::Return => self.take_leave((time, cost, cpu), Ending::Returned, visitor)?,
+                };
+                if !is_sound {
+                    return Ok(false);
+                }
+            }
+            decoder = rest;
         }
         Ok(true)
     }
@@ -149,35 +181,10 @@ impl Walker {
     }
 
     #[inline(always)]
-    fn take(&mut self, Record { time, cost, cpu, task, kind }: Record, visitor: &mut impl Visitor) -> io::Result<bool> {
-        match kind {
-            Kind::Enter { function, caller, irq, origin } => {
-                let start = Nanos(self.task.advance(time, cost, &self.selection));
-                let (index, identity, arguments) = (self.calls, self.task.identity, self.task.arguments.take());
-                self.calls += 1;
-                let call = Call {
-                    index,
-                    function,
-                    caller,
-                    depth: 0,
-                    cpu,
-                    task,
-                    identity,
-                    start,
-                    real_start: time,
-                    irq,
-                    origin,
-                    arguments,
-                };
-                self.enter(call, visitor)
-            }
-            Kind::Leave(ending) => {
-                self.task.cpu = cpu;
-                let time = self.task.advance(time, cost, &self.selection);
-                Ok(self.leave(time, ending, visitor)? || self.forgiving)
-            }
-            kind => self.take_other(Record { time, cost, cpu, task, kind }, visitor),
-        }
+    fn take_leave(&mut self, (time, cost, cpu): When, ending: Ending, visitor: &mut impl Visitor) -> io::Result<bool> {
+        self.task.cpu = cpu;
+        let time = self.task.advance(time, cost, &self.selection);
+        Ok(self.leave(time, ending, visitor)? || self.forgiving)
     }
 
     fn is_wanted_time(&self, time: Nanos) -> bool {
@@ -185,7 +192,7 @@ impl Walker {
     }
 
     #[inline(never)]
-    fn take_other(&mut self, record: Record, visitor: &mut impl Visitor) -> io::Result<bool> {
+    fn take(&mut self, record: Record, visitor: &mut impl Visitor) -> io::Result<bool> {
         let Record { time, cost, cpu, task: id, kind } = record;
         self.end = self.end.max(time);
         let in_time = self.is_wanted_time(time);
@@ -198,6 +205,10 @@ impl Walker {
         };
         let is_wanted = in_time && task.admitted && selection.admits_cpu(cpu);
         match kind {
+            Kind::Enter { function, caller, irq, origin } => {
+                return self.enter((time, cost, cpu), (function, caller, irq, origin), visitor);
+            }
+            Kind::Leave(ending) => return self.take_leave((time, cost, cpu), ending, visitor),
             Kind::Name(identity) => {
                 (task.identity, task.admitted) = (Some(identity), selection.admits_task(Some(identity)))
             }
@@ -247,21 +258,19 @@ impl Walker {
             Kind::Gap(words) => visitor.note(time, Note::Gap(&words))?,
             Kind::Lost => visitor.note(time, Note::Lost(cpu))?,
             Kind::Log(line) => visitor.note(time, Note::Log(&line))?,
-            Kind::Enter { .. } | Kind::Leave(_) => unreachable!("`take` has them"),
         }
         Ok(true)
     }
 
-    /// The state of a call that has passed the simple tests.
+    /// The state of the call with this index, which has passed the simple tests.
     #[inline(never)]
-    fn choose(&mut self, call: &Call, visitor: &mut impl Visitor) -> io::Result<State> {
+    fn choose(&mut self, index: u64, visitor: &mut impl Visitor) -> io::Result<State> {
         let (range, now) = (&self.selection.range, Nanos(self.task.latest));
-        if self.choice.pruned.contains(call.index) || range.as_ref().is_some_and(|range| now >= range.end) {
+        if self.choice.pruned.contains(index) || range.as_ref().is_some_and(|range| now >= range.end) {
             Ok(State::Pruned)
-        } else if self.choice.only.as_ref().is_some_and(|only| !only.contains(call.index)) {
+        } else if self.choice.only.as_ref().is_some_and(|only| !only.contains(index)) {
             Ok(State::Hidden)
-        } else if self.selection.min_duration > Nanos(0) || call.index < self.choice.first || !self.is_wanted_time(now)
-        {
+        } else if self.selection.min_duration > Nanos(0) || index < self.choice.first || !self.is_wanted_time(now) {
             Ok(State::Waiting)
         } else {
             self.task.reveal(visitor).map(|()| State::Shown)
@@ -269,31 +278,43 @@ impl Walker {
     }
 
     #[inline(always)]
-    fn enter(&mut self, mut call: Call, visitor: &mut impl Visitor) -> io::Result<bool> {
-        let (mut in_root, mut state) = (self.roots[call.function.0 as usize], State::Hidden);
-        if let Some(parent) = self.task.frames.last() {
-            in_root |= parent.in_root;
-            call.depth = self.task.shown_depth();
-            state = if parent.state == State::Pruned { State::Pruned } else { state };
+    fn enter(
+        &mut self,
+        (time, cost, cpu): When,
+        (function, caller, irq, origin): (SymbolId, Location, bool, Origin),
+        visitor: &mut impl Visitor,
+    ) -> io::Result<bool> {
+        let (start, index) = (Nanos(self.task.advance(time, cost, &self.selection)), self.calls);
+        self.calls += 1;
+        let (mut in_root, mut state, mut depth) = (true, State::Shown, self.task.frames.len());
+        if !self.shows_all {
+            let parent = self.task.frames.last();
+            in_root = self.roots[function.0 as usize] || parent.is_some_and(|parent| parent.in_root);
+            depth = self.task.shown_depth();
+            if parent.is_some_and(|parent| parent.state == State::Pruned) {
+                state = State::Pruned;
+            } else if !(in_root && self.task.admitted && self.selection.admits_call(irq, cpu, depth)) {
+                state = State::Hidden;
+            } else if !self.is_simple {
+                state = self.choose(index, visitor)?;
+            }
         }
-        if state == State::Hidden && in_root && self.task.admitted && self.selection.admits_call(&call) {
-            state = if self.is_simple { State::Shown } else { self.choose(&call, visitor)? };
+        let task = &mut *self.task;
+        let (parents, frame) = task.frames.with_spare(Frame::blank);
+        let (call, count) = (&mut frame.call, parents.len());
+        (call.index, call.function, call.caller, call.depth, call.cpu) = (index, function, caller, depth, cpu);
+        (call.task, call.identity, call.start, call.real_start) = (task.id, task.identity, start, time);
+        (call.irq, call.origin, task.cpu) = (irq, origin, cpu);
+        if task.arguments.is_some() || call.arguments.is_some() {
+            call.arguments = task.arguments.take();
         }
+        (frame.state, frame.in_root, frame.in_callees, frame.overruns) = (state, in_root, 0, 0);
+        (frame.asleep, frame.interrupted) = (task.asleep, task.interrupted);
         if state == State::Shown {
-            visitor.enter(&call)?;
+            visitor.enter(&frame.call)?;
         }
-        let Task { frames, cpu, asleep, interrupted, .. } = &mut *self.task;
-        *cpu = call.cpu;
-        frames.push(Frame {
-            call,
-            state,
-            in_root,
-            in_callees: 0,
-            overruns: 0,
-            asleep: *asleep,
-            interrupted: *interrupted,
-        });
-        Ok(frames.len() <= DEEPEST)
+        task.frames.push_spare();
+        Ok(count < DEEPEST)
     }
 
     /// Ends the task's innermost call. Returns `false` if it has none.
@@ -338,7 +359,7 @@ impl Walker {
             // Overruns are reported once, by the innermost call that is shown.
             parent.overruns += if frame.state == State::Shown { 0 } else { frame.overruns };
         }
-        task.frames.truncate(count - 1);
+        task.frames.drop_last();
         Ok(true)
     }
 

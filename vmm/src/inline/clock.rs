@@ -8,12 +8,28 @@ use crate::{Error, Paused, Vm};
 /// The line is drawn again once the host's clock has drifted this many nanoseconds from it.
 const DRIFT: u64 = 1000;
 
+/// From one counter to the time.
+#[derive(Clone, Copy)]
+pub struct Line {
+    /// Nanoseconds per tick, times 2 to the power 32.
+    scale: i64,
+    /// The counter, and the time then.
+    anchor: (u64, u64),
+}
+
+impl Line {
+    /// It wraps if that is before the epoch.
+    #[inline(always)]
+    pub fn time(&self, tsc: u64) -> u64 {
+        let ticks = tsc.wrapping_sub(self.anchor.0).cast_signed();
+        self.anchor.1.wrapping_add_signed(((i128::from(ticks) * i128::from(self.scale)) >> 32) as i64)
+    }
+}
+
 pub struct Clock {
     epoch: Instant,
-    /// Nanoseconds per tick, times 2 to the power 32.
-    scale: i128,
-    /// The host's counter, and the time then.
-    anchor: (u64, u64),
+    /// For the host's counter.
+    line: Line,
     /// By vCPU: how far its counter is ahead of the host's.
     pub offsets: Vec<u64>,
 }
@@ -37,23 +53,29 @@ impl Clock {
             first_span = if cpu == 0 { span } else { first_span };
             offsets.push(offset);
         }
-        let mut clock = Self { epoch, scale: (1_000_000 << 32) / i128::from(khz.max(1)), anchor: (0, 0), offsets };
+        let mut clock =
+            Self { epoch, line: Line { scale: (1_000_000 << 32) / i64::from(khz.max(1)), anchor: (0, 0) }, offsets };
         clock.now();
         Ok(clock)
     }
 
-    /// The time at which the host's counter had this value. It wraps if that is before the epoch.
+    /// The time at which the host's counter had this value.
     #[inline]
     pub fn time(&self, tsc: u64) -> u64 {
-        let ticks = tsc.wrapping_sub(self.anchor.0).cast_signed();
-        self.anchor.1.wrapping_add_signed(((i128::from(ticks) * self.scale) >> 32) as i64)
+        self.line.time(tsc)
+    }
+
+    /// For a counter that is `offset` ahead of the host's.
+    #[inline]
+    pub fn line(&self, offset: u64) -> Line {
+        Line { anchor: (self.line.anchor.0.wrapping_add(offset), self.line.anchor.1), ..self.line }
     }
 
     /// The time now. Keeps the line close to the host's clock, by which everything else is timed.
     pub fn now(&mut self) -> u64 {
         let (before, span, now) = bracketed(2, || self.epoch.elapsed().as_nanos() as u64);
         if !(self.time(before).saturating_sub(DRIFT)..=self.time(before + span).saturating_add(DRIFT)).contains(&now) {
-            self.anchor = (before + span / 2, now);
+            self.line.anchor = (before + span / 2, now);
         }
         now
     }

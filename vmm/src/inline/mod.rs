@@ -3,6 +3,7 @@
 mod clock;
 mod cost;
 mod ring;
+mod run;
 
 use std::time::Instant;
 
@@ -10,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 pub use self::cost::Costs;
 pub use self::ring::{Drain, Entered, Event, Reader};
+pub use self::run::{Cursor, PlainEvent, Run};
 use crate::arch::layout::{self, INLINE_CODE, INLINE_RINGS};
 pub use crate::arch::trampoline::{PerCpu, Recipe};
 use crate::arch::trampoline::{Point, Rings, Trampoline, UNITS};

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::clock::Clock;
+use super::run::{Cursor, Run};
 use super::{RecipeId, Setup};
 use crate::arch::layout::{INLINE_RINGS, RING_PORT};
 use crate::arch::trampoline::{self, CONTEXT, FETCHED, HEAD, LIMIT, Rings, UNIT, UNITS, WORDS_PER_UNIT};
@@ -28,6 +29,22 @@ pub struct Entered {
     pub sample: u32,
 }
 
+impl Entered {
+    /// From the last two words of an event's unit.
+    #[inline(always)]
+    pub(super) fn of(sample_and_site: u64, return_and_tag: u64) -> Option<Self> {
+        let extend = |half: u64| VirtAddr(i64::from(half as i32).cast_unsigned());
+        let (site, return_address) = (extend(sample_and_site >> 32) + LEN.wrapping_neg(), extend(return_and_tag));
+        (sample_and_site != 0).then_some(Self { site, return_address, sample: sample_and_site as u32 })
+    }
+
+    /// One number for its site and its return address.
+    #[inline(always)]
+    pub fn key(self) -> u64 {
+        self.site.0 << 32 | u64::from(self.return_address.0 as u32)
+    }
+}
+
 /// A probe was passed.
 #[derive(Clone, Copy, Debug)]
 pub struct Event<'a> {
@@ -51,6 +68,8 @@ pub struct Event<'a> {
 pub trait Drain {
     /// Events come in the order of their times, whatever their vCPUs.
     fn event(&mut self, event: &Event<'_>);
+    /// May take the first events of `run`, which then do not come to [`Self::event`].
+    fn run(&mut self, run: &mut Run<'_>);
     /// So many units of this vCPU's ring made no sense: the guest has written to it.
     fn spoiled(&mut self, cpu: u16, units: u64);
 }
@@ -86,7 +105,7 @@ pub struct Reader {
 }
 
 /// Whether position `a` comes before `b`.
-fn precedes(a: u32, b: u32) -> bool {
+pub(super) fn precedes(a: u32, b: u32) -> bool {
     a.wrapping_sub(b).cast_signed() < 0
 }
 
@@ -255,8 +274,8 @@ impl Reader {
 
     /// Takes the next event of `cpu`, and those after it up to the counter's value `until`.
     fn take_run(&mut self, cpu: usize, until: u64, now: u64, to: &mut impl Drain) {
-        let ring = &mut self.rings[cpu];
-        let extend = |half: u64| VirtAddr(i64::from(half as i32).cast_unsigned());
+        let (ring, latest) =
+            (&mut self.rings[cpu], if until == u64::MAX { now } else { now.min(self.clock.time(until)) });
         while let Some(tsc) = ring.next.filter(|&tsc| tsc <= until) {
             let [_, pointer, sample_and_site, return_and_tag] = ring.take();
             let (time, tag) = (self.clock.time(tsc), (return_and_tag >> 32) as usize);
@@ -264,11 +283,7 @@ impl Reader {
             match fetched.filter(|_| time <= now + FUTURE) {
                 Some((start, len)) => {
                     self.time = self.time.max(time.min(now));
-                    let entered = (sample_and_site != 0).then(|| Entered {
-                        site: extend(sample_and_site >> 32) + LEN.wrapping_neg(),
-                        return_address: extend(return_and_tag),
-                        sample: sample_and_site as u32,
-                    });
+                    let entered = Entered::of(sample_and_site, return_and_tag);
                     let slot =
                         VirtAddr(pointer) + if entered.is_some() { self.entry_slot } else { trampoline::EXIT_SLOT };
                     let context = std::mem::take(&mut ring.context_is_new).then_some(&ring.context[..]);
@@ -277,6 +292,15 @@ impl Reader {
                     ring.words.truncate(start);
                 }
                 None => ring.spoiled += 1,
+            }
+            if ring.words.is_empty() && !ring.context_is_new {
+                let (units, tail, end, entry_slot) =
+                    (ring.units.get().as_chunks().0, ring.tail, ring.end, self.entry_slot);
+                let (line, time) = (self.clock.line(ring.tsc_offset), self.time);
+                let mut run =
+                    Run { cpu: cpu as u16, cursor: Cursor { units, tail, end, entry_slot, line, time, latest } };
+                to.run(&mut run);
+                (ring.tail, self.time) = (run.cursor.tail, run.cursor.time);
             }
             ring.advance(self.context_len);
         }

@@ -119,6 +119,11 @@ impl Probes {
         self.swapped.real(slot, found)
     }
 
+    /// Whether a return address is that of the [`Kind::ReturnStub`].
+    pub fn is_stub(&self, address: VirtAddr) -> bool {
+        self.swapped.stub == Some(address)
+    }
+
     /// Drops the return addresses kept for a stack that will never be returned on.
     pub fn forget_stack(&mut self, stack: Range<VirtAddr>) {
         self.swapped.forget(stack);

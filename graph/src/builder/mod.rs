@@ -3,8 +3,11 @@
 //! A frame is identified by the address of its return-address slot. Stacks grow down, so an event at some slot proves
 //! that every frame below it on the same stack is gone, whether or not its return was seen.
 
+mod lane;
+
 use rustc_hash::FxHashMap;
 
+pub use self::lane::{Known, Lane};
 use crate::{Ending, Identity, Kind, Location, Nanos, Origin, Record, SymbolId, TaskId};
 
 /// The most calls that one task can have open. Deeper ones are counted as overruns.
