@@ -46,8 +46,7 @@ pub fn file(bytes: &[u8]) -> bool {
     let choosy = Selection { errors_only: true, fold: true, last: Some(9), no_irq_time: true, ..Selection::default() };
     let timed =
         Selection { min_duration: Nanos(9), range: Some(Nanos(1)..Nanos(1 << 34)), no_sleep_time: true, ..all.clone() };
-    let style =
-        replay::Style { colour: true, callers: true, log: true, branches: true, split_time: true, error_origins: true };
+    let style = replay::Style { colour: true, callers: true, log: true, branches: true, split_time: true };
     for selection in [&all, &choosy, &timed] {
         _ = replay::write(&trace, selection, style, out);
     }

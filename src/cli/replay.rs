@@ -66,7 +66,6 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         log: args.verbose || args.last.is_some(),
         branches: args.branches,
         split_time: args.split_time,
-        error_origins: selection.errors_only,
     };
     Ok(pager::with_output(!args.no_pager, |out| match args.last_branches {
         Some(count) => branch_list::write_last(&opened.0, &selection, count as usize, out),

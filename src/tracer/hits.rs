@@ -207,7 +207,7 @@ impl Tracer<'_> {
         let event = rule.event.filter(|&source| !self.parting_event((time, cpu), source, fetched, output));
 
         let source = self.lanes.get(usize::from(cpu)).and_then(|lane| lane.source());
-        let wanted = rule.starts() || source.is_some() || event.is_some();
+        let wanted = rule.starts() || source.is_some() || rule.event.is_some();
         let mut is_sound = true;
         if let Some(at) = self.calls.place((time, cpu), (place, slot.0), rule.mark, wanted, output) {
             if entered.is_some() || source.is_some() {

@@ -198,7 +198,8 @@ impl Draining<'_, '_, '_> {
         let source =
             Recipes::event(event.recipe).filter(|&source| !tracer.parting_event((time, cpu), source, fetched, output));
 
-        let (place, wanted) = (Whereabouts { task, task_stack, other_stack }, rule.starts() || source.is_some());
+        let (place, wanted) =
+            (Whereabouts { task, task_stack, other_stack }, rule.starts() || Recipes::event(event.recipe).is_some());
         let Some(at) = tracer.calls.place((time, cpu), (&place, slot), rule.mark, wanted, output) else { return };
         tracer.calls.running[usize::from(cpu)].identity = tracer.rings.seats[usize::from(cpu)].identity;
         if tracer.totals.branch_tracers > 0 {

@@ -37,8 +37,9 @@ fn events_equal_the_guests_tracepoints(series: &str, engine: &str) {
     }
     assert!(faults.is_empty(), "{faults:#?}");
 
-    let switch = events.iter().find(|event| event["event"] == "sched:sched_switch").unwrap();
-    assert!(switch["fields"]["next_pid"].is_u64() && switch["fields"]["prev_comm"] == switch["comm"]);
+    for switch in events.iter().filter(|event| event["event"] == "sched:sched_switch").skip(1) {
+        assert!(switch["fields"]["next_pid"].is_u64() && switch["fields"]["prev_pid"] == switch["pid"], "{switch}");
+    }
     assert!(desk.run("replay").stdout.contains("/* softirq_raise: vec=9 [action=RCU] */"));
     desk.run("dump --format trace-dat -o trace.dat").exits(0);
     assert_eq!(desk.shell("trace-cmd report trace.dat | grep -c 'module_load: dummy'"), "1\n");

@@ -39,8 +39,14 @@ fn without_types_they_are_registers() {
 
 fn linux_values_are_typed(series: &str, engine: &str) {
     let desk = Desk::new();
-    let options = format!("--engine {engine} --args --retval -g __x64_sys_mkdir,__x64_sys_clock_nanosleep");
-    desk.record_script(&debian(series), &options, "umask 0; mkdir /x; ! mkdir /absent/x; sleep 0.01").exits(0);
+    let options =
+        format!("--engine {engine} --args --retval -g __x64_sys_mkdir,__x64_sys_mount,__x64_sys_clock_nanosleep");
+    desk.record_script(
+        &debian(series),
+        &options,
+        "umask 0; mkdir /x; ! mkdir /absent/x; sleep 0.01; ! mount -t tmpfs -o size=lots none /tmp",
+    )
+    .exits(0);
     let calls = desk.calls();
     let results = |name| Vec::from_iter(named(&calls, name).iter().map(|call| call.ret.as_deref()));
     assert_eq!(results("do_mkdirat"), [Some("0"), Some("-ENOENT")]);
@@ -56,6 +62,12 @@ fn linux_values_are_typed(series: &str, engine: &str) {
     assert!(text.matches("filename_create(").count() == 1 && !text.contains("kmem_cache"), "{text}");
     let origins = Vec::from_iter(text.lines().filter(|line| line.contains("<== -ENOENT starts here")));
     assert!(origins.len() == 1 && origins[0].contains("step_into("), "{text}");
+
+    // It logs its complaint, and printk's own calls fail with the same error on the way.
+    let text = desk.run("replay --errors -g __x64_sys_mount --no-irqs").exits(0).stdout;
+    let depth = |line: &str| line.rsplit_once('|').map(|(_, call)| call.len() - call.trim_start().len());
+    let origins = Vec::from_iter(text.lines().filter(|line| line.contains("starts here")).map(depth));
+    assert_eq!(origins, [depth(text.lines().rfind(|line| line.contains("shmem_parse_one(")).unwrap())], "{text}");
 }
 
 #[test]

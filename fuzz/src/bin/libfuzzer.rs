@@ -15,5 +15,7 @@ libfuzzer_sys::fuzz_target!(
     init: for (index, seed) in (TARGET.seeds)().into_iter().enumerate() {
         std::fs::write(format!("{}/seed-{index}", std::env::var("CORPUS").unwrap()), seed).unwrap();
     },
-    |bytes: &[u8]| _ = (TARGET.run)(bytes)
+    |bytes: &[u8]| {
+        (TARGET.run)(bytes);
+    }
 );

@@ -21,8 +21,6 @@ pub struct Style {
     pub branches: bool,
     /// Say how much of each duration was spent asleep and in interrupts.
     pub split_time: bool,
-    /// Point at each call that fails with an error that none of its callees had.
-    pub error_origins: bool,
 }
 
 /// Writes the selected calls of `trace` to `out`.

@@ -20,8 +20,6 @@ struct Task {
     parted_below: usize,
     in_irq: bool,
     identity: Option<Identity>,
-    /// By depth: the errors of the calls that have failed there, since the call around them began.
-    errors: Vec<Vec<u16>>,
 }
 
 #[derive(Default)]
@@ -198,23 +196,15 @@ impl<W: Write> Replay<W> {
 
     /// The remarks that only a call's end can give.
     #[inline(never)]
-    fn outcome(&mut self, place: usize, call: &Call, close: &Close) {
+    fn outcome(&mut self, call: &Call, close: &Close) {
         let symbol = &self.symbols[call.function];
         let error = close.result.and_then(|word| symbol.error(word));
         if let Some(result) = close.result.and_then(|word| symbol.show_result(word)) {
             let paint = if error.is_some() { Paint::Warning } else { Paint::Faint };
             self.line.comment(paint, &format!("= {}", printable(&result)));
         }
-        if self.style.error_origins {
-            let errors = &mut self.tasks[place].errors;
-            errors.resize_with(call.depth + 2, Vec::new);
-            let inner = errors.pop().unwrap_or_default();
-            if let Some(name) = error.filter(|error| !inner.contains(error)).and_then(error_name) {
-                self.line.comment(Paint::Warning, &format!("<== {name} starts here"));
-            }
-            let is_new = |error: &u16| !errors[call.depth].contains(error);
-            let new = error.filter(is_new);
-            errors[call.depth].extend(new);
+        if let Some(name) = error.filter(|_| close.starts_error).and_then(error_name) {
+            self.line.comment(Paint::Warning, &format!("<== {name} starts here"));
         }
         if close.repeats > 0 {
             self.line.comment(Paint::Slow, &format!("{} times", close.repeats + 1));
@@ -270,16 +260,15 @@ impl<W: Write> Visitor for Replay<W> {
             self.ended = true;
         }
         let plain = caveat.is_none() && close.overruns == 0;
-        let place;
         let held = &mut self.cpu(close.cpu).held;
         if plain && held.as_ref().is_some_and(|held| held.index == call.index) {
             *held = None;
-            place = self.begin(Owner::of(call), Some(close.duration), call.depth)?;
+            self.begin(Owner::of(call), Some(close.duration), call.depth)?;
             self.function(call, ";");
         } else {
             self.release(|cpu, task| cpu == close.cpu || task == call.task)?;
             let owner = Owner { cpu: close.cpu, identity: &close.identity, ..Owner::of(call) };
-            place = self.begin(owner, Some(close.duration), call.depth)?;
+            let place = self.begin(owner, Some(close.duration), call.depth)?;
             self.line.put(Paint::Plain, "}");
             let (task, name) = (&mut self.tasks[place], &self.names[call.function.0 as usize].text);
             let parted = call.depth < task.parted_below;
@@ -291,7 +280,7 @@ impl<W: Write> Visitor for Replay<W> {
             }
         }
         if close.result.is_some() || close.repeats + close.overruns > 0 || self.style.split_time {
-            self.outcome(place, call, close);
+            self.outcome(call, close);
         }
         self.line.end()
     }

@@ -6,15 +6,16 @@ use std::io;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::failures::Failures;
 use super::{Call, Close, Note, Visitor, walk_chosen};
-use crate::{Error, Nanos, Selection, Symbols, TaskId, Trace};
+use crate::{Error, Nanos, Selection, TaskId, Trace};
 
 /// Calls, by index.
 #[derive(Clone, Default)]
 pub struct Calls(Vec<u64>);
 
 impl Calls {
-    fn insert(&mut self, index: u64) {
+    pub fn insert(&mut self, index: u64) {
         let word = (index / 64) as usize;
         self.0.resize(self.0.len().max(word + 1), 0);
         self.0[word] |= 1 << (index % 64);
@@ -29,6 +30,8 @@ impl Calls {
 pub struct Choice {
     /// The others are hidden, but not what they call.
     pub only: Option<Calls>,
+    /// Where their errors start.
+    pub origins: Calls,
     /// These are left out whole.
     pub pruned: Calls,
     repeats: FxHashMap<u64, u64>,
@@ -40,9 +43,9 @@ impl Choice {
     pub fn of(trace: &Trace, selection: &Selection) -> Result<Self, Error> {
         let mut choice = Self::default();
         if selection.errors_only {
-            let mut failed = Failed(trace.symbols(), Calls::default());
+            let mut failed = Failures::new(trace.symbols());
             walk_chosen(trace, &Selection { max_depth: None, ..selection.clone() }, choice.clone(), &mut failed)?;
-            choice.only = Some(failed.1);
+            (choice.only, choice.origins) = (Some(failed.failed), failed.origins);
         }
         if selection.fold {
             let mut repeats = Repeats { tasks: FxHashMap::default(), choice: choice.clone() };
@@ -63,17 +66,6 @@ impl Choice {
 
     pub fn repeats(&self, index: u64) -> u64 {
         self.repeats.get(&index).copied().unwrap_or(0)
-    }
-}
-
-struct Failed<'a>(&'a Symbols, Calls);
-
-impl Visitor for Failed<'_> {
-    fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
-        if close.result.and_then(|word| self.0[call.function].error(word)).is_some() {
-            self.1.insert(call.index);
-        }
-        Ok(())
     }
 }
 

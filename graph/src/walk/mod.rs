@@ -1,6 +1,7 @@
 //! Streams a trace's calls to a view, holding only those that are open.
 
 mod choice;
+mod failures;
 mod live;
 mod stack;
 mod walker;
@@ -84,6 +85,8 @@ pub struct Close {
     pub overruns: u64,
     /// The register of its result, if that was recorded.
     pub result: Option<u64>,
+    /// With [`Selection::errors_only`]: whether the error of an outermost failed call started here.
+    pub starts_error: bool,
     /// How many more times it was made just so, in calls that [`Selection::fold`] leaves out.
     pub repeats: u64,
 }

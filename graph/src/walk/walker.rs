@@ -347,6 +347,7 @@ impl Walker {
                 interrupted: Nanos(task.interrupted - frame.interrupted),
                 overruns: frame.overruns,
                 result,
+                starts_error: !self.is_simple && self.choice.origins.contains(frame.call.index),
                 repeats: if self.is_simple { 0 } else { self.choice.repeats(frame.call.index) },
             };
             visitor.leave(&frame.call, &close)?;
