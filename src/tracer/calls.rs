@@ -98,7 +98,7 @@ impl<'a> Calls<'a> {
         wanted: bool,
         output: &mut Output<'_>,
     ) -> Option<At> {
-        while let Some(dead) = self.tasks.bury(cpu, place, mark == Some(Mark::Birth)) {
+        while let Some(dead) = self.tasks.bury(cpu, place, mark) {
             self.builder.end_task(&dead, output);
         }
         if let Some(forgotten) = self.tasks.make_room() {

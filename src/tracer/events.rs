@@ -52,9 +52,11 @@ impl Tracer<'_> {
         let found = self.kernel.events().get(usize::from(source)).filter(|it| it.fetches.len() == words.len());
         if let Some(preempts) = found.and_then(|source| source.preempts(words)) {
             self.calls.running[usize::from(cpu)].preempts = preempts;
+            self.calls.tasks.set_parting(cpu, true);
             return true;
         }
         let Some((key, pid, comm)) = found.and_then(|source| source.previous_task(words)) else { return false };
+        self.calls.tasks.set_parting(cpu, false);
         let Some((task, occurrence)) = self.calls.tasks.with_key(key).zip(self.occurrence(cpu, source, words, output))
         else {
             return false;

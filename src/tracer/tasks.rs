@@ -5,6 +5,8 @@ use guestgraph_graph::builder::At;
 use guestgraph_guest::tasks::Whereabouts;
 use rustc_hash::FxHashMap;
 
+use crate::probes::Mark;
+
 /// Far more than a guest of ours has the memory for, so more are its inventions.
 const MOST_LIVE: usize = 1 << 16;
 
@@ -14,6 +16,8 @@ struct Dying {
     stack: u64,
     /// Its latest event.
     last: At,
+    /// Whether the event of its last switch, which the next task reports, is still to come.
+    is_parting: bool,
 }
 
 #[derive(Default)]
@@ -78,14 +82,22 @@ impl Tasks {
     /// Notes an event of a known task, which is its last traceable call if `dies`.
     pub fn saw(&mut self, place: &Whereabouts, at: At, dies: bool) {
         if !self.saw_again(at) && dies {
-            self.dying.push(Dying { key: place.task, stack: place.task_stack, last: at });
+            self.dying.push(Dying { key: place.task, stack: place.task_stack, last: at, is_parting: false });
         }
     }
 
-    /// Forgets a task that is shown to be gone by `cpu` running the one at `place`, which is a new one if `born`.
+    /// Says whether `cpu` has begun a context switch whose event has not come yet.
+    pub fn set_parting(&mut self, cpu: u16, is_parting: bool) {
+        self.dying.iter_mut().filter(|dying| dying.last.cpu == cpu).for_each(|dying| dying.is_parting = is_parting);
+    }
+
+    /// Forgets a task that is shown to be gone by `cpu` running the one at `place`, at an entry with this `mark` if any.
     /// Returns its last event.
-    pub fn bury(&mut self, cpu: u16, place: &Whereabouts, born: bool) -> Option<At> {
-        let gone = |dying: &Dying| if dying.key == place.task { born } else { dying.last.cpu == cpu };
+    pub fn bury(&mut self, cpu: u16, place: &Whereabouts, mark: Option<Mark>) -> Option<At> {
+        let gone = |dying: &Dying| match dying.key == place.task {
+            true => mark == Some(Mark::Birth),
+            false => dying.last.cpu == cpu && (!dying.is_parting || mark == Some(Mark::Death)),
+        };
         let dead = self.dying.swap_remove(self.dying.iter().position(gone)?);
         self.live.remove(&dead.key);
         self.stacks.remove(&dead.stack);

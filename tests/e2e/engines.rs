@@ -50,6 +50,19 @@ fn probes_keep_every_register_and_flag_and_the_guests_return_thunk() {
     }
 }
 
+#[test]
+fn breakpoint_hit_takes_one_ioctl_and_no_allocation() {
+    let desk = Desk::new();
+    desk.build_variant("kernel", "many_calls", THUNKS);
+    desk.compile("counting", "-shared -fPIC -o counting.so");
+    let mut recorder = desk.recorder("kernel", "--cpus 1 --append scenario=variant --engine breakpoint -l do_nothing");
+    let counts = crate::harness::run(recorder.env("LD_PRELOAD", desk.path("counting.so"))).exits(0).stdout;
+    assert_eq!(desk.ended("poweroff")["calls"], 100_000);
+    // The rest are for starting, and for each chunk.
+    assert!((200_000..202_000).contains(&reported(&counts, "ioctls")), "{counts}");
+    assert!(reported(&counts, "allocations") < 10_000, "{counts}");
+}
+
 /// Checks that each call of `hanoi` from elsewhere that returned has all its calls, and says how many there were.
 fn count_whole_towers(calls: &[Call]) -> usize {
     fn tower(discs: usize, depth: usize) -> Vec<(usize, &'static str)> {

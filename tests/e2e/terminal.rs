@@ -104,3 +104,18 @@ fn replay_has_colour_and_a_pager_on_a_terminal_only() {
     let piped = crate::harness::run(desk.command("replay").env("PAGER", "sed s/^/paged:/")).stdout;
     assert!(piped.starts_with("# tracer: function_graph\n") && !piped.contains('\x1b'));
 }
+
+#[test]
+fn long_run_shows_its_progress_on_a_terminal_only() {
+    let (desk, mut terminal) = (Desk::new(), Terminal::new());
+    let mut recorder = desk.recorder("builtin:forever", "--host emulated");
+    let mut shell = Command::new("sh");
+    shell.current_dir(desk.path("")).env("TERM", "xterm").args(["-c", "exec \"$0\" \"$@\" 2>&1"]);
+    let running = terminal.start(shell.arg(recorder.get_program()).args(recorder.get_args()));
+    for text in [" s: starting the host", " s: recording: ", " calls/s, ", " KiB written"] {
+        terminal.await_text(text);
+    }
+    drop(running);
+    recorder = desk.recorder("builtin:forever", "--timeout 1");
+    assert!(!crate::harness::run(&mut recorder).exits(124).stderr.contains("calls/s"));
+}

@@ -49,6 +49,8 @@ static struct {
 	uint64_t capabilities, debugctl, select, tos, from[LBR_DEPTH], to[LBR_DEPTH];
 } vcpu, earlier;
 
+/* Files for events are made beforehand: the recorder's seccomp filter allows none later. */
+static int spare_files[16], spares;
 static int kvm_fd, hits;
 static FILE *log_file;
 
@@ -60,6 +62,9 @@ __attribute__((constructor)) static void start(void)
 		length++;
 	log_file = fopen("pmu.log", "w");
 	setlinebuf(log_file);
+	for (; spares < 16; spares++)
+		if (ftruncate(spare_files[spares] = memfd_create("fake_pmu", MFD_CLOEXEC), 1 << 30))
+			abort();
 }
 
 int open64(const char *name, int flags, int mode)
@@ -86,9 +91,9 @@ static long open_event(const struct perf_event_attr *attr, int thread, int cpu)
 		attr->exclude_kernel ? "k" : "", attr->exclude_guest ? "g" : "", attr->disabled, cpu);
 	if (event.fd >= 0 || !is_valid(attr))
 		return errno = event.fd >= 0 ? EBUSY : EINVAL, -1;
-	event.fd = memfd_create("fake_pmu", MFD_CLOEXEC);
-	if (ftruncate(event.fd, 1 << 30))
+	if (!spares)
 		abort();
+	event.fd = spare_files[--spares];
 	event.page = mmap(NULL, 1 << 30, PROT_READ | PROT_WRITE, MAP_SHARED, event.fd, 0);
 	event.thread = thread, event.type = attr->type, event.enabled = 0;
 	return event.fd;

@@ -128,6 +128,12 @@ notrace void faithful(void)
 	report("changed", changed);
 }
 
+notrace void many_calls(void)
+{
+	for (int round = 0; round < 100000; round++)
+		do_nothing();
+}
+
 /* Names that mean something to a page, a table or a terminal. */
 
 void named_task(void)
