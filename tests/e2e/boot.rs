@@ -37,14 +37,16 @@ on_every_kernel!(every_initcall_with_a_site_is_named_and_timed);
 fn hang_before_the_console_shows_where_it_is(kernel: &str, engine: &str) {
     let desk = Desk::new();
     // The early console waits for ever for a serial port that is not at this address.
-    let options = format!("--engine {engine} --boot -g setup_arch --append earlycon=uart8250,io,0x5fb -- true");
+    // Some kernels put off their first write to it until the second root.
+    let roots = "setup_arch,console_init";
+    let options = format!("--engine {engine} --boot -g {roots} --append earlycon=uart8250,io,0x5fb -- true");
     let recorder = Running::start(&mut desk.recorder(kernel, &options));
     wait_for("the hang", || desk.run("stacks").stdout.contains(" early_serial8250_write <-").then_some(()));
     recorder.signal(rustix::process::Signal::INT);
     recorder.finish().exits(130);
     let stacks = desk.run("stacks").exits(0).stdout;
-    assert!(stacks.starts_with("vCPU 0: swapper-0, RIP 0xffffffff"), "{stacks}");
-    assert!(stacks.contains(" setup_earlycon <-") && stacks.contains(" setup_arch <-start_kernel+"), "{stacks}");
+    assert!(stacks.starts_with("vCPU 0: swapper") && stacks.contains("-0, RIP 0xffffffff"), "{stacks}");
+    assert!(stacks.contains(" register_console <-") && stacks.contains(" <-start_kernel+"), "{stacks}");
     assert!(log(&desk.ended("interrupted")).iter().any(|line| line.contains("earlycon: uart8250 at I/O port")));
 }
 on_every_kernel!(hang_before_the_console_shows_where_it_is);

@@ -23,11 +23,13 @@ pub fn source(path: &str) -> String {
 pub fn wait_for<T>(what: &str, mut ready: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
+        let asked = Instant::now();
         if let Some(value) = ready() {
             return value;
         }
         assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
-        std::thread::sleep(Duration::from_millis(10));
+        // Asking must leave the machine to what is waited for.
+        std::thread::sleep(Duration::from_millis(10) + 4 * asked.elapsed());
     }
 }
 
