@@ -15,8 +15,8 @@ pub enum Purpose {
     OptimiseKprobes,
     /// It checks and rewrites the mcount sites of the module that is its first argument, or with NULL the kernel's.
     PrepareSites,
-    /// It checks and rewrites all the kernel's returns, and much else, while one CPU runs.
-    Alternatives,
+    /// It checks and rewrites all the kernel's sites, or all its returns and much else, while one CPU runs.
+    RewriteAll,
     /// Its first two arguments are the ends of a table of return sites.
     Returns,
     /// The module that is its first argument is ready, and its init is next.
@@ -43,7 +43,9 @@ pub(crate) const HOOKS: &[(&str, Purpose)] = &[
     ("arch_prepare_optimized_kprobe", Purpose::PrepareKprobe),
     ("arch_optimize_kprobes", Purpose::OptimiseKprobes),
     ("ftrace_process_locs", Purpose::PrepareSites),
-    ("alternative_instructions", Purpose::Alternatives),
+    // It calls the one above, which a kernel without modules has inlined.
+    ("ftrace_init", Purpose::RewriteAll),
+    ("alternative_instructions", Purpose::RewriteAll),
     ("apply_returns", Purpose::Returns),
     ("do_init_module", Purpose::ModuleStarts),
     ("ftrace_free_mem", Purpose::ModuleStarted),

@@ -81,7 +81,7 @@ impl Tracer<'_> {
                 )?;
             }
             Purpose::PrepareSites if first != 0 => self.module_arrives(vcpu, first, output),
-            Purpose::PrepareSites | Purpose::Alternatives => self.open_total_window(vcpu, slot, output)?,
+            Purpose::PrepareSites | Purpose::RewriteAll => self.open_total_window(vcpu, slot, output)?,
             Purpose::Returns => self.module_has_returns(vcpu, first..second),
             Purpose::ModuleStarts => self.module_starts(vcpu, first, slot, output)?,
             Purpose::ModuleStarted | Purpose::ModuleGoes => {
