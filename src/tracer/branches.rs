@@ -28,8 +28,9 @@ impl Tracer<'_> {
             self.drain(output);
             self.take_step(vcpu, step, output)?;
         }
-        output.charge(vcpu.index(), self.meter.stop(Stop::Step, vcpu.index(), began));
-        self.clock.step(vcpu, began)
+        let cost = self.meter.stop(Stop::Step, vcpu.index(), began);
+        output.charge(vcpu.index(), cost);
+        self.clock.step(vcpu, began, cost)
     }
 
     fn take_step(&mut self, vcpu: &Vcpu<'_>, step: Step, output: &mut Output<'_>) -> Result<(), Error> {

@@ -46,8 +46,9 @@ impl Tracer<'_> {
         let Some(id) = self.engine.trapped(vcpu, port) else { return Ok(()) };
         self.totals.vm_exits += u64::from(!self.stopped);
         self.hit(vcpu, id, began, output)?;
-        output.charge(vcpu.index(), self.meter.stop(Stop::Trap, vcpu.index(), began));
-        if self.arming.mode == Mode::Traps && !self.stopped { self.clock.hit(vcpu, began) } else { Ok(()) }
+        let cost = self.meter.stop(Stop::Trap, vcpu.index(), began);
+        output.charge(vcpu.index(), cost);
+        if self.arming.mode == Mode::Traps && !self.stopped { self.clock.hit(vcpu, began, cost) } else { Ok(()) }
     }
 
     /// Returns whether there was a probe, which it has taken.

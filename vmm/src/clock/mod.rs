@@ -5,12 +5,14 @@
 //! pushed back to match. When they thin out the clock runs at the real rate again, so that sleeps take their usual
 //! time. The guest's time never jumps or goes back.
 
+mod load;
 mod timer;
 
 use std::time::{Duration, Instant};
 
 use kvm_ioctls::VcpuFd;
 
+use self::load::Load;
 use self::timer::Timer;
 use crate::arch::pvclock::{Line, MSR_SYSTEM_TIME};
 use crate::arch::{MSR_TSC, MSR_TSC_DEADLINE, read_msrs, write_msr};
@@ -21,12 +23,6 @@ const HIT_AS_SEEN: Duration = Duration::from_nanos(300);
 /// A stepped tick is some thousands of steps, where a probed one is some hundreds of hits.
 const STEPS_SHIFT_MORE: u8 = 4;
 const MOST_SHIFT: u8 = 12;
-/// The clock is slowed once hits have cost this much within [`BUSY_WINDOW`], which is the usual tick.
-const BUSY: Duration = Duration::from_millis(1);
-const BUSY_WINDOW: Duration = Duration::from_millis(4);
-/// It is let go once they cost less than twice that within this. A shorter lull may be only the host's doing, and an
-/// interrupt handler that it caught halfway would find the next tick overdue.
-const QUIET_WINDOW: Duration = Duration::from_millis(16);
 /// While timers are polled: how often on a vCPU that is hitting probes, and how often on one that has stopped.
 const TIMER_CHECK: Duration = Duration::from_micros(400);
 const TIMER_SWEEP: Duration = Duration::from_millis(1);
@@ -57,11 +53,7 @@ pub struct SlowClock {
     for_hits: u8,
     for_steps: u8,
     exit: Duration,
-    /// So many hits cost [`BUSY`].
-    busy_hits: u32,
-    window: Instant,
-    hits: u32,
-    steps: u32,
+    load: Load,
     /// When `shift` last changed, and the time that had been withheld by then.
     shifted: Instant,
     withheld: Duration,
@@ -81,10 +73,7 @@ impl SlowClock {
             for_hits: for_hits.min(MOST_SHIFT),
             for_steps: (for_hits + STEPS_SHIFT_MORE).min(MOST_SHIFT),
             exit: speed.exit,
-            busy_hits: (BUSY.as_nanos() / exit).max(4) as u32,
-            window: Instant::now(),
-            hits: 0,
-            steps: 0,
+            load: Load::since(Instant::now()),
             shifted: Instant::now(),
             withheld: Duration::ZERO,
             deadlines: Deadlines::Ignored,
@@ -99,28 +88,22 @@ impl SlowClock {
         self.withheld + passed - passed / (1 << self.shift)
     }
 
-    fn count_afresh(&mut self, now: Instant) {
-        (self.window, self.hits, self.steps) = (now, 0, 0);
-    }
-
-    /// Counts a single step that `vcpu` made at `now`.
-    pub fn step(&mut self, vcpu: &Vcpu<'_>, now: Instant) -> Result<(), Error> {
-        self.steps = self.steps.saturating_add(1);
-        if self.steps >= self.busy_hits && self.shift < self.for_steps {
+    /// Counts a single step that `vcpu` made at `now`, and that took `cost`.
+    pub fn step(&mut self, vcpu: &Vcpu<'_>, now: Instant, cost: Duration) -> Result<(), Error> {
+        if self.load.add_step(cost.max(self.exit)) && self.shift < self.for_steps {
             return self.slow_to(vcpu.vm(), self.for_steps);
         }
-        self.hit(vcpu, now)
+        self.hit(vcpu, now, cost)
     }
 
-    /// Counts a hit that `vcpu` made at `now`.
-    pub fn hit(&mut self, vcpu: &Vcpu<'_>, now: Instant) -> Result<(), Error> {
-        if self.shift == 0 && now - self.window > BUSY_WINDOW {
-            self.count_afresh(now);
-        }
-        self.hits = self.hits.saturating_add(1);
+    /// Counts a hit that `vcpu` made at `now`, and that took `cost`.
+    pub fn hit(&mut self, vcpu: &Vcpu<'_>, now: Instant, cost: Duration) -> Result<(), Error> {
+        // `cost` has the shortest way out and in, and the usual one is longer.
+        let cost = cost.max(self.exit);
         if self.shift == 0 {
-            return if self.hits >= self.busy_hits { self.expect_hits(vcpu.vm()) } else { Ok(()) };
+            return if self.load.becomes_busy(now, cost) { self.expect_hits(vcpu.vm()) } else { Ok(()) };
         }
+        self.load.add(cost);
         let cpu = &mut self.cpus[usize::from(vcpu.index())];
         cpu.hit_since_check = self.deadlines == Deadlines::Polled;
         if cpu.hit_since_check && cpu.timer.unchecked_for(now) >= TIMER_CHECK {
@@ -152,7 +135,7 @@ impl SlowClock {
             }
             vm.gate.nudge();
         }
-        self.count_afresh(Instant::now());
+        self.load = Load::since(Instant::now());
         Ok(())
     }
 
@@ -180,16 +163,16 @@ impl SlowClock {
             return Ok(None);
         }
         let now = Instant::now();
-        if now - self.window >= QUIET_WINDOW {
-            if self.hits < 2 * self.busy_hits {
+        if self.load.until_judged(now).is_zero() {
+            if self.load.is_quiet() {
                 return self.set_shift(vm, &vm.pause(), 0).map(|()| None);
-            } else if self.steps == 0 && self.shift > self.for_hits {
+            } else if !self.load.has_steps() && self.shift > self.for_hits {
                 self.set_shift(vm, &vm.pause(), self.for_hits)?;
             }
-            self.count_afresh(now);
+            self.load = Load::since(now);
         }
         if self.deadlines == Deadlines::Reported {
-            return Ok(Some(QUIET_WINDOW - (now - self.window)));
+            return Ok(Some(self.load.until_judged(now)));
         }
         // A vCPU may set its timer and then halt, with no hit after that to notice it at.
         for (index, cpu) in self.cpus.iter_mut().enumerate() {
@@ -225,7 +208,7 @@ impl SlowClock {
             })?;
         }
         let now = Instant::now();
-        self.count_afresh(now);
+        self.load = Load::since(now);
         if self.cpus.iter().all(|cpu| cpu.record.is_none()) {
             (self.for_hits, self.for_steps) = (0, 0);
         } else {
