@@ -52,6 +52,15 @@ fn hang_before_the_console_shows_where_it_is(kernel: &str, engine: &str) {
 on_every_kernel!(hang_before_the_console_shows_where_it_is);
 
 #[test]
+fn clock_is_slowed_although_the_first_hits_came_before_the_kernel_had_one() {
+    let desk = Desk::new();
+    desk.record(&debian("6.12"), "--engine breakpoint --boot -g e820__memory_setup,__x64_sys_mkdir -- mkdir /x")
+        .exits(0);
+    assert_eq!(named(&desk.calls(), "e820__memory_setup").len(), 1);
+    assert!(desk.ended("exit")["clock_dilation"].as_f64().unwrap() > 1.0);
+}
+
+#[test]
 fn whole_boot_is_recorded_with_a_gap_only_where_the_kernel_rewrites_all_its_text() {
     let desk = Desk::new();
     desk.record(&debian("6.12"), "--boot --cpus 2 -- true").exits(0);

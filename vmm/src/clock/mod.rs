@@ -60,6 +60,8 @@ pub struct SlowClock {
     deadlines: Deadlines,
     /// The guest's time, once that is ours to keep.
     line: Option<Line>,
+    /// Whether the guest was found to have no kvmclock. One that is booting may yet set it up.
+    is_absent: bool,
     cpus: Vec<Cpu>,
 }
 
@@ -78,6 +80,7 @@ impl SlowClock {
             withheld: Duration::ZERO,
             deadlines: Deadlines::Ignored,
             line: None,
+            is_absent: false,
             cpus: vec![Cpu { record: None, timer: Timer::new(), hit_since_check: false }; vm.cpus.into()],
         }
     }
@@ -88,9 +91,14 @@ impl SlowClock {
         self.withheld + passed - passed / (1 << self.shift)
     }
 
+    /// A measured cost has the shortest way out and in, and the usual one is longer.
+    fn usual(&self, cost: Duration) -> Duration {
+        cost.max(self.exit)
+    }
+
     /// Counts a single step that `vcpu` made at `now`, and that took `cost`.
     pub fn step(&mut self, vcpu: &Vcpu<'_>, now: Instant, cost: Duration) -> Result<(), Error> {
-        if self.load.add_step(cost.max(self.exit)) && self.shift < self.for_steps {
+        if self.load.add_step(self.usual(cost)) && self.shift < self.for_steps {
             return self.slow_to(vcpu.vm(), self.for_steps);
         }
         self.hit(vcpu, now, cost)
@@ -98,8 +106,7 @@ impl SlowClock {
 
     /// Counts a hit that `vcpu` made at `now`, and that took `cost`.
     pub fn hit(&mut self, vcpu: &Vcpu<'_>, now: Instant, cost: Duration) -> Result<(), Error> {
-        // `cost` has the shortest way out and in, and the usual one is longer.
-        let cost = cost.max(self.exit);
+        let cost = self.usual(cost);
         if self.shift == 0 {
             return if self.load.becomes_busy(now, cost) { self.expect_hits(vcpu.vm()) } else { Ok(()) };
         }
@@ -126,7 +133,7 @@ impl SlowClock {
     }
 
     fn slow_to(&mut self, vm: &Vm, shift: u8) -> Result<(), Error> {
-        if self.shift < shift {
+        if self.shift < shift && !self.is_absent {
             let paused = vm.pause();
             self.set_shift(vm, &paused, shift)?;
             if self.shift > 0 && self.deadlines == Deadlines::Ignored {
@@ -141,6 +148,7 @@ impl SlowClock {
 
     /// Call from [`crate::Monitor::msr_write`], in place of [`Vcpu::write_msr`].
     pub fn write_msr(&mut self, vcpu: &mut Vcpu<'_>, index: u32, value: u64) -> Result<(), Error> {
+        self.is_absent &= index != MSR_SYSTEM_TIME;
         // A CPU that comes online later must join the others' time, which is behind KVM's.
         if let Some(line) = self.line.filter(|_| index == MSR_SYSTEM_TIME && value & 1 != 0) {
             line.write(&vcpu.vm().ram, *self.cpus[usize::from(vcpu.index())].record.insert(PhysAddr(value & !1)));
@@ -209,8 +217,10 @@ impl SlowClock {
         }
         let now = Instant::now();
         self.load = Load::since(now);
-        if self.cpus.iter().all(|cpu| cpu.record.is_none()) {
-            (self.for_hits, self.for_steps) = (0, 0);
+        self.is_absent = self.cpus.iter().all(|cpu| cpu.record.is_none());
+        if self.is_absent {
+            // A host that cannot watch this could not slow the clock either, and a guest without one does not need it.
+            _ = vm.watch_msrs(&[MSR_SYSTEM_TIME]);
         } else {
             (self.withheld, self.shifted, self.shift) = (self.withheld(), now, shift);
         }
