@@ -27,7 +27,7 @@ on_end(|| {
         for bucket in counts.index_of(|count| count > 0)..counts.len() {
             let bar = "";
             bar.pad((40 * counts[bucket] + most - 1) / most, "#");
-            print(`${right(1 << bucket, 12)} ns and up ${right(counts[bucket], 8)} ${bar}`);
+            print(`${right(if bucket > 0 { 1 << bucket } else { 0 }, 12)} ns and up ${right(counts[bucket], 8)} ${bar}`);
         }
     }
 });

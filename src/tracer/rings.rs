@@ -39,8 +39,21 @@ struct Seat {
     task_stack: u64,
     identity: Option<Identity>,
     stacks: CpuStacks,
-    /// When it began to wait for the host, and for how long. That is charged when its events get that far.
-    wait: Option<(u64, Duration)>,
+    wait: Option<Wait>,
+}
+
+/// Time that the host took from a vCPU. It is charged when that vCPU's events get that far.
+#[derive(Clone, Copy)]
+struct Wait {
+    began: u64,
+    length: Duration,
+}
+
+impl Wait {
+    /// How much of it came before an event. A vCPU that shares its CPU may have that back before the host is done.
+    fn before(self, time: u64) -> Duration {
+        self.length.min(Duration::from_nanos(time - self.began))
+    }
 }
 
 pub struct Rings {
@@ -141,10 +154,8 @@ impl Tracer<'_> {
     }
 
     fn note_wait(&mut self, cpu: u16, began: Instant, output: &Output<'_>) {
-        let wait = self.rings.seats[usize::from(cpu)]
-            .wait
-            .get_or_insert((Nanos::from(began - output.epoch()).0, Duration::ZERO));
-        wait.1 += began.elapsed();
+        let new = Wait { began: Nanos::from(began - output.epoch()).0, length: Duration::ZERO };
+        self.rings.seats[usize::from(cpu)].wait.get_or_insert(new).length += began.elapsed();
     }
 
     /// Says how soon it should be called again, if sooner than usual.
@@ -263,8 +274,8 @@ impl Drain for Draining<'_, '_, '_> {
             self.take_context(event.cpu, context);
         }
         let seat = &mut self.tracer.rings.seats[usize::from(event.cpu)];
-        if let Some((_, wait)) = seat.wait.take_if(|&mut (began, _)| began < event.time) {
-            self.output.charge(event.cpu, wait);
+        if let Some(wait) = seat.wait.take_if(|wait| wait.began < event.time) {
+            self.output.charge(event.cpu, wait.before(event.time));
         }
         match event.entered {
             Some(entered) => self.entry(event, entered),
@@ -293,5 +304,16 @@ impl Drain for Draining<'_, '_, '_> {
             self.tracer.totals.spoiled += units;
             self.output.lost(cpu);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn event_is_charged_no_wait_that_came_after_it() {
+        let wait = Wait { began: 1000, length: Duration::from_nanos(500) };
+        assert_eq!([1200, 1500, 9000].map(|time| wait.before(time).as_nanos()), [200, 500, 500]);
     }
 }

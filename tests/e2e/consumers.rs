@@ -119,7 +119,9 @@ fn shipped_scripts_say_what_the_guest_did() {
     let histogram = desk.run(&format!("replay -g __x64_sys_rmdir --script {}", scripts[0])).exits(0).stdout;
     assert!(histogram.starts_with("__x64_sys_rmdir: 3 calls\n"), "{histogram}");
     for call in named(&desk.calls(), "__x64_sys_rmdir") {
-        let row = histogram.lines().find(|line| line.contains(&format!(" {} ns and up", 1u64 << call.dur_ns.ilog2())));
+        // Taking out the tracer's cost can leave nothing.
+        let least = if call.dur_ns < 2 { 0 } else { 1u64 << call.dur_ns.ilog2() };
+        let row = histogram.lines().find(|line| line.contains(&format!(" {least} ns and up")));
         assert!(row.unwrap().ends_with('#'), "{histogram}");
     }
 }
