@@ -72,8 +72,8 @@ fn scenario(name: &str) -> Result<&'static Scenario, Error> {
 pub fn traceable_functions(kernel: &Path, patterns: &[String], with_init: bool) -> Result<Vec<String>, Error> {
     let kernel = KernelFile::open(kernel)?.traceable()?;
     let sites = [kernel.sites(), if with_init { kernel.init_sites() } else { &[] }].concat();
-    let matched =
-        Candidates::new(&kernel, sites.iter().map(|site| site.function).collect(), false).matching(patterns)?;
+    let matched = Candidates::new(&kernel, sites.iter().map(|site| site.function).collect(), false, with_init)
+        .matching(patterns)?;
     let listed = sites.iter().filter(|site| patterns.is_empty() || matched.contains(&site.function));
     Ok(listed.map(|site| kernel.functions()[site.function].name().into()).collect())
 }

@@ -16,11 +16,13 @@ pub struct Candidates<'a> {
     by_name: FxHashMap<&'a str, Vec<FunctionId>>,
     /// Whether a pattern may name a module, and so match nothing yet.
     has_modules: bool,
+    /// Whether init text was taken in.
+    boot: bool,
 }
 
 impl<'a> Candidates<'a> {
-    pub fn new(kernel: &'a Kernel, functions: Vec<FunctionId>, has_modules: bool) -> Self {
-        Self { kernel, unindexed: functions, by_name: FxHashMap::default(), has_modules }
+    pub fn new(kernel: &'a Kernel, functions: Vec<FunctionId>, has_modules: bool, boot: bool) -> Self {
+        Self { kernel, unindexed: functions, by_name: FxHashMap::default(), has_modules, boot }
     }
 
     /// Those that one of `patterns` names. A pattern that names none is an error.
@@ -50,7 +52,7 @@ impl<'a> Candidates<'a> {
         let named = |function: &Function| function.names().iter().find(|name| pattern.matches(name, None)).cloned();
         let why = match functions.iter().find_map(|(id, function)| Some((id, named(function)?))) {
             _ if pattern.module().is_some() => ": modules are traced only by probes, in a Linux that has BTF".into(),
-            Some((id, name)) if !kernel.text().contains(&functions[id].extent().start) => {
+            Some((id, name)) if !self.boot && !kernel.text().contains(&functions[id].extent().start) => {
                 format!(": {name} is in init text, which is freed before recording begins; use --boot")
             }
             Some((id, name)) if kernel.plumbing(id).is_some() => {

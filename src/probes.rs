@@ -219,7 +219,8 @@ fn rules(kernel: &Kernel, sites: &[Site], wanted: &Wanted, means: Means) -> Resu
     let ids = || functions.iter().map(|(id, _)| id);
 
     let nameable = ids().filter(|&id| is_probed(id) || ((means.branches || !means.probes) && is_real(id)));
-    let mut candidates = Candidates::new(kernel, nameable.collect(), means.probes && kernel.modules().is_some());
+    let has_modules = means.probes && kernel.modules().is_some();
+    let mut candidates = Candidates::new(kernel, nameable.collect(), has_modules, means.boot);
     let (only, hidden) = (candidates.matching(&filter.only)?, candidates.matching(&filter.hidden)?);
     let alone = candidates.matching(&wanted.calls)?;
     let (mut roots, mut focused) = (FxHashSet::default(), !filter.roots.is_empty());

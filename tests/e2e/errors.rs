@@ -116,6 +116,7 @@ fn patterns_that_match_nothing() {
         ("-n zzz*", "`guestgraph list`"),
         ("-g strncpy_from_user", "strncpy_from_user exists, but has no mcount site"),
         ("-g setup_arch", "setup_arch is in init text"),
+        ("--boot -g early_cpu_init", "early_cpu_init exists, but has no mcount site"),
         ("-l vfs_read -n vfs_*", "-n hides every function"),
     ] {
         refuses(&desk, &mut desk.recorder(&kernel, &format!("{filter} -- true")), 2, &[words]);
