@@ -81,6 +81,7 @@ fn serve() -> Result<std::convert::Infallible, Box<dyn std::error::Error>> {
                 Down::Closed(stream) => listened.closed[stream as usize].store(true, Ordering::Relaxed),
                 Down::Ask(request) => _ = ask.send(request),
                 Down::Interrupt => interrupt.store(true, Ordering::Relaxed),
+                Down::Nudge => {}
             }
         }
     });

@@ -43,6 +43,8 @@ pub enum Down {
     Closed(Stream),
     Interrupt,
     Ask(Request),
+    /// Says nothing: it is sent for the interrupt that its arrival raises.
+    Nudge,
 }
 
 pub fn send(mut port: impl Write, message: &impl Serialize) -> io::Result<()> {

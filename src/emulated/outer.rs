@@ -20,6 +20,9 @@ const POLL: Duration = Duration::from_millis(50);
 const BOOT_LIMIT: Duration = Duration::from_secs(180);
 /// How long the recorder may be silent once it should be finishing.
 const GRACE: Duration = Duration::from_secs(30);
+/// On each exit from the guest, QEMU 7.2 rewrites its word of pending interrupts without a lock, and so may drop one
+/// that is raised just then. If that is the one-shot timer's, nothing runs in time again until another interrupt comes.
+const NUDGE_EVERY: Duration = Duration::from_secs(1);
 
 /// Relays until the recorder is done. `timeout` is the one that the recorder itself keeps.
 pub fn relay(
@@ -68,7 +71,12 @@ fn listen(
 
     let (mut ready, mut interrupted, mut trace_error) = (false, false, None);
     let mut give_up = Some(Instant::now() + BOOT_LIMIT);
+    let mut nudged = Instant::now();
     loop {
+        if ready && nudged.elapsed() >= NUDGE_EVERY {
+            _ = down.send(Down::Nudge);
+            nudged = Instant::now();
+        }
         if !interrupted && interrupt.load(Ordering::Relaxed) {
             if !ready {
                 let mut outcome = Outcome::default();
