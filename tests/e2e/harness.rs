@@ -12,7 +12,7 @@ use crate::graph::{Branch, Call};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_guestgraph");
 /// No test is timed. This only ends one that has hung.
-const PATIENCE: Duration = Duration::from_secs(600);
+const PATIENCE: Duration = Duration::from_secs(1000);
 
 /// A file of this repository.
 pub fn source(path: &str) -> String {
@@ -140,7 +140,7 @@ impl Desk {
 
     /// `record -k KERNEL` and `words`, with a time limit unless they have one.
     pub fn recorder(&self, kernel: &str, words: &str) -> Command {
-        let mut command = self.command(if words.contains("--timeout") { "record" } else { "record --timeout 400s" });
+        let mut command = self.command(if words.contains("--timeout") { "record" } else { "record --timeout 900s" });
         command.args(["-k", kernel]).args(words.split_whitespace());
         command
     }

@@ -9,15 +9,21 @@ use crate::harness::Desk;
 pub const ENGINES: [&str; 2] = ["inline", "breakpoint"];
 
 /// Makes a test of `job(kernel, engine)` for each engine on each flavour of both series. Two are quick; with those, every
-/// engine and every series has run once.
+/// engine and every series has run once. A job that takes minutes with breakpoints is `quick only inline`.
 macro_rules! on_every_kernel {
     ($job:ident) => {
+        crate::kernels::on_every_kernel!(@all $job cloud_6_1_breakpoint "breakpoint" cloud_6_1_inline "inline");
+    };
+    ($job:ident, quick only inline) => {
+        crate::kernels::on_every_kernel!(@all $job cloud_6_1_inline "inline" cloud_6_1_breakpoint "breakpoint");
+    };
+    (@all $job:ident $quick:ident $quick_engine:literal $slow:ident $slow_engine:literal) => {
         mod $job {
             crate::kernels::on_every_kernel!(@each $job []
-                cloud_6_1_breakpoint "6.1" "breakpoint"
+                $quick "6.1" $quick_engine
                 cloud_6_12_inline "6.12" "inline");
             crate::kernels::on_every_kernel!(@each $job [#[ignore = "slow: scripts/test --slow runs it"]]
-                cloud_6_1_inline "6.1" "inline"
+                $slow "6.1" $slow_engine
                 cloud_6_12_breakpoint "6.12" "breakpoint"
                 generic_6_1_inline "6.1-generic" "inline"
                 generic_6_1_breakpoint "6.1-generic" "breakpoint"
