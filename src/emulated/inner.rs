@@ -13,7 +13,7 @@ use guestgraph_graph::{Chunk, Store};
 use rustix::mount::{MountFlags, mount};
 
 use super::link::{self, Down, Stream, Up};
-use super::{MODULES, PLAN};
+use super::{MODULES, PLAN, injection};
 use crate::control::Control;
 use crate::plan::Plan;
 use crate::recording::native_host;
@@ -56,6 +56,12 @@ fn serve() -> Result<std::convert::Infallible, Box<dyn std::error::Error>> {
     plan.disks.iter_mut().zip('a'..).for_each(|(disk, letter)| disk.path = format!("/dev/vd{letter}").into());
     // This waits for the other end to be connected; until then a read would find the end of the file.
     port.send(&Up::Ready)?;
+    let exits = injection::exit_after_each();
+    if let Err(error) = &exits {
+        let lack = "the emulated host's kernel cannot run BPF on KVM's tracepoints";
+        let notice = format!("{lack} ({error}), so QEMU may give the guest an interrupt twice\n");
+        port.send(&Up::Output(Stream::Notices, notice.into()))?;
+    }
 
     let (input, pieces) = channel();
     let streams = Streams {

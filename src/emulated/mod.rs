@@ -4,6 +4,7 @@
 //! trace and the command's streams come back over a virtio serial port. The trace is compressed outside too.
 
 mod host_kernel;
+mod injection;
 mod inner;
 mod link;
 mod outer;

@@ -8,6 +8,7 @@ mod command;
 mod consumers;
 mod control;
 mod disks;
+mod emulator;
 mod endings;
 mod engines;
 mod errors;

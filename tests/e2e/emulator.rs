@@ -1,0 +1,42 @@
+//! Faults of QEMU's that the emulated host must keep from the guest.
+
+use std::io::{BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::process::Stdio;
+use std::time::Duration;
+
+use crate::harness::{Desk, Running};
+use crate::kernels::{assert_healthy, debian};
+
+/// Pausing QEMU wakes its CPU for no interrupt, which otherwise takes a rare race.
+#[test]
+fn no_interrupt_comes_twice_however_often_qemu_is_paused() {
+    let desk = Desk::new();
+    std::fs::write(desk.path("qemu"), "#!/bin/sh\nexec qemu-system-x86_64 \"$@\" -qmp unix:qmp,server=on,wait=off\n")
+        .unwrap();
+    desk.shell("chmod +x qemu");
+    let mut recorder = desk.recorder(&debian("6.12"), "--host emulated -- sh -c");
+    recorder.arg("while :; do :; done & echo busy; read line").env("GUESTGRAPH_QEMU", "./qemu");
+    let mut recorder = Running::with(&mut recorder, |it| it.stdin(Stdio::piped()));
+    recorder.await_output("busy");
+
+    let monitor = UnixStream::connect(desk.path("qmp")).unwrap();
+    monitor.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
+    let mut answers = BufReader::new(&monitor).lines().map(Result::unwrap).filter(|line| line.contains("\"return\""));
+    let mut tell = |command: &str| {
+        writeln!(&monitor, r#"{{"execute": "{command}"}}"#).unwrap();
+        answers.next().unwrap();
+    };
+    tell("qmp_capabilities");
+    for _ in 0..2000 {
+        tell("stop");
+        tell("cont");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    recorder.type_in("\n");
+    assert!(!recorder.finish().exits(0).stderr.contains("twice"));
+    assert_healthy(&desk.ended("exit"));
+    let calls = desk.calls();
+    let ticks = Vec::from_iter(calls.iter().filter(|call| call.name == "hrtimer_interrupt"));
+    assert!(ticks.len() > 100 && ticks.iter().all(|tick| !tick.inferred));
+}
