@@ -47,6 +47,7 @@ fn shell_on_a_disk_and_an_fsync_down_to_the_driver(kernel: &str, engine: &str) {
 on_every_kernel!(shell_on_a_disk_and_an_fsync_down_to_the_driver);
 
 #[test]
+#[ignore = "slow: scripts/test --slow runs it"]
 fn root_that_cannot_be_mounted_ends_with_the_reason() {
     let (desk, kernel) = (Desk::new(), debian("6.12"));
     own_image(&desk, &kernel);

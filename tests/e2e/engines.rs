@@ -192,7 +192,17 @@ const FOLLOWED: [&str; 3] = ["schedule_tail", "do_task_dead", "finish_task_switc
 const ITS_OWN: [&str; 4] = ["___d_drop", "__d_lookup", "__d_rehash", "d_alloc_parallel"];
 
 #[test]
+fn ten_armings_under_load_leave_a_healthy_guest_and_its_own_text() {
+    armings_under_load_leave_a_healthy_guest_and_its_own_text(10);
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
 fn two_hundred_armings_under_load_leave_a_healthy_guest_and_its_own_text() {
+    armings_under_load_leave_a_healthy_guest_and_its_own_text(200);
+}
+
+fn armings_under_load_leave_a_healthy_guest_and_its_own_text(armings: usize) {
     let (desk, kernel) = (Desk::new(), debian("6.12"));
     desk.compile("text", "-o text");
     let machine = "--cpus 2 --append nokaslr --copy text";
@@ -207,7 +217,7 @@ fn two_hundred_armings_under_load_leave_a_healthy_guest_and_its_own_text() {
     wait_for("the control socket", || desk.path("socket").exists().then_some(()));
     let (control, mut nothing) = (Control::connect(desk.path("socket")), Filter::default());
     nothing.hidden.push("*".into());
-    for _ in 0..200 {
+    for _ in 0..armings {
         let calls = control.status().unwrap().calls;
         control.set_filter(Filter::default()).unwrap();
         wait_for("calls", || (control.status().unwrap().calls > calls).then_some(()));

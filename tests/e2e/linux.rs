@@ -186,6 +186,7 @@ fn eight_vcpus_come_up_with_kaslr_and_mitigations_on() {
 }
 
 #[test]
+#[ignore = "slow: scripts/test --slow runs it"]
 fn cpu_that_comes_online_under_a_slowed_clock_shares_the_guests_time() {
     let desk = Desk::new();
     let switch = "/sys/devices/system/cpu/cpu1/online";

@@ -96,6 +96,7 @@ fn linux_mkdir_shows_lib_functions_and_is_otherwise_the_probe_graph() {
 }
 
 #[test]
+#[ignore = "slow: scripts/test --slow runs it"]
 fn linux_and_its_programs_see_no_stray_trap() {
     let desk = Desk::new();
     desk.compile("traps", "-static -o traps");
