@@ -12,9 +12,7 @@ use crate::kernels::{assert_healthy, debian};
 #[test]
 fn no_interrupt_comes_twice_however_often_qemu_is_paused() {
     let desk = Desk::new();
-    std::fs::write(desk.path("qemu"), "#!/bin/sh\nexec qemu-system-x86_64 \"$@\" -qmp unix:qmp,server=on,wait=off\n")
-        .unwrap();
-    desk.shell("chmod +x qemu");
+    desk.script("qemu", "#!/bin/sh\nexec qemu-system-x86_64 \"$@\" -qmp unix:qmp,server=on,wait=off\n");
     let mut recorder = desk.recorder(&debian("6.12"), "--host emulated -- sh -c");
     recorder.arg("while :; do :; done & echo busy; read line").env("GUESTGRAPH_QEMU", "./qemu");
     let mut recorder = Running::with(&mut recorder, |it| it.stdin(Stdio::piped()));
