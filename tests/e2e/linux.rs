@@ -70,12 +70,29 @@ fn linux_6_12_sleeping_and_migrating_calls_balance() {
 
 const FORKING: &str = "ls / >/dev/null; sleep 0.2; mkdir /x; true";
 
+/// Breakpoints slow the guest's clock, so that work outweighs interrupts on any host. The inline engine leaves the clock
+/// alone: their share is then up to the host's speed, and what holds is that ticks come no faster than they should.
+fn assert_ticks_leave_room_for_work(calls: &[Call], info: &Value) {
+    const TICK_NS: u64 = 4_000_000;
+    const OTHER_TIMERS: u64 = 50;
+    let work = calls.iter().filter(|call| !call.irq).count();
+    assert!(work > 20_000, "{work} of {} calls are work", calls.len());
+    if info["engine"] == "breakpoint" {
+        assert!(2 * work >= calls.len(), "{work} of {} calls are work", calls.len());
+    } else {
+        let [cpus, began, end] = ["cpus", "recording_began_ns", "end_ns"].map(|field| info[field].as_u64().unwrap());
+        let (ticks, length) = (named(calls, "hrtimer_interrupt").len() as u64, end - began);
+        assert!(ticks <= cpus * length / TICK_NS + OTHER_TIMERS, "{ticks} ticks in {length} ns");
+        assert_eq!(info["clock_dilation"], 1.0);
+    }
+}
+
 /// What holds of an unfiltered trace of [`FORKING`], whether or not tasks have names.
-fn assert_whole_and_mostly_work(desk: &Desk) -> Vec<Call> {
+fn assert_whole(desk: &Desk) -> Vec<Call> {
     let (calls, info) = (desk.calls(), desk.ended("exit"));
     assert_healthy(&info);
     assert_times_nest(&calls);
-    assert!(calls.len() > 20_000 && 2 * calls.iter().filter(|call| !call.irq).count() >= calls.len());
+    assert_ticks_leave_room_for_work(&calls, &info);
     assert_eq!((&info["overruns"], &info["unprobed"]), (&0.into(), &Value::Array(Vec::new())));
     assert!(named(&calls, "hrtimer_interrupt").iter().chain(&named(&calls, "irq_enter_rcu")).all(|call| call.irq));
     assert_eq!(named(&calls, "__x64_sys_mkdir").iter().map(|call| call.irq).collect::<Vec<_>>(), [false]);
@@ -97,7 +114,7 @@ fn assert_whole_and_mostly_work(desk: &Desk) -> Vec<Call> {
 fn unfiltered_guest_finishes(series: &str, engine: &str) {
     let desk = Desk::new();
     run(desk.recorder(&debian(series), &format!("--engine {engine} --cpus 2 -- busybox sh -c")).arg(FORKING)).exits(0);
-    let calls = assert_whole_and_mostly_work(&desk);
+    let calls = assert_whole(&desk);
 
     let mut tasks_of_pid = BTreeMap::<_, BTreeSet<_>>::new();
     calls.iter().for_each(|call| _ = tasks_of_pid.entry(call.pid.unwrap()).or_default().insert(call.task));
@@ -132,7 +149,7 @@ fn elf_kernel_without_btf_or_a_table_of_returns_is_traced() {
     }
     desk.write("vmlinux", vmlinux);
     run(desk.recorder("vmlinux", "--cpus 2 -- busybox sh -c").arg(FORKING)).exits(0);
-    assert!(assert_whole_and_mostly_work(&desk).iter().all(|call| call.pid.is_none() && call.comm.is_none()));
+    assert!(assert_whole(&desk).iter().all(|call| call.pid.is_none() && call.comm.is_none()));
 }
 
 /// An initramfs of the user's own, whose init is a shell on the console.
