@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Write};
 use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use guestgraph::control::Control;
@@ -102,14 +104,19 @@ fn ring_of_one_kib_loses_nothing_in_a_storm_of_interrupts_and_nmis() {
     }
 }
 
-/// A file that stalls once, just after the header.
-struct SlowDisk(File, usize);
+/// A file that stalls once, just after the header. It ends the run when it has had more chunks than can wait for it.
+struct SlowDisk {
+    file: File,
+    writes: usize,
+    interrupt: Arc<AtomicBool>,
+}
 
 impl Write for SlowDisk {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.1 += 1;
-        std::thread::sleep(Duration::from_secs(if self.1 == 3 { 8 } else { 0 }));
-        self.0.write(bytes)
+        self.writes += 1;
+        std::thread::sleep(Duration::from_secs(if self.writes == 3 { 8 } else { 0 }));
+        self.interrupt.store(self.writes > 16, Ordering::Relaxed);
+        self.file.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -121,10 +128,12 @@ impl Write for SlowDisk {
 fn slow_disk_makes_the_guest_wait_and_loses_nothing() {
     let (desk, mut options) = (Desk::new(), Options::new("builtin:forever"));
     (options.engine, options.inline_buffer, options.timeout) =
-        (Engine::Inline, Some(4096), Some(Duration::from_secs(10)));
-    let streams = Streams::new(SlowDisk(File::create(desk.path("guestgraph.trace")).unwrap(), 0));
+        (Engine::Inline, Some(4096), Some(Duration::from_secs(400)));
+    let (file, interrupt) = (File::create(desk.path("guestgraph.trace")).unwrap(), Arc::default());
+    let mut streams = Streams::new(SlowDisk { file, writes: 0, interrupt: Arc::clone(&interrupt) });
+    streams.interrupt = interrupt;
     Recording::prepare(&options).unwrap().run(streams).unwrap();
-    assert_eq!(desk.ended("timeout")["inferred"], 0);
+    assert_eq!(desk.ended("interrupted")["inferred"], 0);
     let calls = desk.dump::<Call>("jsonl --raw-time");
     assert!(count_whole_towers(&calls) > 0);
     let mut starts = Vec::from_iter(calls.iter().map(|call| call.start_ns));
