@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::time::Duration;
 
-use crate::harness::{Desk, Running};
+use crate::harness::{Desk, Running, run};
 use crate::kernels::{assert_healthy, debian};
 
 /// Pausing QEMU wakes its CPU for no interrupt, which otherwise takes a rare race.
@@ -37,4 +37,17 @@ fn no_interrupt_comes_twice_however_often_qemu_is_paused() {
     let calls = desk.calls();
     let ticks = Vec::from_iter(calls.iter().filter(|call| call.name == "hrtimer_interrupt"));
     assert!(ticks.len() > 100 && ticks.iter().all(|tick| !tick.inferred));
+}
+
+#[test]
+fn host_kernel_that_cannot_prevent_that_is_used_with_a_warning() {
+    let desk = Desk::new();
+    let without_tracefs = r#"args+=("${arg/console=/initcall_blacklist=tracefs_init console=}")"#;
+    desk.script(
+        "qemu",
+        &format!("#!/bin/bash\nfor arg; do {without_tracefs}; done\nexec qemu-system-x86_64 \"${{args[@]}}\"\n"),
+    );
+    let mut recorder = desk.recorder("builtin:pattern", "--host emulated");
+    run(recorder.env("GUESTGRAPH_QEMU", "./qemu")).exits(0).says("QEMU may give the guest an interrupt twice");
+    assert_ne!(desk.ended("poweroff")["calls"], 0);
 }
