@@ -25,28 +25,18 @@ fn on_one_core(desk: &Desk, words: &str) -> String {
 }
 
 pub fn overhead(desk: &Desk) {
-    let others = [
-        "--engine none -- ./load".into(),
-        "--engine none -- ./function_graph.sh ./load".into(),
-        format!("--engine inline {NEVER} -- ./load"),
-        format!("--engine breakpoint {NEVER} -- ./load"),
-    ];
-    let mut times: [[Samples; 3]; 5] = Default::default();
+    let others = ["--engine none -- ./load", "--engine none -- ./function_graph.sh ./load"];
+    let mut times: [[Samples; 3]; 3] = Default::default();
     for _ in 0..BOOTS {
         let printed = others.iter().map(|words| on_one_core(desk, words)).chain([record_everything(desk)]);
         for (loops, printed) in times.iter_mut().zip(printed) {
             loops.iter_mut().zip(columns(&printed)).for_each(|(all, new)| all.0.extend(new.map(|ns| ns / 1e6).0));
         }
     }
-    let [untraced, ftrace, idle @ .., inline] = &times;
+    let [untraced, ftrace, inline] = &times;
     for (index, name) in LOOPS.into_iter().enumerate() {
         let [ours, theirs] = [inline, ftrace].map(|it| it[index].map(|ms| ms - untraced[index].median()));
         compare(&format!("time added by inline, {name}"), "ms", &ours, "function_graph", &theirs);
-    }
-    for (engine, times) in ["inline", "breakpoint"].into_iter().zip(idle) {
-        for (index, name) in LOOPS.into_iter().enumerate() {
-            compare(&format!("`-g` never called, {engine}, {name}"), "ms", &times[index], "untraced", &untraced[index]);
-        }
     }
     let [calls, exits, bytes] = desk.info("all.trace", ["calls", "vm_exits", "bytes"]);
     println!("| VM exits for 10,000 calls, inline | {:.3} | | |", exits / calls * 1e4);
@@ -75,14 +65,42 @@ pub fn breakpoint_hit(desk: &Desk) {
     }
 }
 
-/// There the TSC counts instructions, each of which takes 2 ns.
-pub fn in_bochs(desk: &Desk) {
-    let (record, load) = (format!("guestgraph {RECORD} --host native"), "./load 4 101 0 0");
+/// Records once with each of these in Bochs, where the TSC counts instructions, each of which takes 2 ns.
+/// Leaves `bochs/out`.
+fn record_in_bochs(desk: &Desk, runs: &[String]) {
+    let lines = String::from_iter(runs.iter().map(|words| format!("guestgraph {RECORD} --host native {words}\n")));
     desk.shell(&format!(
-        "mkdir bochs; cp -L vmlinuz load function_graph.sh bochs; cd bochs; '{REPOSITORY}/scripts/bochs' $G \"
-         {record} --engine none --copy function_graph.sh -- sh -c 'sleep 6; {load}; ./function_graph.sh {load}' >out/theirs
-         {record} --engine inline -o out/trace -- sh -c 'sleep 6; {load}' >out/ours\""
+        "rm -rf bochs; mkdir bochs; cp -L vmlinuz load function_graph.sh bochs; cd bochs
+         '{REPOSITORY}/scripts/bochs' $G \"{lines}\""
     ));
+}
+
+/// In Bochs, because the emulated host's times spread by far more than the differences.
+pub fn never_called(desk: &Desk) {
+    let engines = ["none", "inline", "breakpoint"];
+    let run = |engine| {
+        let filter = if engine == "none" { "" } else { NEVER };
+        format!("--engine {engine} {filter} -- sh -c 'sleep 6; ./load 10 6000 3000 15' >out/{engine}")
+    };
+    record_in_bochs(desk, &engines.map(run));
+    let times = |engine| columns(&desk.shell(&format!("cat bochs/out/{engine}"))).map(|it| it.map(|ns| ns / 1e3));
+    let untraced = times("none");
+    for engine in &engines[1..] {
+        for ((name, ours), untraced) in LOOPS.into_iter().zip(times(engine)).zip(&untraced) {
+            compare(&format!("`-g` never called, {engine}, {name}"), "µs", &ours, "untraced", untraced);
+        }
+    }
+}
+
+pub fn in_bochs(desk: &Desk) {
+    let load = "./load 4 101 0 0";
+    let runs = [
+        format!(
+            "--engine none --copy function_graph.sh -- sh -c 'sleep 6; {load}; ./function_graph.sh {load}' >out/theirs"
+        ),
+        format!("--engine inline -o out/trace -- sh -c 'sleep 6; {load}' >out/ours"),
+    ];
+    record_in_bochs(desk, &runs);
     let ticks = |command: &str| columns(&desk.shell(command))[3].clone();
     let (untraced, ftrace) = (ticks("head -n 4 bochs/out/theirs"), ticks("tail -n 4 bochs/out/theirs"));
 

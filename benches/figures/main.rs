@@ -8,12 +8,13 @@ use measure::Desk;
 
 type Part = (&'static str, fn(&Desk));
 
-const PARTS: [Part; 5] = [
+const PARTS: [Part; 6] = [
     ("overhead", guests::overhead),
     ("views", views::against_uftrace),
     ("hit", guests::breakpoint_hit),
     ("rebuild", views::rebuild),
     ("bochs", guests::in_bochs),
+    ("idle", guests::never_called),
 ];
 
 fn main() {
