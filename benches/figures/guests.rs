@@ -3,6 +3,8 @@
 use crate::measure::{Desk, REPOSITORY, Samples, compare};
 
 const LOOPS: [&str; 3] = ["syscall loop", "pipe ping-pong", "fork/exec loop"];
+/// How often a round of `load` runs each of them.
+const SIZES: &str = "6000 3000 15";
 const RECORD: &str = "record -k vmlinuz --timeout 30m --copy load";
 /// None of the workloads calls this.
 const NEVER: &str = "-g __x64_sys_swapon";
@@ -21,7 +23,7 @@ pub fn record_everything(desk: &Desk) -> String {
 
 /// So that compressing and writing take their time from the guest.
 fn on_one_core(desk: &Desk, words: &str) -> String {
-    desk.shell(&format!("taskset 1 $G {RECORD} --host emulated {words} 4 6000 3000 15"))
+    desk.shell(&format!("taskset 1 $G {RECORD} --host emulated {words} 4 {SIZES}"))
 }
 
 pub fn overhead(desk: &Desk) {
@@ -80,7 +82,7 @@ pub fn never_called(desk: &Desk) {
     let engines = ["none", "inline", "breakpoint"];
     let run = |engine| {
         let filter = if engine == "none" { "" } else { NEVER };
-        format!("--engine {engine} {filter} -- sh -c 'sleep 6; ./load 10 6000 3000 15' >out/{engine}")
+        format!("--engine {engine} {filter} -- sh -c 'sleep 6; ./load 10 {SIZES}' >out/{engine}")
     };
     record_in_bochs(desk, &engines.map(run));
     let times = |engine| columns(&desk.shell(&format!("cat bochs/out/{engine}"))).map(|it| it.map(|ns| ns / 1e3));
