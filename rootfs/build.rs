@@ -6,8 +6,9 @@ use std::process::Command;
 /// The built-in kernel is built as distributions build Linux, with NOP sites and with returns through a thunk.
 const KERNEL_ARGUMENTS: &str =
     "@cflags -pg -mfentry -mrecord-mcount -mnop-mcount -mfunction-return=thunk-extern kernel.c";
+/// The address of the mailbox is `Mailbox::ADDRESS`.
 const INIT_ARGUMENTS: &str = "-std=gnu11 -Os -Wall -Wextra -Werror -ffreestanding -fno-pie -fno-stack-protector \
-                              -nostdlib -static -no-pie -s -Iarch/x86_64 init.c";
+                              -nostdlib -static -no-pie -s -Wl,--section-start=.mailbox=0x10000000 -Iarch/x86_64 init.c";
 
 /// Runs gcc in `directory` to make the file `output` in cargo's `OUT_DIR`. An error holds gcc's messages.
 fn gcc(directory: &str, arguments: &str, output: &str) -> Result<(), String> {

@@ -1,4 +1,5 @@
-//! Checks that every view prints, byte for byte, what the last release printed for the traces in tests/traces/v1.
+//! Checks that every view prints, byte for byte, what the last release printed for the traces in tests/traces/v1,
+//! except where that was wrong.
 //!
 //! tests/views/README.md describes the data, and how to make it again.
 
@@ -8,9 +9,13 @@ use std::io::{BufRead, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use guestgraph::graph::pattern::glob;
+
 const TRACES: [&str; 3] = ["branches", "linux", "window"];
 /// If this variable is set, it names the binary from which the expected output is made again.
 const REFERENCE_VARIABLE: &str = "GUESTGRAPH_VIEWS_FROM";
+/// If this variable is set, the corrected output is made again from the code under test.
+const CORRECT_VARIABLE: &str = "GUESTGRAPH_VIEWS_CORRECT";
 const COMPRESSION_LEVEL: i32 = 20;
 const MAX_FAILURES_SHOWN: usize = 10;
 
@@ -32,6 +37,7 @@ fn section(name: &str) -> Vec<&'static str> {
         .skip_while(|line| *line != heading)
         .skip(1)
         .take_while(|line| !line.is_empty())
+        .filter(|line| !line.starts_with('#'))
         .collect();
     assert!(!lines.is_empty(), "cases.txt has no section {heading}");
     lines
@@ -122,15 +128,31 @@ fn assert_views_unchanged(trace: &str) {
     if let Some(reference) = std::env::var_os(REFERENCE_VARIABLE) {
         save_expected(&path, &fs::canonicalize(reference).unwrap(), &cases, directory.path());
     }
-    let expected = load_expected(&path);
+    let mut expected = load_expected(&path);
     assert!(
         expected.len() == cases.len() && cases.iter().all(|case| expected.contains_key(case)),
         "cases.txt and {trace}.zst list different cases; see tests/views/README.md"
     );
 
+    let binary = Path::new(env!("CARGO_BIN_EXE_guestgraph"));
+    let corrected_path = test_data(&format!("views/{trace}.corrected.zst"));
+    if std::env::var_os(CORRECT_VARIABLE).is_some() {
+        let mut changed = cases.clone();
+        changed.retain(|case| run(binary, case, directory.path()) != expected[case]);
+        save_expected(&corrected_path, binary, &changed, directory.path());
+    }
+    for (case, output) in load_expected(&corrected_path) {
+        assert!(
+            section("corrected").iter().any(|pattern| glob(pattern, &case)),
+            "cases.txt gives no reason to correct `{case}`"
+        );
+        assert_eq!(output.status, expected[&case].status, "{case}");
+        expected.insert(case, output);
+    }
+
     let mut failures = Vec::new();
     for case in &cases {
-        let found = run(env!("CARGO_BIN_EXE_guestgraph").as_ref(), case, directory.path());
+        let found = run(binary, case, directory.path());
         if found != expected[case] {
             failures.push(format!("guestgraph {case}: {}", first_difference(&expected[case], &found)));
         }

@@ -3,8 +3,10 @@
 //! `scripts/fuzz` drives them with libFuzzer, and this crate's test with a fixed series of changes to their seeds.
 
 mod arch;
+mod btf;
 mod control;
 mod kernel;
+mod rings;
 mod trace;
 
 /// One parser, ready to be fuzzed.
@@ -18,9 +20,11 @@ pub struct Target {
 }
 
 /// Every target.
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 8] = [
     Target { name: "image", run: kernel::read_image, seeds: kernel::image_seeds },
     Target { name: "kallsyms", run: kernel::read_kallsyms, seeds: kernel::kallsyms_seeds },
+    Target { name: "btf", run: btf::read, seeds: btf::seeds },
+    Target { name: "rings", run: rings::record, seeds: rings::seeds },
     Target { name: "trace", run: trace::read_file, seeds: trace::file_seeds },
     Target { name: "chunks", run: trace::read_chunks, seeds: trace::chunk_seeds },
     Target { name: "pt", run: arch::pt::decode, seeds: arch::pt::seeds },

@@ -10,7 +10,7 @@ use guestgraph_graph::export::{self, perfetto, trace_dat};
 use guestgraph_graph::info::Info;
 use guestgraph_graph::pattern::Pattern;
 use guestgraph_graph::stacks::Stacks;
-use guestgraph_graph::{Chunk, FileStore, Nanos, Selection, Store, Trace, branch_list, jsonl, replay, report};
+use guestgraph_graph::{Chunk, FileStore, Nanos, Selection, Store, Trace, branch_list, jsonl, misses, replay, report};
 
 // docs/trace-format.md describes these.
 const FILE_HEADER_BYTES: usize = 12;
@@ -96,6 +96,8 @@ fn run_views(trace: &Trace) {
     for table in tables.into_iter().flatten() {
         table.write(report::Format::Text, out).ok();
     }
+    let named = Selection { comms: vec!["a-name-of-more-than-15-bytes".into()], ..by_time };
+    misses::find(trace, &named, &[Pattern::new("a#2[m]")], &["sched:*".into()]).ok();
     if let Ok(stacks) = Stacks::of(trace) {
         std::hint::black_box(stacks.to_string());
     }

@@ -118,7 +118,7 @@ pub(crate) fn describe(symbols: &Symbols, branch: &Branch) -> String {
     let side = if branch.source.sees_guest() { "" } else { "host: " };
     match branch.seen {
         Seen::Branch { from, to, .. } => {
-            printable(&format!("{side}{} -> {}", symbols.show(from), symbols.show(to))).into()
+            printable(&format!("{side}{} -> {}", symbols.show_distinct(from), symbols.show_distinct(to))).into()
         }
         Seen::Gap(Gap { cause, lost: 0 }) => format!("{side}branches missing ({})", cause.name()),
         Seen::Gap(Gap { cause, lost }) => format!("{side}{lost} records missing ({})", cause.name()),

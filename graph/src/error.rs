@@ -41,7 +41,7 @@ pub enum Error {
     NoMatch {
         /// The pattern as typed.
         pattern: String,
-        /// A suggestion of similar names, ready to append to a message. It is empty if there are none.
+        /// The likely cause, and any similar names, ready to append to a message.
         hint: String,
     },
     /// The view could not be written.

@@ -27,6 +27,7 @@ mod error;
 pub mod export;
 pub mod info;
 pub mod jsonl;
+pub mod misses;
 mod names;
 pub mod pattern;
 mod record;

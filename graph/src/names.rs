@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Symbol, SymbolId, Symbols};
+use crate::{SymbolId, Symbols};
 
 /// A list of distinct names, and the index in it of each symbol's name.
 #[derive(Clone, Debug, Default)]
@@ -13,10 +13,15 @@ pub struct Names {
 }
 
 impl Names {
+    /// Names each of `symbols` as the views do.
+    pub fn labels(symbols: &Symbols) -> Self {
+        Self::of(symbols, |id| symbols.label(id))
+    }
+
     /// Names each of `symbols` with `name_of`.
-    pub fn of(symbols: &Symbols, name_of: impl Fn(&Symbol) -> String) -> Self {
+    pub fn of(symbols: &Symbols, name_of: impl Fn(SymbolId) -> String) -> Self {
         let mut names = Self::default();
-        names.index_by_symbol = symbols.iter().map(|symbol| names.intern(name_of(symbol))).collect();
+        names.index_by_symbol = symbols.ids().map(|id| names.intern(name_of(id))).collect();
         names
     }
 

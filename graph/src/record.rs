@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::branch::{Seen, Source};
+use crate::pattern::glob;
 use crate::{Location, SymbolId};
 
 /// Real time on the host: an instant counted from the guest's first instruction, or a span.
@@ -35,25 +36,55 @@ impl From<Duration> for Nanos {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TaskId(pub u32);
 
-/// A task's name as the guest holds it: any bytes, padded with NULs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Comm([u8; Self::LEN]);
+/// A task's name as the guest holds it, which can be any bytes but NUL.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Comm([u8; Self::FULL_LEN]);
+
+impl Default for Comm {
+    fn default() -> Self {
+        Self([0; Self::FULL_LEN])
+    }
+}
 
 impl Comm {
-    /// Linux's `TASK_COMM_LEN`.
+    /// Linux's `TASK_COMM_LEN`, which counts the NUL at the end.
     pub const LEN: usize = 16;
+    /// Linux keeps a kernel thread's longer name apart, and `/proc/PID/comm` shows less than this many bytes of it.
+    pub const FULL_LEN: usize = 64;
 
     /// Makes a name from `bytes` up to the first NUL, and from at most [`Self::LEN`] of them.
     pub fn new(bytes: &[u8]) -> Self {
-        let mut name = [0; Self::LEN];
-        let len = bytes.iter().take(Self::LEN).take_while(|&&byte| byte != 0).count();
-        name[..len].copy_from_slice(&bytes[..len]);
-        Self(name)
+        Self::full(&bytes[..bytes.len().min(Self::LEN)])
+    }
+
+    /// Makes a name from `bytes` up to the first NUL, and from at most [`Self::FULL_LEN`] of them.
+    pub fn full(bytes: &[u8]) -> Self {
+        let mut name = Self::default();
+        let len = bytes.iter().take(Self::FULL_LEN).take_while(|&&byte| byte != 0).count();
+        name.0[..len].copy_from_slice(&bytes[..len]);
+        name
     }
 
     /// Returns the name without its padding.
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0[..self.0.iter().position(|&byte| byte == 0).unwrap_or(Self::LEN)]
+        &self.0[..self.0.iter().position(|&byte| byte == 0).unwrap_or(Self::FULL_LEN)]
+    }
+
+    /// Returns whether the name is as long as Linux lets one be, so that it may be only the start of what was meant.
+    #[inline]
+    pub fn may_be_cut(&self) -> bool {
+        self.0[Self::LEN - 2] != 0 && self.0[Self::LEN - 1] == 0
+    }
+
+    /// Returns whether the glob `pattern` names the task, by its whole name or by the 15 bytes that Linux keeps of it.
+    pub fn is_named_by(&self, pattern: &str) -> bool {
+        fn cut(name: &[u8]) -> Cow<'_, str> {
+            String::from_utf8_lossy(&name[..name.len().min(Comm::LEN - 1)])
+        }
+        let start_of_pattern = cut(pattern.as_bytes());
+        glob(pattern, &self.to_text())
+            || (!pattern.contains('*') && glob(pattern, &cut(self.as_bytes())))
+            || (self.may_be_cut() && !start_of_pattern.contains('*') && glob(&start_of_pattern, &self.to_text()))
     }
 
     /// Returns the name, with U+FFFD in place of bytes that are not UTF-8.
@@ -63,7 +94,7 @@ impl Comm {
 }
 
 /// A task's pid and name in the guest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {
     /// The thread's id.
     pub pid: u32,

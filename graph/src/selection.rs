@@ -1,6 +1,6 @@
 //! Chooses which of a trace's calls a view shows.
 
-use crate::pattern::{Pattern, glob};
+use crate::pattern::Pattern;
 use crate::{Error, Identity, Nanos, Symbol, Trace};
 
 /// The filters and time options of a view.
@@ -12,7 +12,7 @@ pub struct Selection {
     pub no_irqs: bool,
     /// Keep calls entered by these pids.
     pub pids: Vec<u32>,
-    /// Keep calls entered by tasks whose name matches one of these globs.
+    /// Keep calls entered by tasks that one of these globs names; see [`Comm::is_named_by`](crate::Comm::is_named_by).
     pub comms: Vec<String>,
     /// Keep calls entered on these vCPUs.
     pub cpus: Vec<u16>,
@@ -34,7 +34,7 @@ pub struct Selection {
     pub last: Option<usize>,
     /// Leave the tracer's own cost in the times.
     pub raw_time: bool,
-    /// Subtract from the times what the task spent off its CPU.
+    /// Subtract from the times what the task spent off its CPU, asleep or preempted.
     pub no_sleep_time: bool,
     /// Subtract from the times what was spent in recorded interrupts, and leave those calls out.
     pub no_irq_time: bool,
@@ -55,7 +55,7 @@ impl Selection {
     pub(crate) fn keeps_task(&self, identity: Option<Identity>) -> bool {
         let Some(Identity { pid, comm }) = identity else { return self.pids.is_empty() && self.comms.is_empty() };
         (self.pids.is_empty() || self.pids.contains(&pid))
-            && (self.comms.is_empty() || self.comms.iter().any(|pattern| glob(pattern, &comm.to_text())))
+            && (self.comms.is_empty() || self.comms.iter().any(|pattern| comm.is_named_by(pattern)))
     }
 
     #[inline]
@@ -70,7 +70,11 @@ impl Selection {
 
     /// Returns whether the selection keeps only some of a task's calls. Branches outside those are then left out too.
     pub(crate) fn filters_calls(&self) -> bool {
-        self.no_irqs || self.min_duration > Nanos(0) || self.max_depth.is_some() || !self.roots.is_empty()
+        self.no_irqs
+            || self.errors_only
+            || self.min_duration > Nanos(0)
+            || self.max_depth.is_some()
+            || !self.roots.is_empty()
     }
 
     /// Returns whether the selection keeps only some tasks or vCPUs.

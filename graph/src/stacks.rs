@@ -17,12 +17,18 @@ pub struct Frame {
     /// The function, as `name` or `name [module]`.
     #[serde(rename = "fn")]
     pub function: String,
+    /// The function's [`Symbol::sympos`](crate::Symbol::sympos).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sympos: Option<u32>,
     /// The call's return address, as `function+0x1f` or a bare address.
     pub caller: String,
     /// How long the call had lasted.
     pub dur_ns: u64,
     /// Whether the call is inside an interrupt.
     pub irq: bool,
+    /// The function and its caller as the text shows them, told apart from others of their names.
+    #[serde(skip)]
+    text: String,
 }
 
 /// One task's open calls.
@@ -61,6 +67,8 @@ impl Visitor for OpenCallCollector<'_> {
                 caller: self.symbols.show(call.caller).to_string(),
                 dur_ns: close.duration.0,
                 irq: call.irq,
+                sympos: self.symbols[call.function].sympos,
+                text: format!("{} <-{}", self.symbols.label(call.function), self.symbols.show_distinct(call.caller)),
             });
         }
         Ok(())
@@ -125,9 +133,9 @@ impl fmt::Display for Stacks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for stack in &self.0 {
             writeln!(f, "{}", printable(&heading(stack)))?;
-            for Frame { function, caller, dur_ns, irq } in &stack.frames {
+            for Frame { text, dur_ns, irq, .. } in &stack.frames {
                 let suffix = if *irq { " (in an interrupt)" } else { "" };
-                let line = format!("{:>12}  {function} <-{caller}{suffix}", short_time(*dur_ns));
+                let line = format!("{:>12}  {text}{suffix}", short_time(*dur_ns));
                 writeln!(f, "{}", printable(&line))?;
             }
             if stack.frames.is_empty() {

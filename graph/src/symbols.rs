@@ -1,12 +1,16 @@
 //! The names that a trace refers to.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Architecture;
 use crate::value::Signature;
+
+const PAGE_SIZE: u64 = 4096;
 
 /// An index into a trace's [`Symbols`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +27,10 @@ pub struct Symbol {
     /// The module that holds the function, or `None` for the core kernel.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub module: Option<String>,
+    /// If several functions of the kernel or of the module have this name, the position of this one among them. It
+    /// counts from 1 in the order of their addresses, as livepatch's `sympos` does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sympos: Option<u32>,
     /// The function's address in the running guest.
     pub address: u64,
     /// The function's prototype, if values were recorded and the guest describes it.
@@ -38,9 +46,21 @@ impl Symbol {
 
     /// Returns `name`, or `name [module]` for a function in a module.
     pub fn full_name(&self) -> String {
+        self.with_module(&self.name)
+    }
+
+    /// Returns [`Self::full_name`], with `#N` after the name if the function has a [`Self::sympos`].
+    pub fn numbered_name(&self) -> String {
+        match self.sympos {
+            Some(sympos) => self.with_module(&format!("{}#{sympos}", self.name)),
+            None => self.full_name(),
+        }
+    }
+
+    fn with_module(&self, name: &str) -> String {
         match &self.module {
-            Some(module) => format!("{} [{module}]", self.name),
-            None => self.name.clone(),
+            Some(module) => format!("{name} [{module}]"),
+            None => name.into(),
         }
     }
 }
@@ -58,6 +78,10 @@ pub struct Location {
 #[derive(Clone, Debug, Default)]
 pub struct Symbols {
     list: Arc<Vec<Symbol>>,
+    /// For each full name that has a sympos: that number, or `None` if the list has more than one of those functions.
+    sole_sympos: Arc<FxHashMap<String, Option<u32>>>,
+    /// Whether the numbers count only the functions in this trace, because the recorder gave none.
+    has_derived_sympos: bool,
     architecture: Architecture,
 }
 
@@ -67,6 +91,67 @@ impl Symbols {
         let all = Arc::make_mut(&mut self.list);
         all.resize_with(first, || Symbol { name: "<lost symbol>".into(), ..Symbol::default() });
         all.extend(symbols);
+        self.find_shared_names(first);
+    }
+
+    fn find_shared_names(&mut self, first: usize) {
+        for symbol in self.list[first..].iter().filter(|symbol| symbol.sympos.is_some()) {
+            let sole = Arc::make_mut(&mut self.sole_sympos).entry(symbol.full_name()).or_insert(symbol.sympos);
+            if *sole != symbol.sympos {
+                *sole = None;
+            }
+        }
+    }
+
+    /// Numbers the functions that share a name in a trace of release 0.1.0, which recorded no sympos.
+    pub(crate) fn derive_sympos(&mut self) {
+        // A module that is loaded twice has its functions at other addresses, but at the same offsets in their pages.
+        let place = |symbol: &Symbol| if symbol.module.is_some() { symbol.address % PAGE_SIZE } else { symbol.address };
+        let mut places = FxHashMap::<String, Vec<u64>>::default();
+        for symbol in self.iter().filter(|symbol| symbol.sympos.is_none()) {
+            places.entry(symbol.full_name()).or_default().push(place(symbol));
+        }
+        places.retain(|_, places| {
+            places.sort_unstable();
+            places.dedup();
+            places.len() > 1
+        });
+        if places.is_empty() {
+            return;
+        }
+        for symbol in Arc::make_mut(&mut self.list).iter_mut().filter(|symbol| symbol.sympos.is_none()) {
+            let index = places.get(&symbol.full_name()).and_then(|places| places.binary_search(&place(symbol)).ok());
+            symbol.sympos = index.map(|index| index as u32 + 1);
+        }
+        self.has_derived_sympos = true;
+        self.find_shared_names(0);
+    }
+
+    /// Returns the [`Symbol::sympos`] of a function if it means the same in every trace of that kernel.
+    pub(crate) fn recorded_sympos(&self, id: SymbolId) -> Option<u32> {
+        self[id].sympos.filter(|_| !self.has_derived_sympos)
+    }
+
+    /// Returns the function's name without its module, and with `#N` if the trace has another function of that name.
+    pub(crate) fn distinct_name(&self, id: SymbolId) -> Cow<'_, str> {
+        let symbol = &self[id];
+        match symbol.sympos {
+            Some(sympos) if self.sole_sympos.get(&symbol.full_name()) == Some(&None) => {
+                format!("{}#{sympos}", symbol.name).into()
+            }
+            _ => symbol.name.as_str().into(),
+        }
+    }
+
+    /// Returns the name that the views show: [`Symbol::full_name`], or [`Symbol::numbered_name`] if the trace has
+    /// another function of that name.
+    pub fn label(&self, id: SymbolId) -> String {
+        self[id].with_module(&self.distinct_name(id))
+    }
+
+    /// Iterates over the ids of the symbols, in order.
+    pub fn ids(&self) -> impl Iterator<Item = SymbolId> + use<> {
+        (0..self.len() as u32).map(SymbolId)
     }
 
     pub(crate) fn set_architecture(&mut self, architecture: Architecture) {
@@ -98,6 +183,14 @@ impl Symbols {
             Some(id) => write!(f, "{}+{:#x}", self[id].name, location.offset),
             None => write!(f, "{:#x}", location.offset),
         })
+    }
+
+    /// Does what [`Self::show`] does, and tells functions of one name apart as [`Self::label`] does.
+    pub(crate) fn show_distinct(&self, location: Location) -> String {
+        match location.symbol {
+            Some(id) => format!("{}+{:#x}", self.distinct_name(id), location.offset),
+            None => self.show(location).to_string(),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::names::Names;
 use crate::text::task_name;
-use crate::{Call, Close, Error, Nanos, Note, Selection, Symbol, TaskId, Trace, Visitor, walk};
+use crate::{Call, Close, Error, Nanos, Note, Selection, TaskId, Trace, Visitor, walk};
 
 /// All the calls that were made along one path, or a root that groups such paths.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -53,7 +53,7 @@ impl CallTree {
             Some(identity) => identity.comm.to_text().into(),
             None => task_name(call.task, None),
         };
-        Self::build(trace, selection, Names::of(trace.symbols(), Symbol::full_name), root_name)
+        Self::build(trace, selection, Names::labels(trace.symbols()), root_name)
     }
 
     /// Builds the tree with these names for functions. `root_name` names the root that an outermost call goes under.

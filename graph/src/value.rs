@@ -10,6 +10,9 @@ use crate::{Symbol, SymbolId, Symbols};
 
 /// The largest error number that Linux encodes in a result.
 const MAX_ERRNO: i64 = 4095;
+const WORD_BYTES: u16 = 8;
+/// This stands for a value, or a word of one, that could not be read.
+const UNREADABLE: &str = "?";
 const FIRST_INTERNAL_ERROR: u16 = 512;
 /// Larger unsigned values are usually addresses or masks, so they are shown in hexadecimal.
 const MAX_DECIMAL: u64 = (1 << 44) - 1;
@@ -48,9 +51,15 @@ pub enum Type {
     Unsigned(u8),
     /// An enumeration of this size, with the value and name of each constant.
     Enum(u8, Vec<(i64, String)>),
+    /// A structure, a union or a wide integer of this size, which is passed by value. It is shown as its words.
+    Struct(u16),
+    /// An argument that could not be read. It is shown as `?`.
+    Unreadable,
 }
 
-/// A function's prototype, limited to the parameters that are passed in registers.
+/// A function's prototype.
+///
+/// A call's arguments start with one word for each parameter. The further words of each [`Type::Struct`] follow, in order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
     /// The name and type of each parameter.
@@ -102,6 +111,7 @@ impl Type {
         match *self {
             Self::Signed(bytes) | Self::Enum(bytes, _) => signed(word, bytes),
             Self::Unsigned(bytes) => unsigned(word, bytes).cast_signed(),
+            Self::Struct(bytes @ ..WORD_BYTES) => unsigned(word, bytes as u8).cast_signed(),
             Self::Bool => (word as u8).into(),
             _ => word.cast_signed(),
         }
@@ -126,8 +136,55 @@ impl Type {
                     None => signed(word, *bytes).to_string(),
                 }
             }
+            Self::Struct(_) | Self::Unreadable => self.show_words(&[word]),
             _ => format!("{word:#x}"),
         }
+    }
+
+    /// Returns how many words a value of this type has.
+    fn word_count(&self) -> usize {
+        match self {
+            Self::Struct(bytes) => bytes.div_ceil(WORD_BYTES).into(),
+            Self::Unreadable => 0,
+            _ => 1,
+        }
+    }
+
+    /// Formats an argument of which these `words` were recorded.
+    fn show_words(&self, words: &[u64]) -> String {
+        let Self::Struct(bytes) = *self else {
+            let word = words.first().filter(|_| *self != Self::Unreadable);
+            return word.map_or(UNREADABLE.into(), |&word| self.show(word, false));
+        };
+        let show = |index: usize| match words.get(index) {
+            Some(&word) => format!("{:#x}", unsigned(word, (bytes - index as u16 * WORD_BYTES).min(WORD_BYTES) as u8)),
+            None => UNREADABLE.into(),
+        };
+        let shown: Vec<String> = (0..self.word_count()).map(show).collect();
+        if let [word] = &shown[..] { word.clone() } else { format!("{{{}}}", shown.join(", ")) }
+    }
+}
+
+/// One argument of a call.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Argument<'a> {
+    /// The parameter's name.
+    pub name: Cow<'a, str>,
+    /// The parameter's type.
+    pub kind: &'a Type,
+    /// The words of the value. There is none if it could not be read, and only a [`Type::Struct`] can have several.
+    pub words: Vec<u64>,
+}
+
+impl Signature {
+    /// Divides a call's `words` among the parameters.
+    fn arguments<'a>(&'a self, words: &'a [u64]) -> impl Iterator<Item = (&'a str, &'a Type, Vec<u64>)> {
+        let mut further_words = words.iter().skip(self.parameters.len());
+        self.parameters.iter().enumerate().map(move |(index, (name, kind))| {
+            let all_words = words.get(index).into_iter().chain(&mut further_words);
+            (name.as_str(), kind, all_words.take(kind.word_count()).copied().collect())
+        })
     }
 }
 
@@ -157,7 +214,10 @@ impl Symbol {
 
     /// Formats the arguments `words`, with the names that [`Self::parameters`] gives them.
     pub fn show_arguments<'a>(&'a self, words: &'a [u64]) -> impl Iterator<Item = (&'a str, String)> {
-        self.parameters().zip(words).map(|((name, kind), &word)| (name, kind.show(word, false)))
+        let declared = self.signature.iter().flat_map(|signature| signature.arguments(words));
+        let raw = self.parameters().zip(words).filter(|_| self.signature.is_none());
+        let declared = declared.map(|(name, kind, words)| (name, kind.show_words(&words)));
+        declared.chain(raw.map(|((name, kind), &word)| (name, kind.show(word, false))))
     }
 
     /// Formats the result `word`, or returns `None` for a void function.
@@ -181,13 +241,22 @@ impl Symbols {
         symbol.declared_parameters().map(|(name, kind)| (name.into(), kind)).chain(raw)
     }
 
+    /// Divides the arguments `words` of a call to `function` among the parameters that [`Self::parameters`] gives.
+    pub fn arguments<'a>(&'a self, function: SymbolId, words: &'a [u64]) -> impl Iterator<Item = Argument<'a>> {
+        let signature = self[function].signature.as_ref();
+        let declared = signature.into_iter().flat_map(|signature| signature.arguments(words));
+        let raw = words.iter().zip(self.parameters(function)).filter(move |_| signature.is_none());
+        let declared = declared.map(|(name, kind, words)| Argument { name: name.into(), kind, words });
+        declared.chain(raw.map(|(&word, (name, kind))| Argument { name, kind, words: vec![word] }))
+    }
+
     /// Formats the arguments `words` of a call to `function`, with the names that [`Self::parameters`] gives them.
     pub fn show_arguments<'a>(
         &'a self,
         function: SymbolId,
         words: &'a [u64],
     ) -> impl Iterator<Item = (Cow<'a, str>, String)> {
-        words.iter().zip(self.parameters(function)).map(|(&word, (name, kind))| (name, kind.show(word, false)))
+        self.arguments(function, words).map(|Argument { name, kind, words }| (name, kind.show_words(&words)))
     }
 }
 
@@ -202,6 +271,20 @@ mod tests {
             assert_eq!(error_name(number), Some(format!("-{name}")));
         }
         assert_eq!([0, 41, 134, 532].map(error_name), [None, None, None, None]);
+    }
+
+    #[test]
+    fn structures_get_their_further_words_and_what_is_missing_is_marked() {
+        let kinds =
+            [Type::Struct(12), Type::Struct(0), Type::Unreadable, Type::Signed(4), Type::Struct(24), Type::Struct(4)];
+        let parameters = kinds.into_iter().map(|kind| (String::new(), kind)).collect();
+        let symbol =
+            Symbol { signature: Some(Signature { parameters, result: Type::Struct(16) }), ..Symbol::default() };
+        let shown = |words: &[u64]| Vec::from_iter(symbol.show_arguments(words).map(|(_, value)| value)).join(" ");
+        let words = [1, 0, 0, 7, 3, 0xdead_0000_0006, 0xdead_0000_0002, 4, 5];
+        assert_eq!(shown(&words), "{0x1, 0x2} {} ? 7 {0x3, 0x4, 0x5} 0x6");
+        assert_eq!(shown(&words[..3]), "{0x1, ?} {} ? ? {?, ?, ?} ?");
+        assert_eq!(symbol.show_result(9).unwrap(), "{0x9, ?}");
     }
 
     #[test]

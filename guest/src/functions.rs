@@ -1,5 +1,6 @@
 //! A kernel's functions, by address and by name.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -22,6 +23,7 @@ impl FunctionId {
 pub struct Function {
     extent: Range<u64>,
     names: Vec<String>,
+    sympos: Option<u32>,
 }
 
 impl Function {
@@ -38,6 +40,11 @@ impl Function {
     /// Every name for the function's address, with [`Self::name`] first.
     pub fn names(&self) -> &[String] {
         &self.names
+    }
+
+    /// If other functions have the same name, the position of this one among them, from 1 and in address order.
+    pub fn sympos(&self) -> Option<u32> {
+        self.sympos
     }
 }
 
@@ -58,10 +65,26 @@ impl Functions {
             let is_padding = |name: &str| name.starts_with("__pfx_") || name.starts_with("__cfi_");
             if !group.iter().any(|symbol| is_padding(&symbol.name)) {
                 let names = group.iter().map(|symbol| symbol.name.clone()).collect();
-                functions.push(Function { extent: start..end, names });
+                functions.push(Function { extent: start..end, names, sympos: None });
             }
         }
-        Self(functions)
+        let mut functions = Self(functions);
+        functions.number_namesakes();
+        functions
+    }
+
+    fn number_namesakes(&mut self) {
+        let mut counts = HashMap::<&str, u32>::with_capacity(self.0.len());
+        let mut positions = Vec::with_capacity(self.0.len());
+        for function in &self.0 {
+            let count = counts.entry(function.name()).or_default();
+            *count += 1;
+            positions.push(*count);
+        }
+        let is_shared: Vec<bool> = self.0.iter().map(|function| counts[function.name()] > 1).collect();
+        for ((function, position), is_shared) in self.0.iter_mut().zip(positions).zip(is_shared) {
+            function.sympos = is_shared.then_some(position);
+        }
     }
 
     /// The number of functions.

@@ -35,6 +35,8 @@ pub enum HookKind {
     LogCommit,
     /// It panics.
     Panic,
+    /// It replaces the kernel with another.
+    Kexec,
 }
 
 /// An instruction near the start of a function, where the first three arguments are still as the caller left them.
@@ -142,6 +144,12 @@ pub(crate) const HOOKS: &[HookSpec] = &[
         config: Some("CONFIG_PRINTK=y"),
     },
     HookSpec { kind: HookKind::Panic, name: "panic", functions: &["vpanic", "panic"], config: None },
+    HookSpec {
+        kind: HookKind::Kexec,
+        name: "kexec",
+        functions: &["machine_kexec"],
+        config: Some("CONFIG_KEXEC_FILE=y"),
+    },
 ];
 
 /// The hooks that a kernel has, and the reason for each kind that it lacks.

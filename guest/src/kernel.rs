@@ -1,5 +1,6 @@
 //! Everything that is read from an image before it boots.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -36,6 +37,8 @@ pub struct Kernel {
     prologue: Prologue,
     return_hooks: Vec<u64>,
     page_tables: Option<u64>,
+    /// The module names of the built-in code that has an initcall.
+    built_in_modules: BTreeSet<String>,
     capabilities: Capabilities,
 }
 
@@ -93,6 +96,12 @@ impl Kernel {
             text_physical: vmlinux.physical(text.start).unwrap_or_default(),
             return_hooks: linux::RETURN_HOOKS.iter().filter_map(|name| symbols.address(name)).collect(),
             page_tables: symbols.address(arch.conventions().page_tables),
+            built_in_modules: symbols
+                .0
+                .iter()
+                .filter_map(|symbol| linux::initcall_module(&symbol.name))
+                .map(String::from)
+                .collect(),
             banner,
             text,
             init_text,
@@ -223,6 +232,11 @@ impl Kernel {
     /// The root of the page tables that map the whole kernel, from its first C function on.
     pub fn page_tables(&self) -> Option<u64> {
         self.page_tables
+    }
+
+    /// The names that the kernel's built-in parts would have as modules, as far as its symbols tell.
+    pub fn built_in_modules(&self) -> impl Iterator<Item = &str> {
+        self.built_in_modules.iter().map(String::as_str)
     }
 
     /// The kernel's types.

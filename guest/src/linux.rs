@@ -51,8 +51,28 @@ pub const TASK_DEATH: &str = "do_task_dead";
 pub const TASK_BIRTH: &str = "schedule_tail";
 /// The function that a task calls first each time that it is switched to. The compiler may add a suffix to its name.
 pub const TASK_RESUMES: &str = "finish_task_switch";
-/// The functions that change a task's name.
-pub const TASK_RENAMERS: &[&str] = &["__set_task_comm", "set_task_comm"];
+/// The functions that change a task's name. The compiler may have inlined the first in the last.
+pub const TASK_RENAMERS: &[&str] = &["__set_task_comm", "set_task_comm", "begin_new_exec"];
+/// The bit in a task's `flags` that marks a kernel thread.
+pub(crate) const PF_KTHREAD: u32 = 0x0020_0000;
+
+/// The module name in the symbol of an initcall, such as `__initcall__kmod_ext4__1055_7400_ext4_init_fs6`.
+pub(crate) fn initcall_module(symbol: &str) -> Option<&str> {
+    Some(symbol.strip_prefix("__initcall__kmod_")?.split_once("__")?.0)
+}
+
+/// A SysRq key, and the words in the log that say that its work is done.
+#[derive(Clone, Copy)]
+pub struct SysRq {
+    /// The key that follows a break on the serial console.
+    pub key: u8,
+    /// The end of the log line.
+    pub done: &'static str,
+}
+
+/// These write all dirty data to the disks, and then make each file system read-only and so clean.
+pub const SYNC_AND_REMOUNT: [SysRq; 2] =
+    [SysRq { key: b's', done: "Emergency Sync complete" }, SysRq { key: b'u', done: "Emergency Remount complete" }];
 
 /// The boot parameter that skips the scan for PCI devices, for a machine that has none.
 pub const NO_PCI: &str = "pci=off";
@@ -75,6 +95,16 @@ pub fn announces_initramfs_failure(line: &str) -> bool {
 /// Whether a console line announces an orderly reboot.
 pub fn announces_reboot(line: &str) -> bool {
     line.ends_with("reboot: Restarting system")
+}
+
+/// Whether a console line announces that kexec is about to start another kernel.
+pub fn announces_kexec(line: &str) -> bool {
+    line.ends_with("kexec_core: Starting new kernel")
+}
+
+/// Whether a console line is the one with which a kernel's log begins.
+pub fn is_banner(line: &str) -> bool {
+    line.contains(Banner::PREFIX)
 }
 
 /// What to do about a failed boot, if this console line gives its cause.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use guestgraph_guest::{self as guest, Capabilities, Capability, Image, Kernel};
+use guestgraph_guest::{self as guest, Capabilities, Capability, FunctionId, Image, Kernel};
 use guestgraph_rootfs::builtin::{self, SCENARIOS, Scenario};
 use guestgraph_tracer::{Candidates, matching_events};
 
@@ -102,6 +102,25 @@ fn find_scenario(name: &str) -> Result<&'static Scenario, Error> {
 /// The name at each of `kernel`'s mcount sites that one of `patterns` matches, or at every site if there are none.
 /// `with_init` adds the sites in text that is freed after boot.
 pub fn traceable_functions(kernel: &Path, patterns: &[String], with_init: bool) -> Result<Vec<String>, Error> {
+    Ok(traceable_sites(kernel, patterns, with_init)?.into_iter().map(|site| site.name).collect())
+}
+
+/// The function at an mcount site.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TraceableSite {
+    /// The function's name.
+    pub name: String,
+    /// The function's [`Symbol::sympos`](guestgraph_graph::Symbol::sympos).
+    pub sympos: Option<u32>,
+    /// The function's link address.
+    pub address: u64,
+    /// If the function shares its name, the nearest one that does not. That is usually from the same source file.
+    pub neighbour: Option<String>,
+}
+
+/// Does what [`traceable_functions`] does, and gives what tells functions of one name apart.
+pub fn traceable_sites(kernel: &Path, patterns: &[String], with_init: bool) -> Result<Vec<TraceableSite>, Error> {
     let kernel = KernelFile::open_any_architecture(kernel)?.traceable()?;
     let init_sites = if with_init { kernel.init_sites() } else { &[] };
     let mut functions: Vec<_> = kernel.sites().iter().chain(init_sites).map(|site| site.function).collect();
@@ -109,7 +128,20 @@ pub fn traceable_functions(kernel: &Path, patterns: &[String], with_init: bool) 
         let matched = Candidates::new(&kernel, functions.clone(), with_init).matching(patterns)?;
         functions.retain(|function| matched.contains(function));
     }
-    Ok(functions.into_iter().map(|function| kernel.functions()[function].name().into()).collect())
+    let all = kernel.functions();
+    let unique: Vec<_> = all.iter().filter(|(_, function)| function.sympos().is_none()).map(|(id, _)| id).collect();
+    let describe = |id: FunctionId| {
+        let after = unique.partition_point(|&other| other < id);
+        let around = unique[after.saturating_sub(1)..].iter().take(2);
+        let nearest = around.min_by_key(|other| other.0.abs_diff(id.0)).filter(|_| all[id].sympos().is_some());
+        TraceableSite {
+            name: all[id].name().into(),
+            sympos: all[id].sympos(),
+            address: all[id].extent().start,
+            neighbour: nearest.map(|&other| all[other].name().into()),
+        }
+    };
+    Ok(functions.into_iter().map(describe).collect())
 }
 
 /// The events that `kernel` can give and that one of `patterns` matches, or all of them if there are no patterns.

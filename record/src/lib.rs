@@ -4,6 +4,8 @@
 //! as a *session* in this process. The emulated host starts this program inside QEMU, where it is the native host. A
 //! [`control::Control`] reaches the session on either.
 
+mod backlog;
+mod backup;
 pub mod consumers;
 pub mod control;
 mod disk;
@@ -11,6 +13,7 @@ pub mod doctor;
 mod emulated;
 mod error;
 mod host;
+mod inputs;
 mod kernel_file;
 mod kvm;
 mod native;
@@ -36,7 +39,7 @@ pub use guestgraph_rootfs::builtin::{SCENARIOS, Scenario};
 pub use guestgraph_rootfs::command::Copied;
 pub use guestgraph_tracer::Filter;
 pub use guestgraph_vmm::MAX_CPUS;
-pub use kernel_file::{traceable_events, traceable_functions};
+pub use kernel_file::{TraceableSite, traceable_events, traceable_functions, traceable_sites};
 pub use options::{Branches, Engine, HostChoice, Options};
 pub use outcome::Outcome;
 pub use progress::{Progress, Stage};

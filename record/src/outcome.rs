@@ -29,12 +29,19 @@ pub struct Outcome {
     pub console_had_log: bool,
     /// What to do about a panic, if the console gave its cause.
     pub advice: Option<String>,
+    /// What else the user should know, such as a pattern that selected nothing or a disk that was not written back.
+    #[serde(default)]
+    pub warnings: Vec<String>,
 }
 
 impl Outcome {
     /// Returns the status that the `guestgraph` command exits with after such a run.
     pub fn exit_status(&self) -> u8 {
-        match self.summary.end {
+        let end = match self.summary.end {
+            End::Kexec => self.summary.after_kexec.unwrap_or_default(),
+            end => end,
+        };
+        match end {
             End::Exit | End::Poweroff | End::Stopped => self.summary.exit_status.unwrap_or(0),
             End::Timeout => 124,
             End::Panic | End::Crash => 126,

@@ -1,8 +1,9 @@
 //! Counters that say how far a run has got.
 
 use std::io::{self, Write};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use guestgraph_graph::{Chunk, Replace, Store};
 
@@ -21,7 +22,10 @@ pub enum Stage {
 /// Counters that any thread can read while a run lasts. They are up to half a second old.
 #[derive(Debug, Default)]
 pub struct Progress {
-    guest_started: AtomicBool,
+    guest_started: OnceLock<Instant>,
+    interrupt: OnceLock<Arc<AtomicBool>>,
+    timeout: OnceLock<Option<Duration>>,
+    was_stopped: AtomicBool,
     recording_began: AtomicBool,
     calls: AtomicU64,
     bytes: AtomicU64,
@@ -32,7 +36,7 @@ impl Progress {
     pub fn stage(&self) -> Stage {
         if self.recording_began.load(Ordering::Relaxed) {
             Stage::Recording
-        } else if self.guest_started.load(Ordering::Relaxed) {
+        } else if self.guest_started.get().is_some() {
             Stage::Booting
         } else {
             Stage::Starting
@@ -42,6 +46,24 @@ impl Progress {
     /// Returns the number of calls recorded so far.
     pub fn calls(&self) -> u64 {
         self.calls.load(Ordering::Relaxed)
+    }
+
+    /// Says whether the run has been interrupted or stopped, or has passed its time limit. An output that is blocked
+    /// should then give up, so that the run can return.
+    pub fn must_end(&self) -> bool {
+        let limit = self.timeout.get().copied().flatten();
+        self.was_stopped.load(Ordering::Relaxed)
+            || self.interrupt.get().is_some_and(|interrupt| interrupt.load(Ordering::Relaxed))
+            || self.guest_started.get().zip(limit).is_some_and(|(started, limit)| started.elapsed() >= limit)
+    }
+
+    pub(crate) fn set_limits(&self, interrupt: Arc<AtomicBool>, timeout: Option<Duration>) {
+        self.interrupt.get_or_init(|| interrupt);
+        self.timeout.get_or_init(|| timeout);
+    }
+
+    pub(crate) fn note_stop(&self) {
+        self.was_stopped.store(true, Ordering::Relaxed);
     }
 
     /// Returns the number of bytes of the trace written so far.
@@ -58,7 +80,7 @@ pub(crate) struct CountingStore<S> {
 
 impl<S: Store> Store for CountingStore<S> {
     fn put(&mut self, chunk: Chunk) -> io::Result<()> {
-        self.progress.guest_started.store(true, Ordering::Relaxed);
+        self.progress.guest_started.get_or_init(Instant::now);
         let Some(calls) = chunk.progress() else { return self.store.put(chunk) };
         self.progress.calls.store(calls, Ordering::Relaxed);
         self.progress.recording_began.store(true, Ordering::Relaxed);

@@ -1,11 +1,13 @@
 //! Joins a plan, a host, the consumers and the trace's destination into one run.
 
 use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use guestgraph_graph::{FileStore, Store, Window};
+use guestgraph_graph::{End, FileStore, Store, Window};
 use tracing::{debug, info};
 
+use crate::backlog::spool_outputs;
 use crate::consumers::Consumers;
 use crate::control::{Control, Inbox};
 use crate::host::{self, ChosenHost, Host};
@@ -24,6 +26,7 @@ pub struct Recording {
     /// The size of the flight recorder's window, if there is one.
     ring_bytes: Option<usize>,
     progress: Arc<Progress>,
+    inputs: Vec<PathBuf>,
 }
 
 impl Recording {
@@ -50,6 +53,7 @@ impl Recording {
             consumers: options.consumers.clone(),
             ring_bytes: options.ring,
             progress: Arc::default(),
+            inputs: options.inputs(),
         })
     }
 
@@ -65,15 +69,20 @@ impl Recording {
 
     /// Boots the guest, and records until the run ends. The trace is finished however the run ends.
     pub fn run(self, mut streams: Streams) -> Result<Outcome, Error> {
-        let Self { plan, host, inbox, consumers, ring_bytes, progress, .. } = self;
+        let Self { plan, host, inbox, consumers, ring_bytes, progress, inputs, .. } = self;
+        if let Destination::File(file) = &mut streams.trace {
+            file.protect(&inputs)?;
+        }
+        progress.set_limits(streams.interrupt.clone(), plan.timeout);
         let window = ring_bytes.map(Window::new);
         if let Some(inbox) = &inbox
             && let Some(window) = &window
         {
-            inbox.allow_snapshots_of(window.clone());
+            inbox.allow_snapshots_of(window.clone(), inputs);
         }
         let trace = trace_store(streams.take_trace(), window, progress.clone());
-        let store = CountingStore { store: consumers.fan_out(trace), progress };
+        let store = CountingStore { store: consumers.fan_out(trace, &streams.backlog), progress: progress.clone() };
+        let outputs = spool_outputs(&mut streams);
         if let Some(notice) = &plan.notice {
             // A notice that cannot be written is no reason to give up the run.
             _ = streams.notices.write_all(format!("{notice}\n").as_bytes());
@@ -86,8 +95,12 @@ impl Recording {
             Ok(outcome) => info!(end = outcome.summary.end.name(), calls = outcome.calls, "the run has ended"),
             Err(error) => info!(?error, "the run has failed"),
         }
+        if result.as_ref().is_ok_and(|outcome| outcome.summary.end == End::Stopped) {
+            progress.note_stop();
+        }
         drop(inbox);
         consumers.mark_finished();
+        outputs.finish();
         result
     }
 }

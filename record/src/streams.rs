@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use crate::TraceFile;
+use crate::backlog::Backlog;
 
 /// Where a trace is written.
 pub(crate) enum Destination {
@@ -14,6 +15,9 @@ pub(crate) enum Destination {
 }
 
 /// The inputs and outputs that a run is connected to.
+///
+/// The outputs are written on a thread of their own. One that is slow makes the guest wait, but it delays neither the
+/// trace nor the end of the guest. [`Recording::run`](crate::Recording::run) returns once they have taken everything.
 pub struct Streams {
     /// Nothing is written to the trace unless the machine gets as far as starting.
     pub(crate) trace: Destination,
@@ -28,6 +32,7 @@ pub struct Streams {
     pub stdin: Box<dyn Read + Send>,
     /// Setting this flag ends the run, as Ctrl-C does.
     pub interrupt: Arc<AtomicBool>,
+    pub(crate) backlog: Backlog,
 }
 
 impl Streams {
@@ -40,6 +45,7 @@ impl Streams {
             notices: Box::new(io::sink()),
             stdin: Box::new(io::empty()),
             interrupt: Arc::default(),
+            backlog: Backlog::default(),
         }
     }
 

@@ -3,6 +3,7 @@
  *
  * It runs while the trace is recorded, so it sleeps until there is work.
  */
+#include "disks.h"
 #include "relay.h"
 #include "syscall.h"
 
@@ -65,7 +66,9 @@ static void set_up_system(void)
 	sys(mount, "devtmpfs", "/dev", "devtmpfs");
 	/* The root is in memory already, and a new tmpfs would hide the files that were copied to /tmp. */
 	sys(mount, "/tmp", "/tmp", 0, MS_BIND);
-	sys(mkdir, "/dev/shm", 01777);
+	sys(mkdir, "/dev/shm", 0);
+	/* The umask would take bits from a mode that is given to mkdir. */
+	sys(chmod, "/dev/shm", 01777);
 	sys(mkdir, "/dev/pts", 0755);
 	sys(mount, "devpts", "/dev/pts", "devpts");
 	sys(symlink, "/proc/self/fd", "/dev/fd");
@@ -91,7 +94,8 @@ static void run_command(char **command, char **environment, const int command_en
 	sys(rt_sigprocmask, SIG_SETMASK, &no_signals, 0, sizeof(no_signals));
 	request(REQUEST_START, 0, 0);
 	/* Keeping this permission would change the kernel's paths for the command's forks and context switches. */
-	allow_requests(0);
+	if (has_direct_requests)
+		allow_direct_requests(0);
 
 	long error = sys(execve, command[COMMAND_PROGRAM], command + COMMAND_ARGV, environment);
 
@@ -147,7 +151,7 @@ ENTRY_POINT void _start(void)
 	int priority = 1, status = -1;
 
 	set_up_system();
-	must(allow_requests(1), CANNOT_ALLOW_REQUESTS);
+	must(connect_to_host(), "cannot reach the host, because this kernel has no /dev/ttyS0 and allows no port I/O");
 	sys(rt_sigaction, SIGCHLD, &child_action, 0, sizeof(blocked));
 	sys(rt_sigprocmask, SIG_SETMASK, &blocked, 0, sizeof(blocked));
 	make_pipes(command_ends, relay_ends);
@@ -162,12 +166,14 @@ ENTRY_POINT void _start(void)
 	for (int stream = 0; stream < STREAM_COUNT; stream++)
 		sys(close, command_ends[stream]);
 
-	while (status < 0) {
-		relay_once(blocked_while_waiting);
-		status = reap(child);
-	}
-	request(REQUEST_STOP, 0, 0);
+	while (status < 0)
+		status = relay_once(blocked_while_waiting) ? 128 + SIGKILL : reap(child);
+
+	int has_writable_disks = request(REQUEST_STOP, 0, 0) > 0;
+
 	relay_remaining_output();
+	if (has_writable_disks)
+		release_disks();
 	request(REQUEST_EXIT, 0, status);
 	must(-1, "the host did not end the run");
 }

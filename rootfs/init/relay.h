@@ -5,10 +5,8 @@
  */
 #pragma once
 
+#include "request.h"
 #include "syscall.h"
-
-/* These are the requests that init makes of the host. rootfs/src/command/request.rs is the other end. */
-enum { REQUEST_START, REQUEST_STOP, REQUEST_STDOUT, REQUEST_STDERR, REQUEST_STDIN, REQUEST_EXIT };
 
 /* The relay polls its end of each stream's pipe, and then the doorbell. A closed stream's descriptor is -1. */
 enum { DOORBELL = STREAM_COUNT, POLLED_COUNT };
@@ -17,18 +15,6 @@ static struct pollfd polled[POLLED_COUNT];
 static char output[65536], input[4096] __attribute__((aligned(4096)));
 /* These bound the bytes of `input` that have come from the host and have not yet gone into the pipe. */
 static long input_start, input_end;
-
-/* The host types a newline on the console when it has input for the command. */
-static int open_doorbell(void)
-{
-	int doorbell = sys(open, "/dev/ttyS0", O_RDWR | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
-	struct termios modes = { 0 };
-
-	sys(ioctl, doorbell, TCGETS, &modes);
-	modes.local &= ~ECHO;
-	sys(ioctl, doorbell, TCSETS, &modes);
-	return doorbell;
-}
 
 static long read_into_output(int fd)
 {
@@ -92,12 +78,15 @@ static void relay_start(const int relay_ends[STREAM_COUNT])
 {
 	for (int stream = 0; stream < STREAM_COUNT; stream++)
 		polled[stream] = (struct pollfd){ .fd = relay_ends[stream], .events = POLLIN };
-	polled[DOORBELL] = (struct pollfd){ .fd = open_doorbell(), .events = POLLIN };
+	polled[DOORBELL] = (struct pollfd){ .fd = console, .events = POLLIN };
 	relay_input();
 }
 
-/* Sleeps until a stream is ready or a signal comes that is not blocked, and then relays what is ready. */
-static void relay_once(long blocked_signals)
+/*
+ * Sleeps until a stream is ready or a signal comes that is not blocked, and then relays what is ready. Returns whether
+ * the host wants the run to end. The host rings the doorbell for that, and when it has input: it types a newline.
+ */
+static int relay_once(long blocked_signals)
 {
 	sys(ppoll, polled, POLLED_COUNT, 0, &blocked_signals, sizeof(blocked_signals));
 	if (polled[DOORBELL].revents)
@@ -110,6 +99,7 @@ static void relay_once(long blocked_signals)
 	for (int stream = STDOUT; stream <= STDERR; stream++)
 		if (polled[stream].revents)
 			relay_output(stream);
+	return polled[DOORBELL].revents && request(REQUEST_MUST_END, 0, 0) > 0;
 }
 
 /* A pipe holds no more than this. The bound is for background jobs, which could write for ever. */

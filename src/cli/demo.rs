@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use clap::ColorChoice;
 use guestgraph::bts::Source;
 use guestgraph::graph::{Selection, Trace, replay};
-use guestgraph::{Branches, Engine, Options, Streams, TraceFile};
+use guestgraph::{Branches, Engine, Options, Recording, Streams, TraceFile};
 
 use super::shared_args::TracingArgs;
 use super::{outcome, pager, record};
@@ -44,7 +44,8 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
         None => Streams::new(scratch.try_clone()?),
     };
     let path = args.output.unwrap_or_else(|| format!("/proc/self/fd/{}", scratch.as_raw_fd()).into());
-    let recording = record::prepare(&options, &mut streams)?;
+    let recording = Recording::prepare(&options)?;
+    record::connect(&recording, &mut streams)?;
     let outcome = recording.run(streams)?;
     outcome::report(&outcome, &path, false);
     if !outcome::has_trace(&outcome) {

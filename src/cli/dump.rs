@@ -1,15 +1,16 @@
 //! `guestgraph dump`: exports a trace for other programs.
 
-use std::fs::File;
+use std::fmt::Display;
+use std::fs::{File, TryLockError};
 use std::io::{self, IsTerminal, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{anyhow, bail};
 use guestgraph::Error::Usage;
 use guestgraph::graph::export::{self, perfetto, trace_dat};
-use guestgraph::graph::{branch_list, jsonl};
+use guestgraph::graph::{Error, Trace, branch_list, jsonl};
 
+use super::misses::{self, Sought};
 use super::say;
 use super::source::TraceArgs;
 
@@ -43,10 +44,9 @@ pub struct Args {
     trace: TraceArgs,
 }
 
-/// Returns the device and inode of a file, or `None` if there is no such file.
-fn file_id(path: &Path) -> Option<(u64, u64)> {
-    let metadata = path.metadata().ok()?;
-    Some((metadata.dev(), metadata.ino()))
+/// Says whether `path` holds a trace, even one that is damaged or too new to read.
+fn is_trace(path: &Path) -> bool {
+    path.is_file() && !matches!(Trace::open(path), Err(Error::NotATrace(_) | Error::Read { .. }))
 }
 
 fn open_output(args: &Args) -> anyhow::Result<Box<dyn Write>> {
@@ -56,10 +56,21 @@ fn open_output(args: &Args) -> anyhow::Result<Box<dyn Write>> {
         }
         return Ok(Box::new(io::stdout().lock()));
     };
-    if file_id(path) == file_id(&args.trace.file) {
-        bail!(Usage(format!("{} is the trace itself; choose another -o", path.display())));
+    if is_trace(path) {
+        let path = path.display();
+        bail!(Usage(format!(
+            "{path} is a trace, and -o names where the export goes; to read that trace, leave out the -o"
+        )));
     }
-    let file = File::create(path).map_err(|cause| anyhow!("cannot write {}: {cause}", path.display()))?;
+    let unwritable = |cause: &dyn Display| anyhow!("cannot write {}: {cause}", path.display());
+    let file =
+        File::options().write(true).create(true).truncate(false).open(path).map_err(|cause| unwritable(&cause))?;
+    if file.metadata()?.is_file() {
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(unwritable(&"a run is writing it, or has it as a disk"));
+        }
+        file.set_len(0)?;
+    }
     Ok(Box::new(file))
 }
 
@@ -67,6 +78,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let (opened, selection) = args.trace.open()?;
     let trace = &opened.trace;
     let mut out = open_output(args)?;
+    misses::warn(trace, None, &selection, &Sought::default());
     match args.format {
         Format::Jsonl => jsonl::write(trace, &selection, &mut out)?,
         Format::Branches => {

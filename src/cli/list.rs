@@ -3,7 +3,10 @@
 use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
+use guestgraph::TraceableSite;
 use guestgraph::graph::text::printable;
+
+use super::{say, values};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -16,16 +19,31 @@ pub struct Args {
     /// List the events that -e can record instead
     #[arg(long, conflicts_with = "boot")]
     events: bool,
+    /// Add each function's address, and what tells it from others of its name
+    #[arg(long, conflicts_with = "events")]
+    long: bool,
     /// List only those that match
-    #[arg(value_name = "GLOB", value_delimiter = ',')]
-    patterns: Vec<String>,
+    #[arg(value_name = "GLOB", value_parser = values::patterns)]
+    patterns: Vec<Vec<String>>,
+}
+
+fn describe(TraceableSite { name, sympos, address, neighbour, .. }: TraceableSite) -> String {
+    let sympos = sympos.map(|sympos| format!("#{sympos}")).unwrap_or_default();
+    let neighbour = neighbour.map(|neighbour| format!(" (beside {neighbour})")).unwrap_or_default();
+    format!("{address:016x} {name}{sympos}{neighbour}")
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
+    let patterns = args.patterns.concat();
     let names = if args.events {
-        guestgraph::traceable_events(&args.kernel, &args.patterns)?
+        guestgraph::traceable_events(&args.kernel, &patterns)?
     } else {
-        guestgraph::traceable_functions(&args.kernel, &args.patterns, args.boot)?
+        let sites = guestgraph::traceable_sites(&args.kernel, &patterns, args.boot)?;
+        let is_typed = |site: &&TraceableSite| site.sympos.is_some() && patterns.contains(&site.name);
+        if let Some(TraceableSite { name, .. }) = sites.iter().find(is_typed).filter(|_| !args.long) {
+            say(format_args!("several functions are named {name}; --long tells them apart, and '{name}#N' picks one"));
+        }
+        sites.into_iter().map(|site| if args.long { describe(site) } else { site.name }).collect()
     };
     let mut out = BufWriter::new(io::stdout().lock());
     for name in &names {

@@ -9,6 +9,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::time::Uptime;
 use tracing_subscriber::layer::SubscriberExt;
 
+use super::outlet::Stream;
 use super::progress::SharedTerminal;
 
 const VARIABLE: &str = "GUESTGRAPH_LOG";
@@ -74,7 +75,7 @@ impl Write for LogWriter {
         // An event may quote the guest, which must not be able to drive the terminal.
         let line = format!("{}\n", printable(String::from_utf8_lossy(event).trim_end()));
         // Stderr may be closed. The subscriber would report an error there too, and panic when that failed.
-        _ = SharedTerminal(io::stderr()).write_all(line.as_bytes());
+        _ = SharedTerminal(Stream::Stderr).write_all(line.as_bytes());
         Ok(event.len())
     }
 

@@ -8,7 +8,9 @@ mod generate;
 mod info;
 mod list;
 mod logging;
+mod misses;
 mod outcome;
+mod outlet;
 mod pager;
 mod progress;
 mod record;
@@ -27,6 +29,7 @@ use std::io::{self, Write};
 use clap::{CommandFactory, Parser, Subcommand};
 use guestgraph::graph;
 
+use self::outlet::Stream;
 use self::progress::SharedTerminal;
 pub use self::vocabulary::FLAGS;
 
@@ -87,7 +90,7 @@ enum Command {
 /// Prints a message of guestgraph's own, on stderr.
 fn say(message: impl Display) {
     // Stderr may be closed, which is no reason to stop.
-    _ = SharedTerminal(io::stderr()).write_all(format!("guestgraph: {message}\n").as_bytes());
+    _ = SharedTerminal(Stream::Stderr).write_all(format!("guestgraph: {message}\n").as_bytes());
 }
 
 /// Runs the command line, and returns its exit status.

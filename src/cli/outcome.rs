@@ -16,23 +16,41 @@ const LOG_LINES_AFTER_TIMEOUT: usize = 15;
 /// Says how the run ended, unless that was as expected, and what is missing from the trace at `path`.
 pub fn report(outcome: &Outcome, path: &Path, log_was_shown: bool) {
     let summary = &outcome.summary;
-    let failure = match summary.end {
-        End::Timeout if summary.recording_began_ns.is_none() => Some("the time limit ran out before recording began"),
+    let log = if log_was_shown { &[] } else { log_tail(outcome) };
+    let has_failed = if let Some(second_end) = summary.after_kexec {
+        let cause = if summary.end == End::Panic { "the guest kernel panicked, and" } else { "the guest" };
+        let start = format!("{cause} started another kernel with kexec, which was not traced");
+        match failure(second_end) {
+            Some(failure) => report_failure(&format!("{start}; after that {failure}"), log),
+            None if summary.end == End::Panic => report_failure(&start, log),
+            None => say(format_args!("{start}; that one ended with {}", second_end.name())),
+        }
+        summary.end == End::Panic
+    } else if summary.end == End::Timeout && summary.recording_began_ns.is_none() {
+        report_failure("the time limit ran out before recording began", log);
+        true
+    } else {
+        failure(summary.end).inspect(|failure| report_failure(failure, log)).is_some()
+    };
+    if has_failed {
+        report_open_calls(summary, path);
+    }
+    if let Some(advice) = outcome.advice.as_ref().filter(|_| has_failed || summary.after_kexec.is_some()) {
+        say(advice);
+    }
+    if summary.end == End::Interrupted {
+        say("interrupted");
+    }
+    report_omissions(outcome);
+}
+
+fn failure(end: End) -> Option<&'static str> {
+    match end {
         End::Timeout => Some("the time limit ran out"),
         End::Panic => Some("the guest kernel panicked"),
         End::Crash => Some("the guest triple-faulted"),
         _ => None,
-    };
-    if let Some(failure) = failure {
-        report_failure(failure, if log_was_shown { &[] } else { log_tail(outcome) });
-        report_open_calls(summary, path);
-        if let Some(advice) = &outcome.advice {
-            say(advice);
-        }
-    } else if summary.end == End::Interrupted {
-        say("interrupted");
     }
-    report_omissions(outcome);
 }
 
 /// Says how much was recorded to `path`. A flight recorder keeps only the newest part of that.
@@ -115,7 +133,5 @@ fn report_omissions(outcome: &Outcome) {
         let others = if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
         say(format_args!("could not probe {}{others}: the guest has put other code there", printable(first)));
     }
-    for pattern in &summary.unmatched {
-        say(format_args!("'{pattern}' never matched: no module that was loaded has such a function"));
-    }
+    outcome.warnings.iter().for_each(say);
 }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use guestgraph::{Progress, Stage};
 
+use super::outlet::Stream;
 use super::terminal;
 
 const REDRAW_INTERVAL: Duration = Duration::from_millis(500);
@@ -31,30 +32,27 @@ fn erase() -> MutexGuard<'static, CurrentLine> {
     let mut line = CURRENT_LINE.lock().unwrap_or_else(PoisonError::into_inner);
     if *line == CurrentLine::Progress {
         // The terminal may have gone away, which is no reason to end the run.
-        _ = io::stderr().write_all(ERASE_LINE.as_bytes());
+        _ = Stream::Stderr.send(ERASE_LINE.as_bytes());
         *line = CurrentLine::Empty;
     }
     line
 }
 
 /// A stream that may share its terminal with the progress line, and so erases that before each write.
-pub struct SharedTerminal<W>(pub W);
+pub struct SharedTerminal(pub Stream);
 
-impl<W: Write + IsTerminal> Write for SharedTerminal<W> {
+impl Write for SharedTerminal {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let stream = &mut self.0;
-        if !stream.is_terminal() || bytes.is_empty() {
-            return stream.write(bytes);
+        let mut line = (self.0.fd().is_terminal() && !bytes.is_empty()).then(erase);
+        if let Some(line) = &mut line {
+            **line = if bytes.ends_with(b"\n") { CurrentLine::Empty } else { CurrentLine::PartialOutput };
         }
-        let mut line = erase();
-        *line = if bytes.ends_with(b"\n") { CurrentLine::Empty } else { CurrentLine::PartialOutput };
-        stream.write_all(bytes)?;
-        stream.flush()?;
+        self.0.send(bytes)?;
         Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
+        Ok(())
     }
 }
 
@@ -110,7 +108,7 @@ fn redraw_until_stopped(progress: &Progress, stopped: &Receiver<()>) {
         };
         let mut line = erase();
         if *line == CurrentLine::Empty {
-            _ = write!(io::stderr(), "{} s: {text}", started.elapsed().as_secs());
+            _ = Stream::Stderr.send(format!("{} s: {text}", started.elapsed().as_secs()).as_bytes());
             *line = CurrentLine::Progress;
         }
     }

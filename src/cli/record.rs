@@ -1,17 +1,21 @@
 //! `guestgraph record`.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use guestgraph::consumers::{Consumer, Consumers, Topic};
 use guestgraph::control::{Control, Socket};
+use guestgraph::graph::End;
 use guestgraph::graph::replay::{Replay, Style};
 use guestgraph::script::Script;
-use guestgraph::{Copied, Disk, Options, Recording, Streams, TraceFile};
+use guestgraph::{Copied, Disk, Outcome, Recording, Streams, TraceFile};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
+use super::outlet::{Outlet, Stream};
 use super::progress::{ProgressLine, SharedTerminal};
 use super::shared_args::TracingArgs;
 use super::terminal::{self, GuestInput};
@@ -82,15 +86,27 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     }
     let live_output = LiveOutput::subscribe(&options.consumers, &args.script, args.live)?;
 
-    let mut streams = Streams::to_file(TraceFile::new(&args.output)?);
-    let recording = prepare(&options, &mut streams)?;
+    let mut trace_file = TraceFile::new(&args.output)?;
+    trace_file.protect(&[options.inputs(), args.script].concat())?;
+    let recording = Recording::prepare(&options)?;
+    let has_reader =
+        args.output.metadata().is_ok_and(|file| file.file_type().is_fifo() || file.file_type().is_socket());
+    let mut streams = if has_reader {
+        Streams::new(Outlet::new(trace_file, recording.progress()))
+    } else {
+        Streams::to_file(trace_file)
+    };
+    connect(&recording, &mut streams)?;
     let socket = args.control.map(|path| Socket::serve(&path, control)).transpose()?;
     let is_console = options.command.is_empty();
     let GuestInput { reader, raw_mode } = terminal::guest_input(is_console);
     streams.stdin = reader;
-    streams.stdout = Box::new(SharedTerminal(io::stdout()));
-    streams.stderr = Box::new(SharedTerminal(io::stderr()));
+    streams.stdout = Box::new(SharedTerminal(Stream::Stdout));
+    streams.stderr = Box::new(SharedTerminal(Stream::Stderr));
+    Stream::Stdout.bound_by(recording.progress());
+    Stream::Stderr.bound_by(recording.progress());
 
+    let interrupt = streams.interrupt.clone();
     let progress_line = ProgressLine::show(recording.progress());
     let result = recording.run(streams);
     drop(progress_line);
@@ -99,29 +115,47 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     if let Some(socket) = socket {
         socket.close()?;
     }
-    let outcome = result?;
-    live_output.finish();
+    let mut outcome = result?;
+    live_output.finish(&outcome);
     let log_was_shown = (is_console || options.verbose) && outcome.console_had_log;
     outcome::report(&outcome, &args.output, log_was_shown);
     if outcome::has_trace(&outcome) {
         outcome::report_totals(&outcome, &args.output, options.ring.is_some());
     }
+    if Stream::Stdout.has_given_up() {
+        say(
+            "the reader of standard output was not keeping up when the run had to end, so the rest of that output is lost",
+        );
+        // The guest may have finished in time, but the user has not got all that it wrote.
+        if matches!(outcome.summary.end, End::Exit | End::Poweroff) {
+            outcome.summary.end = if interrupt.load(Ordering::Relaxed) { End::Interrupted } else { End::Timeout };
+        }
+    }
     Ok(outcome.exit_status())
 }
 
-/// Prepares a recording whose notices go to stderr, and which Ctrl-C, `SIGTERM` and `SIGHUP` end in good order.
-pub fn prepare(options: &Options, streams: &mut Streams) -> anyhow::Result<Recording> {
-    let recording = Recording::prepare(options)?;
+/// Sends the notices of `recording` to stderr, and makes Ctrl-C, `SIGTERM` and `SIGHUP` end it in good order.
+pub fn connect(recording: &Recording, streams: &mut Streams) -> anyhow::Result<()> {
     streams.notices = Box::new(NoticeWriter);
     if let Some(notice) = recording.notice() {
         say(notice);
     }
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
+    // `nohup` protects a process by having it ignore the signal.
+    let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    for signal in [SIGINT, SIGTERM].into_iter().chain(hangup) {
         signal_hook::flag::register(signal, streams.interrupt.clone())?;
     }
     // With this signal caught, a limit on the size of files is an error like a full disk.
     signal_hook::flag::register(SIGXFSZ, Arc::default())?;
-    Ok(recording)
+    Ok(())
+}
+
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`. With no new action, the call only fills in the old one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
 }
 
 /// The consumers that print while the run lasts: the scripts of `--script`, and the graph of `--live`.
@@ -134,7 +168,7 @@ impl LiveOutput {
     fn subscribe(registry: &Consumers, script_paths: &[PathBuf], show_graph: bool) -> anyhow::Result<Self> {
         let mut output = Self { consumers: Vec::new(), scripts: Vec::new() };
         for path in script_paths {
-            let script = Script::load(path, SharedTerminal(io::stdout()))?;
+            let script = Script::load(path, BufWriter::new(SharedTerminal(Stream::Stdout)))?;
             let consumer = registry.add(script.clone());
             for topic in script.topics() {
                 consumer.subscribe(topic)?;
@@ -144,7 +178,7 @@ impl LiveOutput {
         }
         if show_graph {
             let style = Style { colour: pager::colour(clap::ColorChoice::Auto), ..Style::default() };
-            let consumer = registry.add(Replay::new(style, SharedTerminal(io::stdout())));
+            let consumer = registry.add(Replay::new(style, SharedTerminal(Stream::Stdout)));
             consumer.subscribe(Topic::Everything)?;
             output.consumers.push(consumer);
         }
@@ -152,16 +186,19 @@ impl LiveOutput {
     }
 
     /// Ends each consumer. A failure is reported, but it does not change how the run ended.
-    fn finish(self) {
+    fn finish(self, outcome: &Outcome) {
         let report = |result: io::Result<()>| {
             if let Err(error) = result
-                && error.kind() != io::ErrorKind::BrokenPipe
+                && !matches!(error.kind(), io::ErrorKind::BrokenPipe | io::ErrorKind::TimedOut)
             {
                 say(error);
             }
         };
         for consumer in self.consumers {
             report(consumer.finish());
+        }
+        if outcome.events == 0 && self.scripts.iter().any(Script::takes_any_event) {
+            say("a script has on_event, but no event was recorded; give on_event a pattern, or record with -e");
         }
         for script in self.scripts {
             report(script.end());

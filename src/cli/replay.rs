@@ -4,9 +4,12 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use clap::ColorChoice;
+use guestgraph::consumers::Topic;
+use guestgraph::graph::pattern::Pattern;
 use guestgraph::graph::{self, Selection, Trace, branch_list, replay};
 use guestgraph::script::Script;
 
+use super::misses::{self, Sought};
 use super::pager;
 use super::source::TraceArgs;
 
@@ -21,7 +24,7 @@ pub struct Args {
     /// Show a repeated call once, with a count
     #[arg(long)]
     fold: bool,
-    /// Say how much of each duration was spent asleep and in interrupts
+    /// Say how much of each duration was spent off the CPU and in interrupts
     #[arg(long)]
     split_time: bool,
     /// List the taken branches inside each call
@@ -48,6 +51,18 @@ pub struct Args {
 
 fn run_script(path: &Path, trace: &Trace, selection: &Selection) -> anyhow::Result<()> {
     let mut script = Script::load(path, BufWriter::new(io::stdout()))?;
+    let mut sought = Sought::default();
+    for topic in script.topics() {
+        match topic {
+            Topic::Calls(pattern) => sought.functions.push(Pattern::new(&pattern)),
+            Topic::Events(pattern) => sought.events.push(pattern),
+            _ => {}
+        }
+    }
+    if script.takes_any_event() && sought.events.is_empty() {
+        sought.events.push("*".into());
+    }
+    misses::warn(trace, None, selection, &sought);
     match graph::walk(trace, selection, &mut script) {
         Ok(()) => Ok(script.end()?),
         // The script's own errors arrive as output errors, and must not be described as such.
@@ -64,6 +79,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     if let Some(path) = &args.script {
         return run_script(path, trace, &selection);
     }
+    misses::warn(trace, None, &selection, &Sought::default());
     if args.branches || args.last_branches.is_some() {
         opened.warn_if_no_branches();
     }

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use guestgraph::graph::pattern::Pattern;
 use guestgraph::graph::report;
 
-use super::pager;
+use super::misses::{self, Sought};
 use super::source::{OpenTrace, TraceArgs};
+use super::{pager, values};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -62,9 +63,9 @@ pub struct Args {
     /// Show a row for each task and function
     #[arg(long, conflicts_with = "other_table")]
     by_task: bool,
-    /// Instead, list every path that led to this function
-    #[arg(long, value_name = "FN", group = "other_table")]
-    callers: Option<String>,
+    /// Instead, list every path that led to these functions
+    #[arg(long, value_name = "FN", value_parser = values::patterns, group = "other_table")]
+    callers: Vec<Vec<String>>,
     /// Instead, list the functions and call edges that OTHER has more or fewer of
     #[arg(long, value_name = "OTHER", group = "other_table")]
     diff: Option<PathBuf>,
@@ -89,15 +90,19 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let opened = OpenTrace::new(&args.trace.file)?;
     let trace = &opened.trace;
     let selection = args.trace.selection(trace)?;
-    let mut table = if let Some(function) = &args.callers {
-        report::callers(trace, &selection, &Pattern::new(function))?
-    } else if let Some(other) = &args.diff {
-        report::diff(trace, &OpenTrace::new(other)?.trace, &selection)?
+    let other = args.diff.as_deref().map(OpenTrace::new).transpose()?;
+    let other = other.as_ref().map(|opened| &opened.trace);
+    let functions: Vec<Pattern> = args.callers.iter().flatten().map(|text| Pattern::new(text)).collect();
+    let mut table = if !functions.is_empty() {
+        report::Table::of_callers(&report::caller_rows_of_any(trace, &selection, &functions)?)
+    } else if let Some(other) = other {
+        report::diff(trace, other, &selection)?
     } else if args.patches {
         report::patches(trace, &selection)?
     } else {
         report::functions(trace, &selection, args.sort.into(), args.by_task)?
     };
+    misses::warn(trace, other, &selection, &Sought { functions, ..Sought::default() });
     if let Some(rows) = args.top {
         table.truncate(rows);
     }

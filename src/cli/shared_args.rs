@@ -11,22 +11,22 @@ use super::values::{self, SourceChoice};
 #[derive(clap::Args)]
 pub struct PatternArgs {
     /// Record only these functions and what they call
-    #[arg(short, long, value_name = "GLOB", value_delimiter = ',')]
-    graph: Vec<String>,
+    #[arg(short, long, value_name = "GLOB", value_parser = values::patterns)]
+    graph: Vec<Vec<String>>,
     /// Record only these functions
-    #[arg(short = 'l', long, value_name = "GLOB", value_delimiter = ',')]
-    only: Vec<String>,
+    #[arg(short = 'l', long, value_name = "GLOB", value_parser = values::patterns)]
+    only: Vec<Vec<String>>,
     /// Hide these functions, but keep what they call
-    #[arg(short = 'n', long, value_name = "GLOB", value_delimiter = ',')]
-    hide: Vec<String>,
+    #[arg(short = 'n', long, value_name = "GLOB", value_parser = values::patterns)]
+    hide: Vec<Vec<String>>,
 }
 
 impl From<PatternArgs> for Filter {
     fn from(patterns: PatternArgs) -> Self {
         let mut filter = Self::default();
-        filter.roots = patterns.graph;
-        filter.only = patterns.only;
-        filter.hidden = patterns.hide;
+        filter.roots = patterns.graph.concat();
+        filter.only = patterns.only.concat();
+        filter.hidden = patterns.hide.concat();
         filter
     }
 }
@@ -40,8 +40,8 @@ pub struct TracingArgs {
     #[arg(short = 'D', long, value_name = "N")]
     depth: Option<usize>,
     /// Record the kernel's events too, such as sched:sched_switch or 'irq:*'
-    #[arg(short, long, value_name = "EVENT", value_delimiter = ',')]
-    event: Vec<String>,
+    #[arg(short, long, value_name = "EVENT", value_parser = values::patterns)]
+    event: Vec<Vec<String>>,
     /// Record each call's arguments
     #[arg(long)]
     args: bool,
@@ -89,7 +89,7 @@ impl TracingArgs {
         let mut options = Options::new(kernel);
         options.filter = self.patterns.into();
         options.filter.depth = self.depth;
-        options.events = self.event;
+        options.events = self.event.concat();
         options.args = self.args;
         options.retval = self.retval;
         options.engine = self.engine;

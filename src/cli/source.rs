@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::bail;
 use guestgraph::Error::Usage;
 use guestgraph::graph::pattern::Pattern;
-use guestgraph::graph::{Damage, Nanos, Selection, Trace};
+use guestgraph::graph::{self, Damage, Nanos, Selection, Trace};
 
 use super::{DEFAULT_TRACE, say, values};
 
@@ -15,12 +15,12 @@ use super::{DEFAULT_TRACE, say, values};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Which calls")]
 pub struct TraceArgs {
-    /// The trace
+    /// The trace, or - for standard input
     #[arg(default_value = DEFAULT_TRACE, help_heading = "Arguments")]
     pub file: PathBuf,
     /// Only these functions and what they call
-    #[arg(short, long, value_name = "GLOB", value_delimiter = ',')]
-    graph: Vec<String>,
+    #[arg(short, long, value_name = "GLOB", value_parser = values::patterns)]
+    graph: Vec<Vec<String>>,
     /// Only calls whose depth is less than N
     #[arg(short = 'D', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     depth: Option<u16>,
@@ -31,14 +31,14 @@ pub struct TraceArgs {
     #[arg(short = 'r', long, value_name = "FROM~TO", value_parser = values::range)]
     time_range: Option<Range<Nanos>>,
     /// Only these pids
-    #[arg(long, value_delimiter = ',')]
-    pid: Vec<u32>,
+    #[arg(long, value_parser = values::pids)]
+    pid: Vec<Vec<u32>>,
     /// Only tasks with these names
-    #[arg(long, value_name = "GLOB", value_delimiter = ',')]
-    comm: Vec<String>,
+    #[arg(long, value_name = "GLOB", value_parser = values::names)]
+    comm: Vec<Vec<String>>,
     /// Only calls entered on these vCPUs
-    #[arg(long, value_delimiter = ',')]
-    cpu: Vec<u16>,
+    #[arg(long, value_parser = values::vcpus)]
+    cpu: Vec<Vec<u16>>,
     /// Only calls that failed; this needs a trace with --retval
     #[arg(long)]
     errors: bool,
@@ -48,7 +48,7 @@ pub struct TraceArgs {
     /// Leave the tracer's own cost in the times
     #[arg(long)]
     raw_time: bool,
-    /// Subtract time asleep from durations
+    /// Subtract time off the CPU, asleep or preempted, from durations
     #[arg(long)]
     no_sleep_time: bool,
     /// Subtract time in interrupts from durations, and leave out interrupts
@@ -62,9 +62,14 @@ pub struct OpenTrace {
     path: PathBuf,
 }
 
+/// Opens a trace. `-` stands for standard input, unless there is a file of that name.
+pub fn open_trace(path: &Path) -> Result<Trace, graph::Error> {
+    Trace::open(if path == "-" && !path.exists() { "/dev/stdin".as_ref() } else { path })
+}
+
 impl OpenTrace {
     pub fn new(path: &Path) -> anyhow::Result<Self> {
-        let trace = Trace::open(path)?;
+        let trace = open_trace(path)?;
         match trace.summary() {
             None => say(format_args!("{} is truncated; it is read up to its last whole chunk", path.display())),
             Some(summary) if summary.spoiled > 0 => {
@@ -96,7 +101,7 @@ impl TraceArgs {
     /// Returns the selection that the options describe. Its patterns have not been checked against `trace`.
     pub fn selection(&self, trace: &Trace) -> anyhow::Result<Selection> {
         let cpus = trace.header().cpus;
-        if let Some(cpu) = self.cpu.iter().find(|&&cpu| cpu >= cpus) {
+        if let Some(cpu) = self.cpu.iter().flatten().find(|&&cpu| cpu >= cpus) {
             bail!(Usage(format!("there is no vCPU {cpu}: the guest had {cpus}, numbered from 0")));
         }
         if self.errors && !trace.header().retval {
@@ -107,12 +112,12 @@ impl TraceArgs {
         }
         Ok(Selection {
             no_irqs: self.no_irqs,
-            pids: self.pid.clone(),
-            comms: self.comm.clone(),
-            cpus: self.cpu.clone(),
+            pids: self.pid.concat(),
+            comms: self.comm.concat(),
+            cpus: self.cpu.concat(),
             min_duration: self.time.unwrap_or_default().into(),
             max_depth: self.depth.map(usize::from),
-            roots: self.graph.iter().map(|text| Pattern::new(text)).collect(),
+            roots: self.graph.iter().flatten().map(|text| Pattern::new(text)).collect(),
             range: self.time_range.clone(),
             errors_only: self.errors,
             raw_time: self.raw_time,
@@ -122,7 +127,7 @@ impl TraceArgs {
         })
     }
 
-    /// Opens the trace, and returns it with a selection whose patterns all match something in it.
+    /// Opens the trace, and returns it with a selection whose patterns all match a function that it knows.
     pub fn open(&self) -> anyhow::Result<(OpenTrace, Selection)> {
         let opened = OpenTrace::new(&self.file)?;
         let selection = self.selection(&opened.trace)?;

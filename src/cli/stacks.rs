@@ -10,7 +10,7 @@ use super::source::OpenTrace;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The trace
+    /// The trace, or - for standard input
     #[arg(default_value = DEFAULT_TRACE)]
     file: PathBuf,
     /// Print one JSON array

@@ -1,7 +1,7 @@
 //! Parsers for the values of options.
 
 use std::ffi::{OsStr, OsString};
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,9 +9,12 @@ use std::time::Duration;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use guestgraph::bts::Source;
 use guestgraph::graph::Nanos;
+use guestgraph::graph::pattern::{split_list, split_patterns};
 use guestgraph::{Copied, Disk};
 
 const MAX_SIZE: u64 = 1 << 40;
+/// Linux has no more pids than this.
+const MAX_RANGE_LEN: u32 = 1 << 22;
 const SECOND: f64 = 1.0;
 const MICROSECOND: f64 = 1e-6;
 
@@ -70,20 +73,47 @@ pub fn range(text: &str) -> Result<Range<Nanos>, &'static str> {
     if range.is_empty() { Err(HINT) } else { Ok(range) }
 }
 
-/// Parses `0,2` or `1-3`.
-pub fn vcpus(text: &str) -> Result<Vec<u16>, &'static str> {
-    let mut vcpus = Vec::new();
-    for part in text.split(',') {
-        vcpus.extend(vcpu_range(part).ok_or("expected vCPU numbers such as 1, 0,2 or 0-3")?);
-    }
-    Ok(vcpus)
+/// Parses a list of names, which may hold spaces. Commas and line ends separate them.
+pub fn names(list: &str) -> Result<Vec<String>, &'static str> {
+    non_empty(split_list(list).map(String::from).collect())
 }
 
-fn vcpu_range(text: &str) -> Option<RangeInclusive<u16>> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let first = first.trim().parse().ok()?;
-    let last = last.trim().parse().ok()?;
-    (first <= last).then_some(first..=last)
+/// Parses a list of patterns. Commas and any white space separate them.
+pub fn patterns(list: &str) -> Result<Vec<String>, &'static str> {
+    non_empty(split_patterns(list))
+}
+
+fn non_empty<T>(items: Vec<T>) -> Result<Vec<T>, &'static str> {
+    if items.is_empty() { Err("the list is empty") } else { Ok(items) }
+}
+
+/// Parses `0,2` or `1-3`.
+pub fn vcpus(list: &str) -> Result<Vec<u16>, &'static str> {
+    numbers(list).ok_or("expected vCPU numbers such as 1, 0,2 or 0-3")
+}
+
+/// Parses `1,70` or `70-75`.
+pub fn pids(list: &str) -> Result<Vec<u32>, &'static str> {
+    numbers(list).ok_or("expected pids such as 1, 1,70 or 70-75")
+}
+
+/// Parses a list of numbers and ranges. Commas and any white space separate them.
+fn numbers<T: TryFrom<u32>>(list: &str) -> Option<Vec<T>> {
+    let mut numbers = Vec::new();
+    for item in split_list(list) {
+        let without_spaces_in_ranges = item.split('-').map(str::trim).collect::<Vec<_>>().join("-");
+        for range in without_spaces_in_ranges.split_whitespace() {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let (first, last): (u32, u32) = (first.parse().ok()?, last.parse().ok()?);
+            if last.checked_sub(first)? > MAX_RANGE_LEN {
+                return None;
+            }
+            for number in first..=last {
+                numbers.push(number.try_into().ok()?);
+            }
+        }
+    }
+    non_empty(numbers).ok()
 }
 
 /// A branch source, or `None` for `auto`.
@@ -143,6 +173,16 @@ mod tests {
         }
         for text in ["", "M", "-1G", "12 parsecs", "1.2.3G", "99999999G"] {
             assert!(size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn lists_of_numbers_take_the_usual_spellings() {
+        for list in ["1,2,3", "1, 2, 3,", "1 2 3", "1-3", "1 - 2 3", "1\r\n2\r\n3\r\n"] {
+            assert_eq!((pids(list), vcpus(list)), (Ok(vec![1, 2, 3]), Ok(vec![1, 2, 3])), "{list:?}");
+        }
+        for list in ["", ",", "a", "3-1", "1-", "-1", "0-4294967295"] {
+            assert!(pids(list).is_err() && vcpus(list).is_err(), "{list:?}");
         }
     }
 

@@ -136,7 +136,7 @@ fn earlier_trace_is_kept_and_a_failed_start_leaves_it_alone() {
     assert_eq!(desk.shell("cat guestgraph.trace; ls"), "earlierguestgraph.trace\n");
     desk.record("builtin", "").exits(0);
     assert_eq!(desk.shell("cat guestgraph.trace.old"), "earlier");
-    desk.run("dump -o ./guestgraph.trace").exits(2).says("is the trace itself");
+    desk.run("dump -o ./guestgraph.trace").exits(2).says("is a trace");
     desk.ended("poweroff");
 }
 

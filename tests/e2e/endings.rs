@@ -1,5 +1,7 @@
 //! However a run ends, the trace is finished and the exit status says how.
 
+use std::os::unix::process::CommandExt;
+
 use rustix::process::Signal;
 
 use crate::graph::{assert_times_nest, named};
@@ -30,7 +32,16 @@ on_both_hosts!(timeout_ends_an_endless_guest);
 
 /// Starts a guest that never ends, and waits until its growing trace holds work on both vCPUs.
 fn start_endless_guest(desk: &Desk, host: &str) -> Running {
-    let mut recorder = Running::start(&mut desk.recorder("builtin:forever", &format!("--host {host}")));
+    let mut command = desk.recorder("builtin:forever", &format!("--host {host}"));
+    // If the tests themselves run under `nohup`, the recorder would inherit its protection.
+    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+    let command = unsafe {
+        command.pre_exec(|| {
+            libc::signal(libc::SIGHUP, libc::SIG_DFL);
+            Ok(())
+        })
+    };
+    let mut recorder = Running::start(command);
     recorder.await_output("running");
     wait_for("calls on both vCPUs", || {
         let calls = desk.calls();

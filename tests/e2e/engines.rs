@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use guestgraph::control::Control;
 use guestgraph::{Engine, Filter, Options, Recording, Streams};
-use guestgraph_guest::{Image, Kernel};
+use guestgraph_guest::{Image, Kernel, linux};
 
 use crate::graph::{Call, assert_times_nest, by_task, named, outline};
 use crate::harness::{Desk, Running, THUNKS, on_both_hosts, reported, run, wait_for};
@@ -188,7 +188,7 @@ fn durations_are_corrected_and_can_be_split() {
         assert!(named(&corrected, "sleep_ticks").iter().all(|call| call.sleep_ns > 0));
         assert!(named(&corrected, "raise_nmi")[0].irq_ns > 0);
         let split = desk.run("replay --split-time").exits(0).stdout;
-        assert!(split.contains(" us asleep */") && split.contains(" us in interrupts */"));
+        assert!(split.contains(" us off CPU */") && split.contains(" us in interrupts */"));
     }
 }
 
@@ -273,7 +273,8 @@ fn assert_only_lasting_probes_differ(kernel: &str, untraced: &[u8], traced: &[u8
     let kernel = Kernel::read(&Image::parse(std::fs::read(kernel).unwrap()).unwrap()).unwrap();
     assert!(traced.len() == untraced.len() && traced.len() > 10 << 20);
     // The hooks stay armed too, and so do the returns after which a task has a new name.
-    let renames = kernel.exits().unwrap().directly_reachable_from(kernel.functions().named("__set_task_comm"));
+    let renamers = linux::TASK_RENAMERS.iter().flat_map(|name| kernel.functions().named(name));
+    let renames = kernel.exits().unwrap().directly_reachable_from(renamers);
     let hooks = kernel.found_hooks().iter().map(|hook| hook.site.address).chain(kernel.spare_text());
     let kept = Vec::from_iter(hooks.chain(renames.iter().map(|site| site.address)));
     assert!(kept.len() < 40, "{}", kept.len());

@@ -9,6 +9,7 @@ use serde::Deserialize;
 pub struct Call {
     #[serde(rename = "fn")]
     pub name: String,
+    pub sympos: Option<u32>,
     pub module: Option<String>,
     pub caller: String,
     pub depth: usize,

@@ -1,7 +1,7 @@
 //! Arguments and return values, with `--args`, `--retval` and `--errors`.
 
 use crate::graph::{Call, named};
-use crate::harness::Desk;
+use crate::harness::{Desk, THUNKS};
 use crate::kernels::{ENGINES, debian};
 
 fn arguments(call: &Call) -> String {
@@ -22,6 +22,28 @@ fn builtin_kernels_values_are_those_of_its_source() {
         assert_eq!(shown("is_odd"), [("value=2".into(), Some("false")), ("value=0".into(), Some("false"))]);
         assert_eq!(shown("move_disc"), [1, 2, 1].map(|disc| (format!("disc={disc}"), None)));
         assert!(desk.run("replay").stdout.contains("square(value=2); /* = 4 */"));
+    }
+}
+
+#[test]
+fn arguments_are_found_where_the_compiler_put_them() {
+    let desk = Desk::new();
+    desk.build_variant("kernel", "by_value", THUNKS);
+    for engine in ENGINES {
+        desk.record("kernel", &format!("--engine {engine} --append scenario=variant --args -l takes_*,returns_*"))
+            .exits(0);
+        let replay = desk.run("replay").exits(0).stdout;
+        for call in [
+            "takes_pair(before=1, pair={0x2, 0x3}, after=4)",
+            "takes_triple(before=1, triple={0x2, 0x3, 0x4}, after=5)",
+            "takes_unaligned(unaligned={0x201, 0x0}, after=3)",
+            "takes_late_pair(a=5, b=6, c=7, d=8, e=9, pair={0x2, 0x3}, after=10, last=11)",
+            "takes_huge(huge=?, after=1)",
+            "takes_more(count=1, ...=?)",
+            "returns_triple(only=7)",
+        ] {
+            assert!(replay.contains(call), "{call} {replay}");
+        }
     }
 }
 

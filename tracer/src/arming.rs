@@ -5,6 +5,8 @@
 //! call does. So traps are lifted as they prove useless: code that runs outside recorded calls soon runs at full speed,
 //! and the next recorded call has only those probes to arm again. The same goes for code that runs below the depth limit.
 
+use guestgraph_guest::HookKind;
+
 use crate::order::Core;
 use crate::plan::{ArmWhen, Probe, Role, Rule, TaskMark};
 use crate::probes::ProbeTable;
@@ -92,7 +94,7 @@ impl Arming {
     fn should_be_armed(&self, probe: &Probe) -> bool {
         // An inline probe reads a task's name only when it has a reason to, so it must see every rename.
         let reports_rename = matches!(probe.role, Role::Exit { follows_rename: true, .. });
-        if reports_rename && self.mode == Mode::Inline && self.has_ever_started {
+        if reports_rename && self.mode == Mode::Inline {
             return true;
         }
         match probe.when {
@@ -148,10 +150,10 @@ pub fn apply_to_all<T: Target>(core: &mut Core<'_, T>, pause: &T::Pause) {
     }
 }
 
-/// Disarms every probe but the return stub, which open frames may still return to.
+/// Disarms every probe but two. Open frames may still return to the stub, and a guest that has panicked may kexec.
 pub fn disarm_all<T: Target>(core: &mut Core<'_, T>, pause: &T::Pause) {
     for (id, probe) in core.table.iter() {
-        if probe.role != Role::ReturnStub {
+        if !matches!(probe.role, Role::ReturnStub | Role::Hook(HookKind::Kexec, _)) {
             core.target.set_probe(pause, id, None);
         }
     }

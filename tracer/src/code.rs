@@ -4,7 +4,7 @@ use std::ops::{Range, RangeInclusive};
 
 use guestgraph_graph::Symbol;
 use guestgraph_graph::value::{Signature, Type};
-use guestgraph_guest::btf::{self, Prototypes};
+use guestgraph_guest::btf::{self, Prototype, Prototypes};
 use guestgraph_guest::loaded::Module;
 use guestgraph_guest::{Function, FunctionId, Kernel, SpecialCode};
 
@@ -125,33 +125,37 @@ impl<'k> Code<'k> {
         Some(format!("{}+{:#x}{module}", found.function.name(), address - found.extent.start))
     }
 
-    /// Describes a function as the trace stores it.
-    pub fn symbol(&self, id: FunctionId) -> Symbol {
+    /// Returns a function's prototype, if values are recorded and BTF describes the function.
+    pub fn prototype(&self, id: FunctionId) -> Option<Prototype> {
+        let found = self.function(id)?;
+        found.module.map_or(&self.prototypes, |loaded| &loaded.prototypes).as_ref()?.of_function(found.function)
+    }
+
+    /// Describes a function as the trace stores it, but without its signature.
+    pub fn untyped_symbol(&self, id: FunctionId) -> Symbol {
         let Some(found) = self.function(id) else { return Symbol { name: "<unloaded>".into(), ..Symbol::default() } };
         let names = found.function.names();
-        let prototypes = found.module.map_or(&self.prototypes, |loaded| &loaded.prototypes);
-        let prototype = prototypes.as_ref().and_then(|prototypes| names.iter().find_map(|name| prototypes.of(name)));
         Symbol {
             name: names[0].clone(),
             aliases: names[1..].to_vec(),
             module: found.module.map(|loaded| loaded.module.name.clone()),
             address: found.extent.start,
-            signature: prototype.map(|prototype| Signature {
-                parameters: prototype
-                    .parameters
-                    .into_iter()
-                    .map(|parameter| (parameter.name, stored_type(parameter.kind)))
-                    .collect(),
-                result: stored_type(prototype.result),
-            }),
+            sympos: found.function.sympos(),
+            signature: None,
         }
     }
+}
+
+pub fn stored_signature(prototype: Prototype) -> Signature {
+    let parameters = prototype.parameters.into_iter().map(|parameter| (parameter.name, stored_type(parameter.kind)));
+    Signature { parameters: parameters.collect(), result: stored_type(prototype.result) }
 }
 
 fn stored_type(kind: btf::Type) -> Type {
     match kind {
         btf::Type::Void => Type::Void,
-        btf::Type::Other => Type::Raw,
+        btf::Type::Struct(bytes) => Type::Struct(bytes),
+        btf::Type::Unreadable => Type::Unreadable,
         btf::Type::Bool => Type::Bool,
         btf::Type::Pointer => Type::Pointer,
         btf::Type::Signed(bytes) => Type::Signed(bytes),

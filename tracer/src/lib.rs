@@ -13,6 +13,7 @@
 //! | `traps` | the handling of a vCPU that has stopped at an entry or an exit |
 //! | `branches` | the branch tracers, whose records become hits too |
 //! | `modules` | text that comes and goes |
+//! | `misses` | the patterns that selected nothing, and why |
 //! | `patching` | the probes that are hidden while the guest patches its own text |
 //! | `log` | the kernel's log, and whether that shows a panic |
 
@@ -24,6 +25,7 @@ mod code;
 mod error;
 mod filter;
 mod log;
+mod misses;
 mod modules;
 mod order;
 mod output;
@@ -44,7 +46,7 @@ pub use error::{ControlError, Error};
 pub use filter::{Filter, event_words, filter_words};
 pub use log::{KernelLog, LogTail};
 pub use output::{Counts, Output};
-pub use plan::matching::{Candidates, matching_events, names_event};
+pub use plan::matching::{Candidates, matching_events};
 pub use plan::{ProbePlan, RunSettings, TraceSpec};
 pub use recipes::{Fetch, FetchBase, Recipe, RecipeId, ValueCapture};
 pub use recorder::RecorderSink;

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use guestgraph_graph::Kind;
+use guestgraph_graph::{End, Kind};
 use guestgraph_guest::printk::{LastRecord, Log};
 use guestgraph_guest::{Kernel, linux};
 
@@ -49,6 +49,11 @@ pub struct KernelLog {
     panic_message_has_ended: bool,
     init_has_failed: bool,
     advice: Option<&'static str>,
+    has_announced_kexec: bool,
+    /// How the first kernel ended, once another has replaced it. The fields above are then about the latest kernel.
+    first_end: Option<End>,
+    /// The end of the first kernel's log, if it panicked before it was replaced.
+    first_panic: Vec<String>,
 }
 
 impl KernelLog {
@@ -70,8 +75,36 @@ impl KernelLog {
         }
     }
 
+    /// Takes the last of the kernel's lines. Those of the kernel that replaces it can come only from the console.
+    pub(crate) fn kernel_is_replaced(&mut self, output: &mut Output) {
+        self.read_ring(output, LastRecord::Complete);
+        let old = std::mem::take(self);
+        self.first_end = old.first_end.or(Some(if old.has_panicked() { End::Panic } else { End::Kexec }));
+        if old.has_panicked() && old.first_end.is_none() {
+            self.first_panic = old.tail.into();
+        } else {
+            self.first_panic = old.first_panic;
+            self.tail = old.tail;
+        }
+    }
+
+    /// If kexec has replaced the kernel, says whether that is how it ended, or whether it had panicked first.
+    pub fn end_before_kexec(&self) -> Option<End> {
+        self.first_end.or(self.has_announced_kexec.then_some(End::Kexec))
+    }
+
+    /// Says whether a recent line ends with `text`.
+    pub fn has_said(&self, text: &str) -> bool {
+        self.tail.iter().any(|line| line.ends_with(text))
+    }
+
     /// Takes a line from the console, unless the printk ring has given it already.
     pub fn console_line(&mut self, output: &mut Output, line: String) {
+        if self.has_announced_kexec && linux::is_banner(&line) {
+            // No probe has seen the kexec.
+            self.ring = None;
+            self.kernel_is_replaced(output);
+        }
         self.read_ring(output, LastRecord::MayGrow);
         let ring_is_readable = self.ring.as_ref().is_some_and(|ring| ring.has_been_read);
         let is_copy = ring_is_readable && (Log::is_log_line(&line) || self.tail_has_message(&line));
@@ -99,6 +132,7 @@ impl KernelLog {
             self.panicked_at = None;
         }
         self.panic_message_has_ended |= linux::ends_panic(line);
+        self.has_announced_kexec |= linux::announces_kexec(line);
         self.advice = self.advice.or(linux::advice(line));
 
         let capacity = if self.has_panicked() { TAIL_LINES_IN_PANIC } else { TAIL_LINES };
@@ -124,7 +158,11 @@ impl KernelLog {
 
     /// Returns the end of the log.
     pub fn into_tail(self) -> LogTail {
-        LogTail { lines: self.tail.into(), was_on_console: self.tail_was_on_console, advice: self.advice }
+        LogTail {
+            lines: self.first_panic.into_iter().chain(self.tail).collect(),
+            was_on_console: self.tail_was_on_console,
+            advice: self.advice,
+        }
     }
 }
 

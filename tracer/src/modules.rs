@@ -1,17 +1,19 @@
 //! Traces modules from just before their init runs until their text is freed.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use guestgraph_graph::pattern::Pattern;
-use guestgraph_guest::FunctionId;
 use guestgraph_guest::events::{MODULE_LOAD, Occurrence};
 use guestgraph_guest::loaded::{self, Module};
+use guestgraph_guest::{FunctionId, Kernel};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::branches::Branches;
 use crate::code::LoadedModule;
 use crate::order::Core;
-use crate::plan::{ArmWhen, ModuleRules, Probe, Role, Rule, TraceSpec};
+use crate::plan::matching::names_function;
+use crate::plan::{ArmWhen, ModuleRules, Probe, Role, Rule, TraceSpec, stack_words};
 use crate::recorder::emit_event;
 use crate::target::{ProbeId, StoppedCpu, Target, TextOwner};
 use crate::{arming, traps};
@@ -48,12 +50,18 @@ pub struct Modules {
     matched_patterns: FxHashSet<String>,
     /// A pattern for each module that could not be probed.
     untraced: Vec<String>,
+    /// The name of each module that has been loaded.
+    names: BTreeSet<String>,
 }
 
 impl Modules {
     /// Returns the module patterns in `spec` that have named no function of any module so far.
     pub fn unmatched_patterns(&self, spec: &TraceSpec) -> Vec<String> {
         spec.module_patterns().filter(|&pattern| !self.matched_patterns.contains(pattern)).cloned().collect()
+    }
+
+    pub fn names_so_far(&self) -> impl Iterator<Item = &str> {
+        self.names.iter().map(String::as_str)
     }
 
     pub fn untraced(&self) -> &[String] {
@@ -98,6 +106,9 @@ impl Modules {
         let Some(layout) = kernel.modules() else { return Ok(()) };
         let name = layout.name(&cpu, address);
         tracing::debug!("the module {name} is loaded at {address:#x}");
+        if self.names.len() < MAX_MODULES {
+            self.names.insert(name.clone());
+        }
 
         if core.table.policy().wants_event(MODULE_LOAD)
             && let Some(at) = traps::place_record(core, vcpu, slot)
@@ -148,7 +159,7 @@ impl Modules {
     fn apply_spec<T: Target>(&mut self, core: &mut Core<'_, T>, pause: &T::Pause, spec: &TraceSpec, index: usize) {
         let loaded = &core.recorder.code().modules[index];
         let address = loaded.address;
-        let is_traced = set_rules(&mut core.table.policy_mut().rules, loaded, spec);
+        let is_traced = set_rules(&mut core.table.policy_mut().rules, core.recorder.code().kernel, loaded, spec);
         self.note_matched_patterns(&loaded.module, spec);
 
         // A module's function can tail-call any of the kernel's, and so leave through any exit.
@@ -188,8 +199,11 @@ impl Modules {
     fn note_matched_patterns(&mut self, module: &Module, spec: &TraceSpec) {
         for text in spec.module_patterns() {
             let pattern = Pattern::new(text);
-            let mut names = module.sites.iter().flat_map(|site| module.functions[site.function].names());
-            if names.any(|name| pattern.matches(name, Some(&module.name))) {
+            if module
+                .sites
+                .iter()
+                .any(|site| names_function(&pattern, &module.functions[site.function], Some(&module.name)))
+            {
                 self.matched_patterns.insert(text.clone());
             }
         }
@@ -268,12 +282,13 @@ impl Modules {
 }
 
 /// Sets the rules for a module's functions, and says whether any that has a site is traced.
-fn set_rules(rules: &mut [Rule], loaded: &LoadedModule, spec: &TraceSpec) -> bool {
+fn set_rules(rules: &mut [Rule], kernel: &Kernel, loaded: &LoadedModule, spec: &TraceSpec) -> bool {
     let module = &loaded.module;
     let module_rules = ModuleRules::new(spec, &module.name);
     for (local, function) in module.functions.iter() {
         if module.special_code[local.index()].is_none() {
-            rules[loaded.global_id(local).index()] = module_rules.rule(function);
+            let stack_words = stack_words(kernel, loaded.prototypes.as_ref(), function);
+            rules[loaded.global_id(local).index()] = Rule { stack_words, ..module_rules.rule(function) };
         }
     }
     let mut is_traced = false;

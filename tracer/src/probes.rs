@@ -105,7 +105,7 @@ impl ProbeTable {
     pub fn remove_text(&mut self, text: &Range<u64>) {
         self.generation += 1;
         let is_in_text = |probe: &Probe| text.contains(&probe.address);
-        // Only init text is ever removed from the kernel, and its probes are the plan's last.
+        // The kernel loses its init text, whose probes are the plan's last, before it loses any other.
         while self.planned.last().is_some_and(|&id| self.get(id).is_some_and(is_in_text)) {
             self.planned.pop();
         }

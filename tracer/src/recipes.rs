@@ -1,6 +1,7 @@
 //! What each probe fetches when it is hit, because it may be gone by the time that the hit is read.
 
 use guestgraph_guest::Kernel;
+use guestgraph_guest::btf::MAX_STACK_WORDS;
 use guestgraph_guest::events::{self, EventId};
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +23,8 @@ pub enum FetchBase {
     Argument(u8),
     /// The function's result.
     Result,
+    /// The slot of the function that is being entered.
+    Slot,
     /// The address of the running task.
     CurrentTask,
 }
@@ -46,7 +49,7 @@ impl From<FetchBase> for Fetch {
 pub struct Recipe {
     /// The words that it fetches.
     pub fetches: Vec<Fetch>,
-    /// Whether the task's pid and name must be read again afterwards, even if the task's address has not changed.
+    /// Whether the task's pid and name must be read again on every vCPU, even if the task's address has not changed.
     pub rereads_task: bool,
 }
 
@@ -60,10 +63,11 @@ impl RecipeId {
     const RESULT: Self = Self(1);
     const RENAME: Self = Self(2);
     const RESULT_AND_RENAME: Self = Self(3);
-    const ARGUMENTS: Self = Self(4);
-    const NEW_TASK: Self = Self(5);
+    const NEW_TASK: Self = Self(4);
+    /// This fetches the argument registers. Each of the recipes after it fetches one more word from the stack.
+    const ARGUMENTS: Self = Self(5);
     /// The recipes of the kernel's event sources follow in their order.
-    const FIRST_EVENT: Self = Self(6);
+    const FIRST_EVENT: Self = Self(Self::ARGUMENTS.0 + MAX_STACK_WORDS as u16 + 1);
 }
 
 /// The words that were fetched at a function's entry.
@@ -100,8 +104,13 @@ impl Recipes {
         define(RecipeId::RESULT, &result, false);
         define(RecipeId::RENAME, &[], true);
         define(RecipeId::RESULT_AND_RENAME, &result, true);
-        define(RecipeId::ARGUMENTS, &arguments, false);
         define(RecipeId::NEW_TASK, &arguments, true);
+        let word_size = i32::from(kernel.arch().data_model().word_size as u8);
+        let mut with_stack = arguments.clone();
+        for stack_words in 0..=MAX_STACK_WORDS as u16 {
+            define(RecipeId(RecipeId::ARGUMENTS.0 + stack_words), &with_stack, false);
+            with_stack.push(Fetch { base: FetchBase::Slot, offsets: vec![word_size * i32::from(stack_words + 1)] });
+        }
         for source in kernel.events() {
             let fetches = arguments.iter().cloned().chain(source.fetches.iter().map(event_fetch)).collect();
             all.push(Recipe { fetches, rereads_task: false });
@@ -140,7 +149,7 @@ impl Recipes {
             Some(event) => Self::for_event(event),
             // A new task may have the address of one that has exited.
             None if rule.mark == Some(TaskMark::Started) => RecipeId::NEW_TASK,
-            None if self.values.arguments => RecipeId::ARGUMENTS,
+            None if self.values.arguments => RecipeId(RecipeId::ARGUMENTS.0 + u16::from(rule.stack_words)),
             None => RecipeId::PLAIN,
         }
     }
@@ -157,10 +166,10 @@ impl Recipes {
     }
 
     #[inline]
-    pub fn split_entry_words<'a>(&self, words: &'a [u64]) -> EntryWords<'a> {
-        if self.values.arguments
-            && let Some((arguments, event)) = words.split_at_checked(self.argument_count)
-        {
+    pub fn split_entry_words<'a>(&self, recipe: RecipeId, words: &'a [u64]) -> EntryWords<'a> {
+        if self.values.arguments && words.len() >= self.argument_count {
+            let argument_words = if Self::event_of(recipe).is_some() { self.argument_count } else { words.len() };
+            let (arguments, event) = words.split_at(argument_words);
             return EntryWords { arguments: Some(arguments), event };
         }
         EntryWords { arguments: None, event: words }

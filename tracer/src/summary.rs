@@ -51,7 +51,7 @@ fn blocked_functions<T: Target>(core: &Core<'_, T>) -> Vec<String> {
             && let Role::Entry(function) = probe.role
             && core.table.rule(function).is_shown
         {
-            names.push(core.recorder.code().symbol(function).full_name());
+            names.push(core.recorder.code().untyped_symbol(function).numbered_name());
         }
     }
     names
@@ -65,7 +65,10 @@ fn whereabouts<T: Target>(core: &Core<'_, T>, pause: &T::Pause, cpu: u16) -> Whe
     let mut identity = graph.cpu(cpu).identity;
     if let Some(snapshot) = core.target.snapshot(pause, cpu) {
         task = snapshot.task.and_then(|location| graph.tasks.with_address(location.task));
-        identity = snapshot.identity;
+        identity = snapshot
+            .identity
+            .zip(snapshot.task)
+            .map(|(read, location)| graph.whole_identity(task, location.task, read));
         whereabouts.rip = Some(snapshot.instruction_pointer);
         whereabouts.user_mode = snapshot.user_mode;
         whereabouts.symbol = match core.recorder.code().describe(snapshot.instruction_pointer) {

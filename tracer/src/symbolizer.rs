@@ -1,11 +1,14 @@
 //! Turns addresses and functions into the trace's symbols. The trace gets only the symbols that it uses.
 
+use std::sync::Arc;
+
 use guestgraph_graph::builder::Sink;
-use guestgraph_graph::{Location, Record, SymbolId};
+use guestgraph_graph::{Location, Record, Symbol, SymbolId};
 use guestgraph_guest::FunctionId;
+use guestgraph_guest::btf::Prototype;
 use rustc_hash::FxHashMap;
 
-use crate::code::Code;
+use crate::code::{Code, stored_signature};
 use crate::output::Output;
 use crate::target::HostSymbols;
 
@@ -18,11 +21,23 @@ pub struct Symbolizer<'k> {
     code: Code<'k>,
     /// The symbol of each function that has one in the trace, indexed by [`FunctionId`].
     function_symbols: Vec<Option<SymbolId>>,
+    /// The [`argument_order`] of each function that needs one.
+    argument_orders: FxHashMap<FunctionId, Vec<usize>>,
     /// The location of each return address that has been looked up.
     callers: FxHashMap<u64, Location>,
     host: Option<Box<dyn HostSymbols>>,
     /// The symbol of each host function that has one in the trace, by the function's start.
     host_function_symbols: FxHashMap<u64, SymbolId>,
+}
+
+/// Returns the index among a call's fetched words of each word that the trace stores, in the order that a
+/// [`guestgraph_graph::value::Signature`] describes. Returns `None` if the fetched words are in that order already.
+fn argument_order(prototype: &Prototype) -> Option<Vec<usize>> {
+    let words = || prototype.parameters.iter().map(|parameter| parameter.words.clone());
+    // A parameter that has no words still takes a place, whose contents mean nothing.
+    let first_words = words().map(|words| if words.is_empty() { 0 } else { words.start });
+    let order: Vec<usize> = first_words.chain(words().flat_map(|words| words.skip(1))).collect();
+    (!order.iter().copied().eq(0..order.len())).then_some(order)
 }
 
 impl<'k> Symbolizer<'k> {
@@ -31,6 +46,7 @@ impl<'k> Symbolizer<'k> {
             output,
             code,
             function_symbols: Vec::new(),
+            argument_orders: FxHashMap::default(),
             callers: FxHashMap::default(),
             host: None,
             host_function_symbols: FxHashMap::default(),
@@ -87,7 +103,12 @@ impl<'k> Symbolizer<'k> {
 
     #[cold]
     fn define_function(&mut self, function: FunctionId) -> SymbolId {
-        let symbol = self.output.writer().define(self.code.symbol(function));
+        let prototype = self.code.prototype(function);
+        if let Some(order) = prototype.as_ref().and_then(argument_order) {
+            self.argument_orders.insert(function, order);
+        }
+        let symbol = Symbol { signature: prototype.map(stored_signature), ..self.code.untyped_symbol(function) };
+        let symbol = self.output.writer().define(symbol);
         if self.function_symbols.len() <= function.index() {
             self.function_symbols.resize(function.index() + 1, None);
         }
@@ -120,6 +141,13 @@ impl Sink for Symbolizer<'_> {
         match self.callers.get(&return_address) {
             Some(&location) => location,
             None => self.look_up_caller(return_address),
+        }
+    }
+
+    fn arguments(&mut self, site: u32, words: &[u64]) -> Arc<[u64]> {
+        match self.argument_orders.get(&FunctionId(site)) {
+            Some(order) => order.iter().map_while(|&index| words.get(index).copied()).collect(),
+            None => words.into(),
         }
     }
 

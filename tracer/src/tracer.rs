@@ -18,7 +18,7 @@ use crate::order::{Core, Ordered};
 use crate::patching::Patching;
 use crate::plan::{Probe, ProbePlan, Role, RunSettings, TraceSpec};
 use crate::probes::ProbeTable;
-use crate::recipes::{Recipes, ValueCapture};
+use crate::recipes::Recipes;
 use crate::recorder::graph::Graph;
 use crate::recorder::{Events, Recorder, RecorderSink};
 use crate::selection::{self, Selection};
@@ -26,7 +26,7 @@ use crate::summary::summarize;
 use crate::symbolizer::Symbolizer;
 use crate::target::{CollectReason, ProbeId, Step, StoppedCpu, Target, TextOwner};
 use crate::traps::{Edge, GraphProgress, Trap, Traps};
-use crate::{Error, Filter, KernelLog, Output, filter_words};
+use crate::{Error, Filter, KernelLog, Output, filter_words, misses};
 
 /// What a [`Tracer`] starts with.
 #[derive(Clone, Copy)]
@@ -41,8 +41,6 @@ pub struct Setup<'k> {
     pub settings: RunSettings,
     /// The plan that was made from those three.
     pub plan: &'k ProbePlan,
-    /// Which values of each call are recorded.
-    pub values: ValueCapture,
     /// Whether probes are to be inline, if the guest allows that.
     pub prefers_inline: bool,
 }
@@ -75,10 +73,17 @@ pub struct Tracer<'k, T> {
 impl<'k, T: Target> Tracer<'k, T> {
     /// Makes a tracer that goes on with this `output` and `log`. It touches the guest only in [`Self::start`].
     pub fn new(target: T, setup: Setup<'k>, output: Output, log: KernelLog) -> Self {
-        let Setup { kernel, slide, spec, settings, plan, values, prefers_inline } = setup;
+        let Setup { kernel, slide, spec, settings, plan, prefers_inline } = setup;
+        let values = settings.values;
         let cpu_count = target.cpu_count();
         let code = Code::new(kernel, slide, values.arguments || values.results);
-        let graph = Graph::new(Symbolizer::new(output, code), kernel.tasks().slid(slide), cpu_count, spec.filter.depth);
+        let graph = Graph::new(
+            Symbolizer::new(output, code),
+            kernel.tasks().slid(slide),
+            target.kernel_memory(),
+            cpu_count,
+            spec.filter.depth,
+        );
         let events = Events::new(kernel.events(), target.kernel_memory(), cpu_count);
         let core = Core {
             target,
@@ -152,6 +157,12 @@ impl<'k, T: Target> Tracer<'k, T> {
         }
     }
 
+    /// Returns a message for each kind of pattern that has selected nothing so far.
+    pub fn misses(&mut self) -> Vec<String> {
+        let graph = &self.core.catch_up().recorder.graph;
+        misses::describe(graph.sink.code().kernel, self.selection.spec(), &graph.selected, &self.modules)
+    }
+
     /// Ends the recording of a guest that will not run again, and gives back the output and the log with its summary.
     pub fn finish(mut self) -> (Output, KernelLog, Summary) {
         if let Err(error) = self.end_recording() {
@@ -221,7 +232,7 @@ impl<'k, T: Target> Tracer<'k, T> {
             Role::Hook(kind, _) => {
                 self.hook(vcpu, kind, slot)?;
                 self.core.target_mut().resume(vcpu, probe);
-                return Ok(());
+                return if kind == HookKind::Kexec { self.release_kernel() } else { Ok(()) };
             }
         };
         let Some(edge) = edge.filter(|_| !core.recorder.is_stopped) else {
@@ -265,8 +276,28 @@ impl<'k, T: Target> Tracer<'k, T> {
                 self.log.note_panic();
                 self.stop()?;
             }
+            HookKind::Kexec => {
+                self.log.kernel_is_replaced(core.recorder.output());
+                core.recorder.output().note_gap("the guest starts another kernel with kexec, which is not traced");
+                self.stop()?;
+            }
         }
         Ok(())
+    }
+
+    /// Gives the guest back all of its text, over which it is about to copy another kernel.
+    fn release_kernel(&mut self) -> Result<(), T::Error> {
+        let core = self.core.catch_up();
+        let pause = core.pause();
+        while let Some(address) = core.recorder.code().modules.last().map(|loaded| loaded.address) {
+            self.modules.text_is_freed(core, &mut self.branches, address, FreedText::All)?;
+        }
+        self.selection.drop_init_text(core)?;
+        let code = core.recorder.code();
+        let text = code.running_range(code.kernel.text());
+        core.table.remove_text(&text);
+        core.target.remove_text(&pause, text)?;
+        core.target.release_kernel(&pause)
     }
 
     /// Handles a write of `bytes` by `vcpu` to the text at `address`, which has not landed yet. The tracer calls `land` to

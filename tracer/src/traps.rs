@@ -67,7 +67,7 @@ impl Traps {
         let Some(location) = layout.locate(&cpu, slot) else { return };
         let task = identify(layout, &cpu, location);
         let recipe = Recipes::for_event(event);
-        core.target.fetch(vcpu, recipe, &mut self.words);
+        core.target.fetch(vcpu, slot, recipe, &mut self.words);
         let time = core.recorder.output().now();
         let hit = Hit { cpu: cpu.index(), time, slot, task, kind: HitKind::Event(event), recipe, words: &self.words };
         core.recorder.record(&core.table, &hit);
@@ -125,7 +125,8 @@ impl Traps {
         let branch_source = graph.cpu(cpu.index()).branch_source;
         let recipes = core.table.recipes();
 
-        let (task, kind, recipe);
+        let task = identify(&graph.layout, &cpu, location);
+        let (kind, recipe);
         match trap.edge {
             Edge::Entry { function, return_address } => {
                 let rule = core.table.rule(function);
@@ -134,7 +135,6 @@ impl Traps {
                     // forget a live frame would crash the guest; but nothing below a running frame is live.
                     core.target.forget_return_addresses(location.task_stack..trap.slot);
                 }
-                task = identify(&graph.layout, &cpu, location);
                 kind = HitKind::Entry(EntryHit {
                     callee: Callee::Probe(trap.probe),
                     return_address,
@@ -144,16 +144,12 @@ impl Traps {
                 recipe = recipes.for_entry(rule);
             }
             Edge::Exit { is_return } => {
-                task = match branch_source {
-                    Some(_) => identify(&graph.layout, &cpu, location),
-                    None => HitTask::Unnamed(location),
-                };
                 let step_shows_the_rest = branch_source == Some(Source::Step) && cpu.is_stepped();
                 kind = if step_shows_the_rest { HitKind::ExitBegins } else { HitKind::Exit(Origin::Probe) };
                 recipe = recipes.for_exit(core.table.policy(), is_return, false);
             }
         }
-        core.target.fetch(vcpu, recipe, &mut self.words);
+        core.target.fetch(vcpu, trap.slot, recipe, &mut self.words);
 
         let hit = Hit { cpu: cpu.index(), time: trap.time, slot: trap.slot, task, kind, recipe, words: &self.words };
         let needs_return = core.recorder.record(&core.table, &hit);

@@ -9,6 +9,8 @@ pub enum Base {
     Argument(u8),
     /// A C function's result.
     Result,
+    /// The slot of a function that is being entered, above which are the arguments that it gets on the stack.
+    Slot,
     /// The word at this offset from the per-CPU base.
     PerCpu(i32),
 }
@@ -29,16 +31,17 @@ impl From<Base> for Fetch {
 }
 
 impl Fetch {
-    /// Reads the word from a vCPU that has exited, as a trampoline would.
-    pub fn read(&self, vcpu: &Vcpu<'_>) -> u64 {
-        self.try_read(vcpu).unwrap_or(0)
+    /// Reads the word from a vCPU that has exited in the frame at `slot`, as a trampoline would.
+    pub fn read(&self, vcpu: &Vcpu<'_>, slot: VirtAddr) -> u64 {
+        self.try_read(vcpu, slot).unwrap_or(0)
     }
 
-    fn try_read(&self, vcpu: &Vcpu<'_>) -> Option<u64> {
+    fn try_read(&self, vcpu: &Vcpu<'_>, slot: VirtAddr) -> Option<u64> {
         let read = |base: u64, offset: i32| vcpu.read_word(VirtAddr(base.wrapping_add_signed(offset.into())));
         let mut value = match self.base {
             Base::Argument(index) => vcpu.arguments()[usize::from(index)],
             Base::Result => vcpu.result(),
+            Base::Slot => slot.0,
             Base::PerCpu(offset) => read(vcpu.per_cpu_base(), offset)?,
         };
         for &offset in &self.offsets {

@@ -75,6 +75,7 @@ struct State {
     /// How many [`Paused`] values exist or are being waited for.
     pauses: usize,
     held: bool,
+    throttled: bool,
     stop: Option<Stop>,
     tick_requested: bool,
 }
@@ -127,9 +128,10 @@ impl Gate {
         self.wait_while(|state| state.vcpu(cpu).id.is_none() && state.stop.is_none()).vcpu(cpu).id
     }
 
-    /// Waits until the machine is neither paused nor held, and says what the vCPU's thread is to do.
+    /// Waits until the machine is neither paused, held nor throttled, and says what the vCPU's thread is to do.
     pub fn enter(&self, cpu: u16, purpose: Purpose) -> Admission {
-        let mut state = self.wait_while(|state| (state.pauses > 0 || state.held) && state.stop.is_none());
+        let mut state =
+            self.wait_while(|state| (state.pauses > 0 || state.held || state.throttled) && state.stop.is_none());
         if state.stop.is_some() {
             return Admission::Stopped;
         }
@@ -187,6 +189,16 @@ impl Gate {
     /// While the gate is held, no vCPU enters the guest again.
     pub fn set_held(&self, held: bool) {
         self.lock().held = held;
+        self.changed.notify_all();
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.lock().held
+    }
+
+    /// Does what [`Self::set_held`] does, for a reason that comes and goes independently.
+    pub fn set_throttled(&self, throttled: bool) {
+        self.lock().throttled = throttled;
         self.changed.notify_all();
     }
 

@@ -64,8 +64,9 @@ impl Machine {
         }
 
         let mut virtio_devices: Vec<Box<dyn VirtioDevice>> = Vec::new();
+        let disk_requests = Arc::default();
         for disk in disks {
-            virtio_devices.push(Box::new(Block::new(disk)?));
+            virtio_devices.push(Box::new(Block::new(disk, Arc::clone(&disk_requests))?));
         }
         boot::prepare(&ram, &vcpus[0], boot, virtio_devices.len())?;
         let (devices, queues) = arch::machine::attach_devices(&fd, &ram, virtio_devices)?;
@@ -76,6 +77,7 @@ impl Machine {
             devices,
             memory_slots: Mutex::new(memory_slots),
             cpus: boot.cpus,
+            disk_requests,
             spare_vcpu: OnceLock::new(),
             fd,
             ram,

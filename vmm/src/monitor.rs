@@ -10,6 +10,12 @@ pub trait Monitor: Sync {
     /// The guest sent a byte to its serial console.
     fn console(&self, byte: u8);
 
+    /// The guest raised the OUT1 line of its serial console. A process can do that through its terminal driver, which
+    /// makes the exit in that process's address space.
+    fn console_signal(&self, vcpu: &Vcpu<'_>) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// The guest ran a trap, which may be a probe's, a tripwire's or its own.
     fn trap(&self, vcpu: &mut Vcpu<'_>, trap: Trap) -> Result<(), Error> {
         Ok(())

@@ -91,6 +91,7 @@ impl Runner<'_> {
         match exit {
             Exit::Served | Exit::Device(Effect::None) => {}
             Exit::Device(Effect::Console(byte)) => monitor.console(byte),
+            Exit::Device(Effect::ConsoleSignal) => monitor.console_signal(&vcpu)?,
             Exit::Stop(why) | Exit::Device(Effect::Stop(why)) => _ = vm.gate.stop(why),
             Exit::Trap(trap) => monitor.trap(&mut vcpu, trap)?,
             Exit::MemoryWrite { address, bytes, len } => monitor.memory_write(&vcpu, address, &bytes[..len])?,

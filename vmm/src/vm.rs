@@ -1,5 +1,6 @@
 //! The parts of a machine that all its threads share.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use kvm_ioctls::{VcpuFd, VmFd};
@@ -18,6 +19,7 @@ pub struct Vm {
     pub(crate) memory_slots: Mutex<MemorySlots>,
     pub(crate) devices: Devices,
     pub(crate) cpus: u16,
+    pub(crate) disk_requests: Arc<AtomicU64>,
     /// An extra vCPU that never runs; see [`crate::arch::step::prepare_machine`].
     pub(crate) spare_vcpu: OnceLock<Option<VcpuFd>>,
 }
@@ -42,6 +44,20 @@ impl Vm {
     pub fn release_hold(&self) {
         self.notify_guest_of_pause();
         self.gate.set_held(false);
+    }
+
+    /// Whether the machine is between [`Self::hold`] and [`Self::release_hold`].
+    pub fn is_held(&self) -> bool {
+        self.gate.is_held()
+    }
+
+    /// Starts or ends a wait that is like a hold, and independent of one.
+    pub fn set_throttled(&self, throttled: bool) {
+        let _paused = self.pause();
+        if !throttled {
+            self.notify_guest_of_pause();
+        }
+        self.gate.set_throttled(throttled);
     }
 
     /// Tells the guest that it was stopped, so that its watchdogs do not take the wait for a lockup.
@@ -86,6 +102,17 @@ impl Vm {
     /// Gives the serial port as many of `bytes` as it has room for, and returns how many that was.
     pub fn send_console_input(&self, bytes: &[u8]) -> usize {
         self.devices.serial.send_input(bytes)
+    }
+
+    /// Sends a break and then `key` on the console, which Linux takes as a SysRq. Returns `false` if earlier input is
+    /// still waiting, in which case nothing is sent.
+    pub fn send_sysrq(&self, key: u8) -> bool {
+        self.devices.serial.send_break_and(key)
+    }
+
+    /// The number of requests that the guest's disks have served.
+    pub fn disk_requests(&self) -> u64 {
+        self.disk_requests.load(Ordering::Relaxed)
     }
 
     /// Whether the guest has asked to be interrupted for console input. A driver drops what was typed before that.

@@ -6,6 +6,8 @@
 mod fast_path;
 mod task;
 
+use std::sync::Arc;
+
 pub use self::fast_path::{EncodedCall, FastPath};
 use self::task::{Frame, ReturnSeenBy, Tasks};
 use crate::{Ending, Identity, Kind, Location, Nanos, Origin, Record, SymbolId, TaskId};
@@ -77,6 +79,10 @@ pub trait Sink {
     fn function(&mut self, site: u32) -> SymbolId;
     /// Returns the location that a return address points to.
     fn caller(&mut self, return_address: u64) -> Location;
+    /// Returns the arguments as the trace stores them, given the [`Entry::arguments`] of a call at `site`.
+    fn arguments(&mut self, _site: u32, words: &[u64]) -> Arc<[u64]> {
+        words.into()
+    }
     /// Receives the next record.
     fn push(&mut self, record: Record);
 }
@@ -142,10 +148,11 @@ impl Builder {
         if shown {
             task.depth += 1;
             task.record_identity(at, entry.identity, sink);
-            if let Some(words) = entry.arguments {
-                sink.push(at.record(Kind::Arguments(words.into())));
-            }
             let function = sink.function(entry.site);
+            if let Some(words) = entry.arguments {
+                let arguments = sink.arguments(entry.site, words);
+                sink.push(at.record(Kind::Arguments(arguments)));
+            }
             let caller = sink.caller(entry.return_address);
             sink.push(at.record(Kind::Enter { function, caller, irq, origin: entry.origin }));
         }
@@ -219,8 +226,18 @@ impl Builder {
 
     /// Adds a record that is not a call, preceded by the task's pid and name if the trace does not have those yet.
     pub fn add_record(&mut self, at: &Position, identity: Option<Identity>, kind: Kind, sink: &mut impl Sink) {
-        self.tasks.get_or_create(at.task).record_identity(at, identity, sink);
+        self.name_task(at, identity, sink);
         sink.push(at.record(kind));
+    }
+
+    /// Records the pid and name of `at.task`, if they are known and the trace does not have them yet.
+    pub fn name_task(&mut self, at: &Position, identity: Option<Identity>, sink: &mut impl Sink) {
+        self.tasks.get_or_create(at.task).record_identity(at, identity, sink);
+    }
+
+    /// Returns the pid and name that were last recorded for a task.
+    pub fn identity(&self, task: TaskId) -> Option<&Identity> {
+        self.tasks.get(task)?.identity.as_ref()
     }
 
     /// Applies a new set of roots. Open frames stay open, but further calls are recorded only inside a frame whose site

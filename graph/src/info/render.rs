@@ -49,6 +49,9 @@ impl Info {
             None if self.truncated => row(f, "end", format!("{end} (the trace is truncated)"))?,
             None => row(f, "end", end)?,
         }
+        if let Some(end) = summary.after_kexec {
+            row(f, "", format!("the kernel that kexec started ended with {}", end.name()))?;
+        }
         if let Some(began) = summary.recording_began_ns {
             row(f, "recorded", format!("{:.3} s", seconds(summary.end_ns.saturating_sub(began))))?;
         }

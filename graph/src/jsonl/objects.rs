@@ -55,6 +55,8 @@ pub fn write_event(out: &mut impl Write, moment: &Moment, event: &Event) -> io::
 struct CallObject<'a> {
     r#type: &'static str,
     r#fn: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sympos: Option<u32>,
     module: Option<&'a str>,
     caller: String,
     depth: usize,
@@ -84,6 +86,7 @@ pub fn write_call(out: &mut impl Write, symbols: &Symbols, call: &Call, close: &
     let object = CallObject {
         r#type: "call",
         r#fn: &function.name,
+        sympos: function.sympos,
         module: function.module.as_deref(),
         caller: symbols.show(call.caller).to_string(),
         depth: call.depth,

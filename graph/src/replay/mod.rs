@@ -20,7 +20,7 @@ pub struct Style {
     pub log: bool,
     /// List the taken branches inside each call.
     pub branches: bool,
-    /// Say how much of each duration was spent asleep and in interrupts.
+    /// Say how much of each duration was spent off the CPU and in interrupts.
     pub split_time: bool,
 }
 

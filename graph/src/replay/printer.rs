@@ -62,15 +62,11 @@ impl Label {
         Self { padded: std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0)), text }
     }
 
-    /// Returns `comm-pid`, centred in its column. The name is shortened to fit, but the pid never is.
+    /// Returns `comm-pid`, centred in its column. A name that is too long for that moves its task's lines to the right.
     pub fn for_task(task: TaskId, identity: Option<Identity>) -> Self {
-        let text = match identity {
+        let text: String = match identity {
             Some(Identity { pid: 0, .. }) => "<idle>-0".into(),
-            Some(Identity { pid, comm }) => {
-                let pid = format!("-{pid}");
-                printable(&comm.to_text()).chars().take(TASK_WIDTH - pid.len()).chain(pid.chars()).collect()
-            }
-            None => task_name(task, None),
+            _ => printable(&task_name(task, identity)).into(),
         };
         Self::new(format!("{text:^TASK_WIDTH$}"))
     }

@@ -112,7 +112,7 @@ impl<W: Write> Replay<W> {
             printer.comment(Colour::Faint, "source: branch");
         }
         if self.style.callers {
-            let caller = self.symbols.show(call.caller).to_string();
+            let caller = self.symbols.show_distinct(call.caller);
             printer.comment(Colour::Faint, &format!("<-{}", printable(&caller)));
         }
     }
@@ -160,7 +160,7 @@ impl<W: Write> Replay<W> {
         if close.repeats > 0 {
             printer.comment(Colour::Highlight, &format!("{} times", close.repeats + 1));
         }
-        for (time, label) in [(close.asleep, "asleep"), (close.interrupted, "in interrupts")] {
+        for (time, label) in [(close.asleep, "off CPU"), (close.interrupted, "in interrupts")] {
             if self.style.split_time && time.0 > 0 {
                 printer.comment(Colour::Faint, &format!("{:.3} us {label}", time.0 as f64 / 1e3));
             }
@@ -195,8 +195,8 @@ impl<W: Write> Replay<W> {
 
 impl<W: Write> Visitor for Replay<W> {
     fn symbols(&mut self, symbols: &Symbols) {
-        for symbol in symbols.iter().skip(self.names.len()) {
-            self.names.push(Label::new(printable(&symbol.full_name()).into()));
+        for id in symbols.ids().skip(self.names.len()) {
+            self.names.push(Label::new(printable(&symbols.label(id)).into()));
         }
         self.symbols = symbols.clone();
     }

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use crate::names::Names;
 use crate::pattern::Pattern;
 use crate::tree::CallTree;
-use crate::{Call, Error, Nanos, Selection, Symbol, SymbolId, Trace};
+use crate::{Call, Error, Nanos, Selection, Trace};
 
 /// The calls that reached a function along one path.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,16 +22,21 @@ pub struct CallerRow {
 
 /// Returns every path that led to a function that `pattern` matches, with the most frequent first.
 pub fn caller_rows(trace: &Trace, selection: &Selection, pattern: &Pattern) -> Result<Vec<CallerRow>, Error> {
+    caller_rows_of_any(trace, selection, std::slice::from_ref(pattern))
+}
+
+/// Does what [`caller_rows`] does, for the functions that any of `patterns` matches.
+pub fn caller_rows_of_any(trace: &Trace, selection: &Selection, patterns: &[Pattern]) -> Result<Vec<CallerRow>, Error> {
     let symbols = trace.symbols();
-    pattern.check(symbols)?;
-    let names = Names::of(symbols, Symbol::full_name);
+    patterns.iter().try_for_each(|pattern| pattern.check(symbols))?;
+    let names = Names::labels(symbols);
     let mut is_wanted = vec![false; names.all().len()];
-    for (id, symbol) in (0..).map(SymbolId).zip(symbols.iter()) {
-        is_wanted[names.index_of(id)] |= pattern.names(symbol);
+    for id in symbols.ids() {
+        is_wanted[names.index_of(id)] |= patterns.iter().any(|pattern| pattern.names(&symbols[id]));
     }
 
     // The caller of an outermost call was not recorded as a call, but the return address identifies it.
-    let root_name = |call: &Call| call.caller.symbol.map_or("?".into(), |id| symbols[id].full_name());
+    let root_name = |call: &Call| call.caller.symbol.map_or("?".into(), |id| symbols.label(id));
     let tree = CallTree::build(trace, selection, names, root_name)?;
     let mut rows: Vec<CallerRow> = tree
         .nodes()

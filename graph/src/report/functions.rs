@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Histogram;
 use crate::names::Names;
-use crate::{Call, Close, Error, Identity, Nanos, Selection, Symbol, TaskId, Trace, Visitor, walk};
+use crate::{Call, Close, Error, Identity, Nanos, Selection, Symbols, TaskId, Trace, Visitor, walk};
 
 /// The field of a [`FunctionRow`] that rows are ordered by. The largest comes first, except with [`Sort::Name`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,14 +38,20 @@ pub enum Sort {
 pub struct FunctionRow {
     /// The function, as `name` or `name [module]`.
     pub function: String,
+    /// The function's [`Symbol::sympos`](crate::Symbol::sympos).
+    pub sympos: Option<u32>,
+    /// The function's [`Symbols::label`], which tells it from others of that name.
+    pub label: String,
     /// The task that made the calls, in a report by task.
     pub task: Option<TaskId>,
-    /// That task's pid and name, where known. A renamed task has the name under which its newest row began.
+    /// That task's pid and name, where known. A task that was renamed has rows under each of its names.
     pub identity: Option<Identity>,
     /// The number of calls, which is at least 1.
     pub calls: u64,
     /// The time spent inside the function. A recursive call counts once, as a part of the outer one.
     pub total: Nanos,
+    /// The part of `total` that is in outermost calls, which no selected call encloses.
+    pub outermost: Nanos,
     /// The sum of the calls' self times.
     pub self_time: Nanos,
     /// The mean duration.
@@ -126,7 +132,11 @@ struct Totals {
     /// The index of the function in [`Collector::names`].
     name: usize,
     task: Option<TaskId>,
+    identity: Option<Identity>,
+    /// The number of the pair of task and identity, in the order of their first calls.
+    owner: usize,
     calls: u64,
+    outermost: Nanos,
     /// The sum of the durations of the calls that are not recursive.
     total: Nanos,
     /// The sum of the durations of all calls.
@@ -140,10 +150,10 @@ struct Totals {
 struct Collector {
     names: Names,
     by_task: bool,
-    /// These are indexed by name, or in a report by task through `index_by_task_and_name`.
+    /// These are indexed by name, or in a report by task through `index_by_owner_and_name`.
     totals: Vec<Totals>,
-    index_by_task_and_name: FxHashMap<(TaskId, usize), usize>,
-    identities: FxHashMap<TaskId, Option<Identity>>,
+    index_by_owner_and_name: FxHashMap<(usize, usize), usize>,
+    owners: FxHashMap<(TaskId, Option<Identity>), usize>,
 }
 
 impl Collector {
@@ -153,8 +163,8 @@ impl Collector {
             names,
             by_task,
             totals: (0..initial_rows).map(|name| Totals { name, ..Totals::default() }).collect(),
-            index_by_task_and_name: FxHashMap::default(),
-            identities: FxHashMap::default(),
+            index_by_owner_and_name: FxHashMap::default(),
+            owners: FxHashMap::default(),
         }
     }
 
@@ -167,18 +177,30 @@ impl Collector {
 
     #[inline(never)]
     fn index_for_task(&mut self, call: &Call, name: usize) -> usize {
-        *self.index_by_task_and_name.entry((call.task, name)).or_insert_with(|| {
-            self.identities.insert(call.task, call.identity);
-            self.totals.push(Totals { name, task: Some(call.task), ..Totals::default() });
+        let next_owner = self.owners.len();
+        let owner = *self.owners.entry((call.task, call.identity)).or_insert(next_owner);
+        *self.index_by_owner_and_name.entry((owner, name)).or_insert_with(|| {
+            self.totals.push(Totals {
+                name,
+                task: Some(call.task),
+                identity: call.identity,
+                owner,
+                ..Totals::default()
+            });
             self.totals.len() - 1
         })
     }
 
-    fn into_rows(self) -> Vec<FunctionRow> {
+    /// Returns each row with the number of its owner.
+    fn into_rows(self, symbols: &Symbols) -> Vec<(usize, FunctionRow)> {
+        let by_name: FxHashMap<_, _> = symbols.ids().map(|id| (self.names.index_of(id), &symbols[id])).collect();
         let row = |totals: Totals| FunctionRow {
-            function: self.names.all()[totals.name].clone(),
+            function: by_name[&totals.name].full_name(),
+            sympos: by_name[&totals.name].sympos,
+            label: self.names.all()[totals.name].clone(),
             task: totals.task,
-            identity: totals.task.and_then(|task| self.identities[&task]),
+            identity: totals.identity,
+            outermost: totals.outermost,
             calls: totals.calls,
             total: totals.total,
             self_time: totals.self_time,
@@ -189,7 +211,7 @@ impl Collector {
             max: totals.max,
             durations: totals.durations,
         };
-        self.totals.into_iter().filter(|totals| totals.calls > 0).map(row).collect()
+        self.totals.into_iter().filter(|totals| totals.calls > 0).map(|totals| (totals.owner, row(totals))).collect()
     }
 }
 
@@ -207,6 +229,9 @@ impl Visitor for Collector {
         if !is_recursive {
             totals.total = totals.total.plus(close.duration);
         }
+        if call.depth == 0 {
+            totals.outermost = totals.outermost.plus(close.duration);
+        }
         totals.calls += 1;
         totals.sum = totals.sum.plus(close.duration);
         totals.self_time = totals.self_time.plus(close.self_time);
@@ -218,17 +243,17 @@ impl Visitor for Collector {
 
 /// Returns a row for each function that has a selected call, or with `by_task` for each task and function.
 ///
-/// Rows are ordered by task, then by `sort`, and then by name.
+/// Rows are ordered by task, then by the task's names in the order that it had them, then by `sort`, and then by function.
 pub fn function_rows(
     trace: &Trace,
     selection: &Selection,
     sort: Sort,
     by_task: bool,
 ) -> Result<Vec<FunctionRow>, Error> {
-    let mut collector = Collector::new(Names::of(trace.symbols(), Symbol::full_name), by_task);
+    let mut collector = Collector::new(Names::labels(trace.symbols()), by_task);
     walk(trace, selection, &mut collector)?;
-    let mut rows = collector.into_rows();
-    let key = |row: &FunctionRow| (row.task, Reverse(row.sort_value(sort)));
-    rows.sort_unstable_by(|left, right| key(left).cmp(&key(right)).then_with(|| left.function.cmp(&right.function)));
-    Ok(rows)
+    let mut rows = collector.into_rows(trace.symbols());
+    let key = |(owner, row): &(usize, FunctionRow)| (row.task, *owner, Reverse(row.sort_value(sort)));
+    rows.sort_unstable_by(|left, right| key(left).cmp(&key(right)).then_with(|| left.1.label.cmp(&right.1.label)));
+    Ok(rows.into_iter().map(|(_, row)| row).collect())
 }

@@ -33,7 +33,7 @@ mod patches;
 mod render;
 mod table;
 
-pub use self::callers::{CallerRow, caller_rows};
+pub use self::callers::{CallerRow, caller_rows, caller_rows_of_any};
 pub use self::diff::{Change, DiffRow, diff_rows};
 pub use self::functions::{FunctionRow, Sort, function_rows};
 pub use self::histogram::{Bucket, Histogram};

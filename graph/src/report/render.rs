@@ -18,22 +18,24 @@ pub(super) fn functions(rows: &[FunctionRow], has_task_column: bool) -> Table {
     let mut all_time = Nanos(0);
     for row in rows {
         all_calls = all_calls.saturating_add(row.calls);
-        all_time = all_time.plus(row.self_time);
+        all_time = all_time.plus(row.outermost);
         let mut cells = vec![Cell::Count(row.calls)];
         cells.extend([row.total, row.self_time, row.average, row.p50, row.p99, row.max].map(Cell::Duration));
         if has_task_column {
             cells.push(Cell::Text(row.task.map(|task| task_name(task, row.identity)).unwrap_or_default()));
         }
-        cells.push(Cell::Text(row.function.clone()));
+        cells.push(Cell::Function { name: row.function.clone(), sympos: row.sympos, label: row.label.clone() });
         table.push(cells);
     }
+    // The rows may be only some of a report's, without the outermost calls.
+    let all_time = rows.iter().map(|row| row.total).fold(all_time, Nanos::max);
     table.totals = vec![("calls", Cell::Count(all_calls)), ("total_ns", Cell::Duration(all_time))];
     table
 }
 
 impl Table {
-    /// Renders rows from [`function_rows`](super::function_rows), with the totals of their calls and self times. There
-    /// is a task column if any row has a task.
+    /// Renders rows from [`function_rows`](super::function_rows), with the totals of their calls and outermost times.
+    /// There is a task column if any row has a task.
     pub fn of_functions(rows: &[FunctionRow]) -> Self {
         functions(rows, rows.iter().any(|row| row.task.is_some()))
     }

@@ -29,19 +29,25 @@ pub(super) enum Cell {
     Duration(Nanos),
     Instant(Nanos),
     Text(String),
+    /// JSON has the name, and the sympos in a member of its own. The other formats have the label.
+    Function {
+        name: String,
+        sympos: Option<u32>,
+        label: String,
+    },
     Path(Vec<String>),
 }
 
 impl Cell {
     fn is_number(&self) -> bool {
-        !matches!(self, Self::Text(_) | Self::Path(_))
+        !matches!(self, Self::Text(_) | Self::Function { .. } | Self::Path(_))
     }
 
     fn json(&self) -> Value {
         match self {
             Self::Count(number) | Self::Duration(Nanos(number)) | Self::Instant(Nanos(number)) => json!(number),
             Self::Difference(number) => json!(number),
-            Self::Text(text) => json!(text),
+            Self::Text(text) | Self::Function { name: text, .. } => json!(text),
             Self::Path(names) => json!(names),
         }
     }
@@ -52,7 +58,7 @@ impl Cell {
             Self::Difference(number) => format!("{number:+}"),
             Self::Duration(time) => short_time(time.0),
             Self::Instant(time) => format!("{:.6} s", seconds(time.0)),
-            Self::Text(text) => printable(text).into(),
+            Self::Text(text) | Self::Function { label: text, .. } => printable(text).into(),
             Self::Path(names) => printable(&names.join(" > ")).into(),
         }
     }
@@ -121,7 +127,10 @@ impl Table {
     }
 
     fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
-        let member = |name: &str, cell: &Cell| format!("\"{name}\":{}", cell.json());
+        let member = |name: &str, cell: &Cell| match cell {
+            Cell::Function { sympos: Some(sympos), .. } => format!("\"{name}\":{},\"sympos\":{sympos}", cell.json()),
+            _ => format!("\"{name}\":{}", cell.json()),
+        };
         write!(out, "{{")?;
         for (name, cell) in &self.totals {
             write!(out, "{},", member(name, cell))?;

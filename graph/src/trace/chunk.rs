@@ -9,6 +9,8 @@ pub const HEADER: u8 = b'H';
 pub const SYMBOLS: u8 = b'S';
 pub const RECORDS: u8 = b'R';
 pub const SUMMARY: u8 = b'E';
+/// The checksum of all chunks before this one. The file's store adds it before the summary.
+pub const CHECKSUM: u8 = b'C';
 /// A progress report from the writer to its store. It is never written to a file.
 pub const PROGRESS: u8 = b'p';
 
@@ -81,6 +83,16 @@ impl Chunk {
             return None;
         }
         Some(u64::from_le_bytes(*self.body.first_chunk()?))
+    }
+
+    /// Returns whether the chunk holds records, which no later chunk depends on.
+    pub fn has_records(&self) -> bool {
+        self.kind == RECORDS
+    }
+
+    /// Returns the size of the chunk before compression.
+    pub fn bytes(&self) -> usize {
+        self.body.len()
     }
 
     pub(crate) fn content(&self) -> Content<'_> {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io;
-use std::os::unix::fs::FileExt;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
@@ -48,11 +48,35 @@ pub struct Extent {
     end: u64,
 }
 
+fn is_stream(file: &File) -> io::Result<bool> {
+    let kind = file.metadata()?.file_type();
+    Ok(!kind.is_file() && !kind.is_block_device())
+}
+
+/// Copies `stream` to a temporary file. It stops early if the stream is no trace, since that might never end.
+fn spool(mut stream: File) -> io::Result<File> {
+    let mut magic = Vec::new();
+    (&stream).take(MAGIC.len() as u64).read_to_end(&mut magic)?;
+    let mut copy = || {
+        let mut file = tempfile::tempfile()?;
+        file.write_all(&magic)?;
+        if magic == MAGIC {
+            io::copy(&mut stream, &mut file)?;
+        }
+        Ok(file)
+    };
+    copy().map_err(|cause: io::Error| {
+        let directory = std::env::temp_dir();
+        io::Error::new(cause.kind(), format!("it is a pipe, and copying it to {} failed: {cause}", directory.display()))
+    })
+}
+
 impl ChunkFile {
     pub fn open(path: &Path) -> Result<Self, Error> {
         let unreadable = |cause| Error::Read { path: path.into(), cause };
         let file = File::open(path).map_err(unreadable)?;
-        let len = file.metadata().map_err(unreadable)?.len();
+        let mut file = if is_stream(&file).map_err(unreadable)? { spool(file).map_err(unreadable)? } else { file };
+        let len = file.seek(SeekFrom::End(0)).map_err(unreadable)?;
         Ok(Self { bytes: Bytes::File(file), len, path: path.into(), damage: Mutex::default() })
     }
 
@@ -136,7 +160,7 @@ impl ChunkFile {
     fn read(&self, buffer: &mut [u8], offset: u64) -> Result<(), Error> {
         let result = match &self.bytes {
             Bytes::File(file) => file.read_exact_at(buffer, offset),
-            Bytes::Memory(bytes) => io::Read::read_exact(&mut bytes.get(offset as usize..).unwrap_or_default(), buffer),
+            Bytes::Memory(bytes) => Read::read_exact(&mut bytes.get(offset as usize..).unwrap_or_default(), buffer),
         };
         result.map_err(|cause| Error::Read { path: self.path.clone(), cause })
     }

@@ -51,6 +51,8 @@ pub enum End {
     Panic,
     /// The guest triple-faulted.
     Crash,
+    /// The guest started another kernel, which is not traced. [`Summary::after_kexec`] says how that one ended.
+    Kexec,
     /// The user pressed Ctrl-C, or sent a signal to the same effect.
     Interrupted,
     /// The recorder failed, or the trace is truncated.
@@ -69,6 +71,7 @@ impl End {
             Self::Timeout => "timeout",
             Self::Panic => "panic",
             Self::Crash => "crash",
+            Self::Kexec => "kexec",
             Self::Interrupted => "interrupted",
             Self::Unknown => "unknown",
         }
@@ -99,6 +102,10 @@ pub struct Whereabouts {
 pub struct Summary {
     /// How the run ended.
     pub end: End,
+    /// If the guest started another kernel, how that one ended. `end` is then [`End::Kexec`], or after a panic
+    /// [`End::Panic`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after_kexec: Option<End>,
     /// The command's exit status, or 128 plus the signal that killed it.
     pub exit_status: Option<u8>,
     /// When the run ended, counted from the guest's first instruction.
@@ -135,6 +142,7 @@ impl Default for Summary {
     fn default() -> Self {
         Self {
             end: End::Unknown,
+            after_kexec: None,
             exit_status: None,
             end_ns: 0,
             recording_began_ns: None,

@@ -5,6 +5,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use super::chunk::{self, HeaderBody, MAX_SYMBOLS_PER_CHUNK};
 use super::file::{ChunkFile, Extent};
+use super::framing::FileChecksum;
 use super::{Chunk, Damage, FIRST_CHUNK_OFFSET, Header, Summary};
 use crate::{Architecture, Error, Symbols};
 
@@ -36,14 +37,22 @@ pub(crate) struct RecordsChunk {
 impl Metadata {
     fn read(file: &ChunkFile) -> Result<Self, Error> {
         let mut metadata = Self::default();
+        let mut checksum = FileChecksum::default();
         for extent in file.extents() {
-            if let Extent { offset, head: Some(head), .. } = extent?
-                && matches!(head.kind, chunk::HEADER | chunk::SYMBOLS | chunk::SUMMARY)
+            let Extent { offset, head: Some(head), .. } = extent? else { continue };
+            if head.kind == chunk::CHECKSUM {
+                // Each chunk is valid by itself, so nothing else shows the loss of a whole one. Known damage explains it.
+                let differs = file.body(offset, &head)?.is_some_and(|body| body != checksum.to_bytes());
+                if differs && file.damage().is_empty() {
+                    file.note_damage(offset, "finds that earlier chunks are missing, repeated or out of order");
+                }
+            } else if matches!(head.kind, chunk::HEADER | chunk::SYMBOLS | chunk::SUMMARY)
                 && let Some(body) = file.body(offset, &head)?
                 && metadata.add(&Chunk { kind: head.kind, body }).is_none()
             {
                 file.note_damage(offset, "holds bad metadata");
             }
+            checksum.add(&head);
         }
         Ok(metadata)
     }
@@ -64,6 +73,8 @@ impl Metadata {
 
 impl Trace {
     /// Opens a trace file, even one that is damaged, truncated or still being written.
+    ///
+    /// A trace is read more than once, so one that comes from a pipe is first copied to a temporary file.
     pub fn open(path: &Path) -> Result<Self, Error> {
         Self::read(ChunkFile::open(path)?)
     }
@@ -76,6 +87,7 @@ impl Trace {
     fn read(file: ChunkFile) -> Result<Self, Error> {
         let version = file.read_version()?;
         let mut metadata = Metadata::read(&file)?;
+        metadata.symbols.derive_sympos();
         let damage = file.damage();
         tracing::debug!(version, bytes = file.len(), symbols = metadata.symbols.len(), ?damage, "opened a trace");
         if !damage.is_empty() {

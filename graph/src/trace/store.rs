@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use super::framing::FileChecksum;
 use super::{Chunk, FORMAT_VERSION, MAGIC, chunk, framing};
 
 /// Receives a trace's chunks in order, from the header to the summary.
@@ -20,19 +21,22 @@ impl<S: Store + ?Sized> Store for Box<S> {
 /// A store that writes a trace file, and flushes it after each chunk.
 pub struct FileStore<W> {
     pub(super) out: W,
+    checksum: FileChecksum,
 }
 
 impl<W: Write> FileStore<W> {
     /// Makes a store that writes to `out`. Nothing is written until the header arrives.
     pub fn new(out: W) -> Self {
-        Self { out }
+        Self { out, checksum: FileChecksum::default() }
     }
 
     /// Writes a chunk that [`framing::pack`] has already compressed.
     pub(super) fn write_packed(&mut self, kind: u8, packed: &[u8]) -> io::Result<()> {
         if kind == chunk::HEADER {
             self.out.write_all(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat())?;
+            self.checksum = FileChecksum::default();
         }
+        self.checksum.add_packed(packed);
         self.out.write_all(packed)?;
         self.out.flush()
     }
@@ -42,6 +46,10 @@ impl<W: Write + Send> Store for FileStore<W> {
     fn put(&mut self, Chunk { kind, body }: Chunk) -> io::Result<()> {
         if kind == chunk::PROGRESS {
             return Ok(());
+        }
+        if kind == chunk::SUMMARY {
+            let checksum = self.checksum.to_bytes();
+            self.write_packed(chunk::CHECKSUM, &framing::pack(chunk::CHECKSUM, &checksum)?)?;
         }
         self.write_packed(kind, &framing::pack(kind, &body)?)
     }

@@ -85,6 +85,14 @@ impl Filter {
         !self.decides_at_entry
     }
 
+    /// Returns whether a deferred call that is open in the wanted part of the trace is sure to be shown. That is so in
+    /// every pass but those that find out which calls are.
+    pub fn deferred_calls_are_certain(&self) -> bool {
+        self.can_defer()
+            && (self.lookahead.knows_shown_calls()
+                || (self.selection.min_duration == Nanos(0) && self.lookahead.first_shown == 0))
+    }
+
     pub fn keeps_task(&self, identity: Option<Identity>) -> bool {
         self.selection.keeps_task(identity)
     }
@@ -148,10 +156,7 @@ impl Filter {
             && self.selection.range.as_ref().is_none_or(|range| range.contains(&time))
     }
 
-    pub fn keeps_patch(&self, task: &Task, cpu: u16) -> bool {
-        task.is_selected && self.selection.keeps_cpu(cpu)
-    }
-
+    /// Returns whether to show an event or a patch. Neither has a duration or a depth, so the limits on those do not apply.
     pub fn keeps_event(&self, task: &Task, cpu: u16) -> bool {
         let is_in_kept_call = match task.frames.last() {
             Some(top) => {

@@ -54,6 +54,11 @@ pub fn walk(trace: &Trace, selection: &Selection, visitor: &mut impl Visitor) ->
     walk_with_lookahead(trace, selection, Lookahead::of(trace, selection)?, visitor)
 }
 
+/// Makes one pass over `trace`, in which the parts of `selection` that need other passes have no effect on calls.
+pub(crate) fn walk_once(trace: &Trace, selection: &Selection, visitor: &mut impl Visitor) -> Result<(), Error> {
+    walk_with_lookahead(trace, selection, Lookahead::default(), visitor)
+}
+
 /// Makes one pass over `trace`.
 fn walk_with_lookahead(
     trace: &Trace,

@@ -67,7 +67,7 @@ pub struct Close {
     pub real_end: Nanos,
     /// `duration` minus the durations of the recorded calls directly inside this one, whether shown or not.
     pub self_time: Nanos,
-    /// The part of `duration` in which other tasks had the CPU.
+    /// The part of `duration` in which other tasks had the CPU, whether this one was asleep or preempted.
     pub asleep: Nanos,
     /// The part of `duration` that was spent in recorded interrupts. It is zero if the call is itself in one.
     pub interrupted: Nanos,

@@ -1,5 +1,6 @@
 //! Turns a stream of records into calls of a visitor's methods.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use super::filter::{Candidate, Filter, Verdict, Visibility};
@@ -49,6 +50,8 @@ pub struct Walker {
     tasks: Tasks,
     correction: Correction,
     filter: Filter,
+    /// The tasks that may have deferred calls.
+    deferring_tasks: BTreeSet<TaskId>,
     symbol_count: usize,
     /// The number of calls so far, shown or not, which is the index of the next one.
     calls_entered: u64,
@@ -65,6 +68,7 @@ impl Walker {
             tasks: Tasks::new(filter.keeps_task(None)),
             correction: Correction::of(selection),
             filter,
+            deferring_tasks: BTreeSet::new(),
             symbol_count: 0,
             calls_entered: 0,
             latest_time: Nanos(0),
@@ -152,6 +156,7 @@ impl Walker {
             Kind::TaskExit if !task.frames.is_empty() => return Err(Stop::ImpossibleRecord),
             Kind::TaskExit => {
                 task.identity = None;
+                self.deferring_tasks.remove(&task_id);
                 visit_note(visitor, time, Note::TaskExit(task_id))?;
             }
             Kind::Off => visit_note(visitor, time, Note::Off(&self.context_switch(stamp, true)))?,
@@ -159,28 +164,30 @@ impl Walker {
             Kind::Event(event) => {
                 let moment = self.moment(stamp);
                 if is_wanted_time && self.filter.keeps_event(&self.tasks.current, cpu) {
-                    self.show_deferred(visitor)?;
+                    self.show_enclosing_calls(visitor)?;
                     visit_note(visitor, time, Note::Event(&moment, &event))?;
                 }
             }
             Kind::Patch(patch) => {
                 let moment = self.moment(stamp);
-                if is_wanted_time && self.filter.keeps_patch(&self.tasks.current, cpu) {
+                if is_wanted_time && self.filter.keeps_event(&self.tasks.current, cpu) {
                     visit_note(visitor, time, Note::Patch(&moment, &patch))?;
                 }
             }
             // The remaining records change no state, so outside the wanted time they can be dropped.
             _ if !is_wanted_time => {}
             Kind::Branch(source, seen) => {
+                self.show_enclosing_calls(visitor)?;
+                let task = &*self.tasks.current;
                 if self.filter.keeps_branch(&seen, task, cpu) {
                     let inside = task.frames.last().filter(|top| top.verdict.is_shown()).map(|top| &top.call);
                     visit(visitor, |visitor| visitor.branch(&Branch { cpu, source, time, seen }, inside))?;
                 }
             }
-            Kind::Change(text) => visit_note(visitor, time, Note::Change(&text))?,
-            Kind::Gap(text) => visit_note(visitor, time, Note::Gap(&text))?,
-            Kind::Lost => visit_note(visitor, time, Note::Lost(cpu))?,
-            Kind::Log(line) => visit_note(visitor, time, Note::Log(&line))?,
+            Kind::Change(text) => self.note_among_all_tasks(time, Note::Change(&text), visitor)?,
+            Kind::Gap(text) => self.note_among_all_tasks(time, Note::Gap(&text), visitor)?,
+            Kind::Lost => self.note_among_all_tasks(time, Note::Lost(cpu), visitor)?,
+            Kind::Log(line) => self.note_among_all_tasks(time, Note::Log(&line), visitor)?,
         }
         Ok(())
     }
@@ -229,6 +236,29 @@ impl Walker {
         if self.has_missed_records { Ok(()) } else { Err(Stop::ImpossibleRecord) }
     }
 
+    /// Shows the current task's deferred calls ahead of something inside them that is not a call.
+    fn show_enclosing_calls(&mut self, visitor: &mut (impl Visitor + ?Sized)) -> Result<(), Stop> {
+        if self.filter.deferred_calls_are_certain() { self.show_deferred(visitor) } else { Ok(()) }
+    }
+
+    /// Shows a note that belongs to no task, after the entry of every call that it lies inside.
+    fn note_among_all_tasks(
+        &mut self,
+        time: Nanos,
+        note: Note<'_>,
+        visitor: &mut (impl Visitor + ?Sized),
+    ) -> Result<(), Stop> {
+        if self.filter.deferred_calls_are_certain() {
+            let current = self.tasks.current.id;
+            for id in std::mem::take(&mut self.deferring_tasks) {
+                self.switch_to(id);
+                self.show_deferred(visitor)?;
+            }
+            self.switch_to(current);
+        }
+        visit_note(visitor, time, note)
+    }
+
     /// Shows the current task's deferred calls, because something inside them is about to be shown.
     #[cold]
     fn show_deferred(&mut self, visitor: &mut (impl Visitor + ?Sized)) -> Result<(), Stop> {
@@ -256,6 +286,8 @@ impl Walker {
             verdict = self.filter.judge_call(candidate, &self.tasks.current);
             if verdict.is_shown() && self.filter.can_defer() {
                 self.show_deferred(visitor)?;
+            } else if verdict.visibility == Visibility::Deferred && self.filter.deferred_calls_are_certain() {
+                self.deferring_tasks.insert(self.tasks.current.id);
             }
         }
 

@@ -78,6 +78,20 @@ fn damaged_chunk_is_named_and_skipped_and_the_rest_is_read_correctly() {
 }
 
 #[test]
+fn whole_chunk_that_is_missing_repeated_or_moved_is_noticed() {
+    let whole = sample().bytes;
+    let starts = Vec::from_iter((0..whole.len()).filter(|&at| whole[at..].starts_with(b"GGC")));
+    // The header is followed by a chunk of symbols and one of records for each function.
+    let (before, records, symbols, after) =
+        (&whole[..starts[2]], &whole[starts[2]..starts[3]], &whole[starts[3]..starts[4]], &whole[starts[4]..]);
+    assert_eq!(read(&[before, records, symbols, after].concat()).unwrap().damaged, []);
+    for middle in [&[symbols][..], &[records, records, symbols], &[symbols, records]] {
+        let damaged = read(&[before, &middle.concat(), after].concat()).unwrap().damaged;
+        assert!(damaged[0].fault.contains("missing, repeated or out of order"));
+    }
+}
+
+#[test]
 fn newer_format_and_other_files_are_told_apart() {
     let mut bytes = sample().bytes;
     bytes[VERSION_OFFSET] += 1;

@@ -4,6 +4,8 @@ mod architectures;
 mod branches;
 mod fast_path;
 mod file;
+mod filters;
+mod names;
 mod programs;
 mod rows;
 mod rules;

@@ -129,7 +129,8 @@ fn root_that_is_not_in_the_trace_is_an_error_with_a_suggestion() {
     let selection = Selection { roots: vec![Pattern::new("raed")], ..Selection::default() };
     let error = selection.check(&sample().open()).unwrap_err();
     assert!(matches!(error, Error::NoMatch { .. }));
-    assert_eq!(error.to_string(), "no function in this trace matches 'raed' (did you mean read?)");
+    let causes = "it may have been inlined, filtered out while recording, or never called";
+    assert_eq!(error.to_string(), format!("no function in this trace matches 'raed' (did you mean read?); {causes}"));
 }
 
 #[test]

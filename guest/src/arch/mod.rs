@@ -37,6 +37,19 @@ pub trait Arch: Sync {
         self.argument_registers().len()
     }
 
+    /// Says where each of a function's arguments is when the function is entered. `None` stands for one that is in no
+    /// place that a probe reads. `result_size` is the size of the function's result in bytes.
+    ///
+    /// The default knows only the arguments that lead the list and take one register each.
+    fn locate_arguments(&self, arguments: &[ArgumentShape], result_size: u32) -> Vec<Option<ArgumentPlace>> {
+        let word_size = self.data_model().word_size as u32;
+        let is_plain = |shape: &&ArgumentShape| !shape.is_floating && (1..=word_size).contains(&shape.size);
+        // The address for a large result can be a hidden first argument, which moves all the others.
+        let known = if result_size > word_size { 0 } else { arguments.iter().take_while(is_plain).count() };
+        let place = |index| (index < known.min(self.argument_count())).then_some(ArgumentPlace::Register(index));
+        (0..arguments.len()).map(place).collect()
+    }
+
     /// The slot that identifies a frame, given the stack pointer just after the call that opened it.
     ///
     /// Where a call leaves its return address in a link register, a function can share its caller's slot, and only the
@@ -97,6 +110,28 @@ pub trait Arch: Sync {
     fn dead_padding(&self, _function: Code<'_>) -> Option<u64> {
         None
     }
+}
+
+/// What a calling convention needs to know about an argument.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ArgumentShape {
+    /// The size in bytes.
+    pub size: u32,
+    /// The alignment in bytes.
+    pub alignment: u32,
+    /// Whether it is a floating-point number, or a structure that has one.
+    pub is_floating: bool,
+    /// Whether it is a packed structure with a member that is not aligned.
+    pub is_unaligned: bool,
+}
+
+/// Where the first word of an argument is. Its other words follow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ArgumentPlace {
+    /// In the register with this index in [`Arch::argument_registers`].
+    Register(usize),
+    /// On the stack, with this many words between it and the frame's slot.
+    Stack(usize),
 }
 
 /// Names an [`Arch`] in a form that can be serialised.

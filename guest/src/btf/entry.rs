@@ -18,6 +18,7 @@ pub mod kind {
     pub const PROTOTYPE: u32 = 13;
     pub const VARIABLE: u32 = 14;
     pub const SECTION: u32 = 15;
+    pub const FLOAT: u32 = 16;
     pub const DECLARATION_TAG: u32 = 17;
     pub const TYPE_TAG: u32 = 18;
     pub const ENUM64: u32 = 19;
@@ -101,6 +102,11 @@ impl<'a> Entry<'a> {
         self.0.get(HEADER_LEN)
     }
 
+    /// The id of the type of an array's elements.
+    pub fn element_type(self) -> u32 {
+        self.0.get(HEADER_LEN)
+    }
+
     fn item_len(self) -> Option<usize> {
         match self.kind() {
             kind::STRUCT | kind::UNION | kind::SECTION | kind::ENUM64 => Some(12),
@@ -129,6 +135,11 @@ impl Item<'_> {
     /// A member's offset in bytes. The field's top byte, which may hold the width of a bit field, is dropped.
     pub fn member_offset(self) -> u64 {
         u64::from(self.0.get(MEMBER_BIT_OFFSET) & 0xff_ffff) / 8
+    }
+
+    /// Whether a member is a bit field, as far as its offset says.
+    pub fn is_bit_field(self) -> bool {
+        self.0.get(MEMBER_BIT_OFFSET) >> 24 != 0
     }
 
     /// The value of an enumerator of up to 32 bits.

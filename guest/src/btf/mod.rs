@@ -9,7 +9,7 @@ use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
 use self::entry::{Entry, kind};
-pub use self::prototype::{Parameter, Prototype, Prototypes, Type};
+pub use self::prototype::{MAX_STACK_WORDS, Parameter, Prototype, Prototypes, Type};
 use crate::capabilities::enable;
 use crate::image::Vmlinux;
 use crate::symbols::SymbolTable;

@@ -1,23 +1,29 @@
-//! What BTF says about the registers that a function takes and returns.
+//! What BTF says about the values that a function takes and returns, and where those are.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use super::Btf;
 use super::entry::{Entry, INT_BOOL, INT_SIGNED, Item, kind};
-use crate::Arch;
+use super::{Btf, MAX_STRUCTS_PER_SEARCH};
+use crate::arch::{ArgumentPlace, ArgumentShape};
+use crate::{Arch, Function};
 
+/// Arguments are read from at most this many words of the stack.
+pub const MAX_STACK_WORDS: usize = 12;
 /// An enumeration's values beyond this many are shown as numbers.
 const MAX_ENUMERATORS: usize = 1024;
-/// A result of more words than this is returned in memory.
-const MAX_RESULT_WORDS: u32 = 2;
+/// No function has this many parameters.
+const MAX_PARAMETERS: usize = 64;
 
-/// What one register holds. Sizes are in bytes.
+/// The type of an argument or a result. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Type {
     /// No value.
     Void,
-    /// A small structure, or anything else that has no variant here.
-    Other,
+    /// A structure, a union or a wide integer of this size.
+    Struct(u16),
+    /// A value that is in no place that a probe reads.
+    Unreadable,
     /// A `_Bool`.
     Bool,
     /// Any pointer.
@@ -33,16 +39,18 @@ pub enum Type {
 /// A parameter of a function.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Parameter {
-    /// The parameter's name.
+    /// The parameter's name, which is `...` for the variable arguments.
     pub name: String,
     /// The parameter's type.
     pub kind: Type,
+    /// Where the argument is in a list of all argument registers, followed by the words above the frame's slot.
+    pub words: Range<usize>,
 }
 
 /// A function's signature.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prototype {
-    /// The leading parameters, for as long as each is passed in a register of its own.
+    /// Every parameter.
     pub parameters: Vec<Parameter>,
     /// The type of the result.
     pub result: Type,
@@ -53,13 +61,12 @@ pub struct Prototypes {
     btf: Btf,
     /// The id of each function's prototype. It is `None` if functions with different prototypes share the name.
     by_name: HashMap<Box<[u8]>, Option<u32>>,
-    word_size: u32,
-    argument_count: usize,
+    arch: &'static dyn Arch,
 }
 
 impl Prototypes {
     /// Indexes those functions of `btf` that it does not inherit from `base`.
-    pub(crate) fn index(btf: Btf, base: Option<&Btf>, arch: &dyn Arch) -> Self {
+    pub(crate) fn index(btf: Btf, base: Option<&Btf>, arch: &'static dyn Arch) -> Self {
         let first_id = base.map_or(0, Btf::type_count) + 1;
         let entries = (first_id..=btf.type_count()).filter_map(|id| btf.entry(id));
         let mut by_name = HashMap::new();
@@ -70,7 +77,14 @@ impl Prototypes {
                 *known = None;
             }
         }
-        Self { btf, by_name, word_size: arch.data_model().word_size as u32, argument_count: arch.argument_count() }
+        Self { btf, by_name, arch }
+    }
+
+    /// The prototype of `function`, if that is known.
+    ///
+    /// BTF has no addresses, and may describe only one of several functions of a name, so none of those has a prototype.
+    pub fn of_function(&self, function: &Function) -> Option<Prototype> {
+        function.names().iter().filter(|_| function.sympos().is_none()).find_map(|name| self.of(name))
     }
 
     /// The prototype of the function `name`. Returns `None` if the name is unknown or ambiguous, or if the function is
@@ -78,24 +92,83 @@ impl Prototypes {
     pub fn of(&self, name: &str) -> Option<Prototype> {
         let id = (*self.by_name.get(name.as_bytes())?)?;
         let prototype = self.btf.entry(id).filter(|entry| entry.kind() == kind::PROTOTYPE)?;
-        let result = match self.btf.resolve(prototype.referred_type()) {
-            None => Type::Void,
-            Some(result) if self.fits_register(result) => self.type_of(result),
-            // The address for such a result can be a hidden first argument, which moves all the others.
-            Some(result) if result.size() > MAX_RESULT_WORDS * self.word_size => return None,
-            Some(_) => Type::Other,
+        let result = self.btf.resolve(prototype.referred_type());
+
+        let items = || prototype.items().take(MAX_PARAMETERS);
+        // The variable arguments have no type, and come last.
+        let entries: Vec<Entry<'_>> = items().map_while(|item| self.btf.resolve(item.type_id())).collect();
+        let shapes: Vec<ArgumentShape> = entries.iter().map(|&entry| self.shape_of(entry)).collect();
+        let places = self.arch.locate_arguments(&shapes, result.map_or(0, |result| self.size_of(result)));
+        let parameter = |(index, item): (usize, Item<'_>)| {
+            let name = if item.type_id() == 0 { "...".into() } else { self.name_of(item) };
+            match places.get(index).and_then(|&place| self.words_at(place?, shapes[index].size)) {
+                Some(words) => Parameter { name, kind: self.type_of(entries[index]), words },
+                None => Parameter { name, kind: Type::Unreadable, words: 0..0 },
+            }
         };
-        let parameters = prototype.items().map_while(|item| self.parameter(item)).take(self.argument_count).collect();
-        Some(Prototype { parameters, result })
+        let parameters = items().enumerate().map(parameter).collect();
+        Some(Prototype { parameters, result: result.map_or(Type::Void, |result| self.result_type_of(result)) })
     }
 
-    fn fits_register(&self, entry: Entry<'_>) -> bool {
-        entry.kind() == kind::POINTER || (1..=self.word_size).contains(&entry.size())
+    fn word_size(&self) -> u32 {
+        self.arch.data_model().word_size as u32
     }
 
-    fn parameter(&self, item: Item<'_>) -> Option<Parameter> {
-        let entry = self.btf.resolve(item.type_id()).filter(|&entry| self.fits_register(entry))?;
-        Some(Parameter { name: self.name_of(item), kind: self.type_of(entry) })
+    /// Returns [`Parameter::words`], or `None` if the argument lies too far up the stack.
+    fn words_at(&self, place: ArgumentPlace, size: u32) -> Option<Range<usize>> {
+        let registers = self.arch.argument_count();
+        let first = match place {
+            ArgumentPlace::Register(index) => index,
+            ArgumentPlace::Stack(index) => registers + index,
+        };
+        Some(first..first + size.div_ceil(self.word_size()) as usize)
+            .filter(|words| words.end <= registers + MAX_STACK_WORDS)
+    }
+
+    fn size_of(&self, entry: Entry<'_>) -> u32 {
+        if entry.kind() == kind::POINTER { self.word_size() } else { entry.size() }
+    }
+
+    fn shape_of(&self, entry: Entry<'_>) -> ArgumentShape {
+        let mut shape = ArgumentShape { size: self.size_of(entry), alignment: 1, ..ArgumentShape::default() };
+        self.add_scalars(entry, 0, &mut shape, &mut { MAX_STRUCTS_PER_SEARCH });
+        shape
+    }
+
+    /// Takes account in `shape` of each number and pointer in `entry`, which lies at `offset` in the argument.
+    fn add_scalars(&self, entry: Entry<'_>, offset: u64, shape: &mut ArgumentShape, budget: &mut u32) {
+        let Some(rest) = budget.checked_sub(1) else { return };
+        *budget = rest;
+        match entry.kind() {
+            kind::STRUCT | kind::UNION => {
+                for member in entry.items().take(MAX_PARAMETERS).filter(|member| !member.is_bit_field()) {
+                    if let Some(inner) = self.btf.resolve(member.type_id()) {
+                        self.add_scalars(inner, offset + member.member_offset(), shape, budget);
+                    }
+                }
+            }
+            kind::ARRAY => {
+                if let Some(element) = self.btf.resolve(entry.element_type()) {
+                    self.add_scalars(element, offset, shape, budget);
+                }
+            }
+            _ => {
+                let size = self.size_of(entry).max(1);
+                shape.is_floating |= entry.kind() == kind::FLOAT;
+                if offset.is_multiple_of(size.into()) {
+                    shape.alignment = shape.alignment.max(size);
+                } else {
+                    shape.is_unaligned = true;
+                }
+            }
+        }
+    }
+
+    /// Only the first result register is read.
+    fn result_type_of(&self, entry: Entry<'_>) -> Type {
+        let shape = self.shape_of(entry);
+        let is_in_registers = shape.size <= 2 * self.word_size() && !shape.is_floating && !shape.is_unaligned;
+        if is_in_registers { self.type_of(entry) } else { Type::Unreadable }
     }
 
     fn name_of(&self, item: Item<'_>) -> String {
@@ -110,12 +183,13 @@ impl Prototypes {
         };
         match entry.kind() {
             kind::POINTER => Type::Pointer,
+            _ if entry.size() > self.word_size() => Type::Struct(entry.size() as u16),
             kind::INT if entry.int_encoding() & INT_BOOL != 0 => Type::Bool,
             kind::INT if entry.int_encoding() & INT_SIGNED != 0 => Type::Signed(size),
             kind::INT => Type::Unsigned(size),
             kind::ENUM => enumeration(|item| item.enum_value().cast_signed().into()),
             kind::ENUM64 => enumeration(|item| item.enum64_value()),
-            _ => Type::Other,
+            _ => Type::Struct(size.into()),
         }
     }
 }

@@ -65,18 +65,21 @@ fn a_section_that_is_cut_short_or_overwritten_is_refused() {
 }
 
 #[test]
-fn a_prototype_has_as_many_parameters_as_the_architecture_has_registers() {
-    const PARAMETER_COUNT: usize = 10;
+fn arguments_past_the_registers_are_on_the_stack_or_unreadable() {
+    const PARAMETER_COUNT: usize = 20;
     let mut writer = BtfWriter::new(ByteOrder::Little);
     let parameters = [writer.string("value"), BtfWriter::INT].repeat(PARAMETER_COUNT);
     let prototype = writer.add("", kind::PROTOTYPE, BtfWriter::INT, PARAMETER_COUNT, &parameters);
     writer.add("sum", kind::FUNCTION, prototype, 0, &[]);
     let btf = Btf::parse(&writer.finish(), ByteOrder::Little).unwrap();
 
-    let prototype_on = |architecture: Architecture| {
-        Prototypes::index(btf.clone(), None, architecture.get()).of("sum").expect("the function is described")
-    };
-    assert_eq!(prototype_on(Architecture::X86_64).parameters.len(), 6);
-    assert_eq!(prototype_on(Architecture::Arm64).parameters.len(), 8);
-    assert_eq!(prototype_on(Architecture::PowerPc64Le).result, Type::Signed(4));
+    for (architecture, readable) in [(Architecture::X86_64, 6 + MAX_STACK_WORDS), (Architecture::Arm64, 8)] {
+        let prototype = Prototypes::index(btf.clone(), None, architecture.get()).of("sum").unwrap();
+        assert_eq!((prototype.parameters.len(), prototype.result), (PARAMETER_COUNT, Type::Signed(4)));
+        for (index, parameter) in prototype.parameters.into_iter().enumerate() {
+            let expected =
+                if index < readable { (Type::Signed(4), index..index + 1) } else { (Type::Unreadable, 0..0) };
+            assert_eq!((parameter.kind, parameter.words), expected);
+        }
+    }
 }

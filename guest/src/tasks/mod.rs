@@ -106,12 +106,33 @@ impl TaskStruct {
     }
 }
 
+/// Where a kernel thread's name is if it is too long for its `task_struct`. Linux has kept that since 5.17.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct KthreadNames {
+    /// The offsets in a task of its flags, and of the pointer to its `struct kthread`.
+    flags: u64,
+    kthread: u64,
+    /// The offset in that structure of the pointer to the name.
+    full_name: u64,
+}
+
+impl KthreadNames {
+    fn read(types: &dyn Types) -> Option<Self> {
+        Some(Self {
+            flags: types.offset("task_struct", "flags").ok()?,
+            kthread: types.offset("task_struct", "worker_private").ok()?,
+            full_name: types.offset("kthread", "full_name").ok()?,
+        })
+    }
+}
+
 /// Where a kernel keeps what identifies its tasks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Layout {
     model: DataModel,
     stack_size: u64,
     task: Result<TaskStruct, Missing>,
+    kthread_names: Option<KthreadNames>,
     // These three are as in `TaskVariables`.
     preempt_count: Option<u64>,
     cpu_number: Option<u64>,
@@ -127,13 +148,29 @@ impl Layout {
             .filter(|&size| size.is_power_of_two() && size >= MIN_STACK_SIZE)
             .unwrap_or(DEFAULT_STACK_SIZE);
         let task = TaskStruct::read(current, types);
-        Self { model: finder.arch.data_model(), stack_size, task, preempt_count, cpu_number, irq_stack }
+        Self {
+            model: finder.arch.data_model(),
+            stack_size,
+            task,
+            kthread_names: KthreadNames::read(types),
+            preempt_count,
+            cpu_number,
+            irq_stack,
+        }
     }
 
     /// The layout of a kernel about whose tasks nothing is known.
     pub(crate) fn unknown(model: DataModel, reason: Missing) -> Self {
         let stack_size = DEFAULT_STACK_SIZE;
-        Self { model, stack_size, task: Err(reason), preempt_count: None, cpu_number: None, irq_stack: None }
+        Self {
+            model,
+            stack_size,
+            task: Err(reason),
+            kthread_names: None,
+            preempt_count: None,
+            cpu_number: None,
+            irq_stack: None,
+        }
     }
 
     /// The layout once KASLR has moved the kernel by `slide`.
@@ -256,6 +293,18 @@ impl Layout {
             pid: reader.read_u32(task.wrapping_add(task_struct.pid))?,
             comm: reader.read_array(task.wrapping_add(task_struct.comm))?,
         })
+    }
+
+    /// Reads up to `max_len` bytes of the whole name of `task`, if that is a kernel thread which has one.
+    pub fn kthread_name(&self, memory: &impl Memory, task: u64, max_len: u64) -> Option<String> {
+        let offsets = self.kthread_names?;
+        let reader = MemoryReader::new(memory, self.model);
+        if reader.read_u32(task.wrapping_add(offsets.flags))? & linux::PF_KTHREAD == 0 {
+            return None;
+        }
+        let kthread = reader.read_word(task.wrapping_add(offsets.kthread))?;
+        let name = reader.read_word(kthread.wrapping_add(offsets.full_name))?;
+        self.model.is_upper_half(name).then(|| reader.read_string(name, max_len))
     }
 
     /// Whether the kernel's own count says that `cpu` is handling an interrupt.

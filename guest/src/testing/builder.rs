@@ -127,6 +127,16 @@ impl KernelBuilder {
         Self { btf: None, ..self }
     }
 
+    /// Returns the contents of the `.BTF` section, if there is one.
+    pub fn btf(&self) -> Option<&[u8]> {
+        self.btf.as_deref()
+    }
+
+    /// Replaces the contents of the `.BTF` section.
+    pub fn with_btf(self, section: &[u8]) -> Self {
+        Self { btf: Some(section.into()), ..self }
+    }
+
     /// Cuts the BTF short.
     pub fn with_damaged_btf(mut self) -> Self {
         if let Some(btf) = &mut self.btf {

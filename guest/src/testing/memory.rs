@@ -137,6 +137,15 @@ impl FakeMemory {
         self.write_u32(task.address + TASK_ON_RQ, (task.state == 0).into());
     }
 
+    /// Makes `task`, which has been written, a kernel thread with this `full_name`.
+    pub fn write_kthread(&mut self, task: &FakeTask, full_name: &str) {
+        let (kthread, name) = (task.stack, task.stack + FRAME_SIZE);
+        self.write_u32(task.address + TASK_FLAGS, crate::linux::PF_KTHREAD);
+        self.write_word(task.address + TASK_KTHREAD, kthread);
+        self.write_word(kthread + KTHREAD_FULL_NAME, name);
+        self.write(name, format!("{full_name}\0").as_bytes());
+    }
+
     /// Makes `task` the current task of `cpu`, and sets up the other per-CPU variables. An interrupt on that CPU now
     /// seems to have come from the task's stack.
     pub fn set_current(&mut self, cpu: u16, task: &FakeTask) {

@@ -15,7 +15,11 @@ pub const TASK_CPU: u64 = 0x18;
 pub const TASK_EXIT_STATE: u64 = 0x1c;
 pub const TASK_PID: u64 = 0x20;
 pub const TASK_COMM: u64 = 0x28;
-pub const TASK_SIZE: u64 = 0x40;
+pub const TASK_FLAGS: u64 = 0x38;
+pub const TASK_KTHREAD: u64 = 0x40;
+pub const TASK_SIZE: u64 = 0x80;
+// In `struct kthread`:
+pub const KTHREAD_FULL_NAME: u64 = 0x00;
 // In `struct module`, whose array `mem` has an element for text and one for init text:
 pub const MODULE_NAME: u64 = 0x00;
 pub const MODULE_TAINTS: u64 = 0x40;
@@ -146,12 +150,25 @@ pub fn linux_btf(byte_order: ByteOrder) -> Vec<u8> {
         scalar("exit_state", TASK_EXIT_STATE),
         scalar("pid", TASK_PID),
         scalar("comm", TASK_COMM),
+        scalar("flags", TASK_FLAGS),
+        scalar("worker_private", TASK_KTHREAD),
     ];
     btf.structure("task_struct", TASK_SIZE, &task);
+    btf.structure("kthread", ANY_SIZE, &[scalar("full_name", KTHREAD_FULL_NAME)]);
+    add_prototype(&mut btf);
     add_module_types(&mut btf);
     add_log_types(&mut btf);
     add_event_types(&mut btf);
     btf.finish()
+}
+
+/// Describes `int by_value(struct pair pair, struct triple triple, int last)`.
+fn add_prototype(btf: &mut BtfWriter) {
+    let pair = btf.structure("pair", 16, &[scalar("first", 0), scalar("second", 8)]);
+    let triple = btf.structure("triple", 24, &[nested("pair", pair), scalar("third", 16)]);
+    let parameters = [btf.string("pair"), pair, btf.string("triple"), triple, btf.string("last"), BtfWriter::INT];
+    let prototype = btf.add("", kind::PROTOTYPE, BtfWriter::INT, 3, &parameters);
+    btf.add("by_value", kind::FUNCTION, prototype, 0, &[]);
 }
 
 fn add_module_types(btf: &mut BtfWriter) {

@@ -26,6 +26,7 @@
 mod registry;
 mod topic_filter;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::{fmt, io};
 
@@ -35,6 +36,7 @@ use tracing::debug;
 use self::registry::{ConsumerId, Registry, SharedTopics, Subscriptions};
 use self::topic_filter::TopicFilter;
 use crate::Error;
+use crate::backlog::{Backlog, Spool};
 use crate::control::Control;
 use crate::sync::lock;
 
@@ -67,6 +69,10 @@ pub struct Consumers {
     registry: Arc<Mutex<Registry>>,
     /// This lock is held while topics change. The registry's cannot be, because chunks must keep flowing meanwhile.
     phase: Arc<Mutex<Phase>>,
+    /// The number of consumers, which can be read while one of them is blocked with the registry's lock.
+    count: Arc<AtomicUsize>,
+    /// The chunks that are on their way to the consumers, while the run lasts.
+    spool: Arc<Mutex<Option<Arc<Spool<Chunk>>>>>,
 }
 
 impl fmt::Debug for Consumers {
@@ -84,6 +90,7 @@ impl Consumers {
         let topics = SharedTopics::default();
         let filter = TopicFilter::new(visitor, topics.clone());
         let id = lock(&self.registry).add(filter, topics.clone());
+        self.count.fetch_add(1, Ordering::Relaxed);
         Consumer { consumers: self.clone(), id, topics }
     }
 
@@ -93,7 +100,7 @@ impl Consumers {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        lock(&self.registry).is_empty()
+        self.count.load(Ordering::Relaxed) == 0
     }
 
     /// Records that a plan has been made from the topics so far.
@@ -101,27 +108,45 @@ impl Consumers {
         *lock(&self.phase) = Phase::Prepared(control);
     }
 
-    /// Records that the run has ended, so that its control is no longer used.
+    /// Records that the run has ended, so that its control is no longer used, once the consumers have received all of it.
     pub(crate) fn mark_finished(&self) {
+        self.catch_up();
+        if let Some(spool) = lock(&self.spool).take() {
+            spool.finish();
+        }
         *lock(&self.phase) = Phase::Finished;
     }
 
+    /// Waits until the consumers have received every chunk that the trace has.
+    fn catch_up(&self) {
+        let spool = lock(&self.spool).clone();
+        spool.inspect(|spool| spool.catch_up());
+    }
+
     /// Returns a store that passes each chunk to `trace` and then to every consumer.
-    pub(crate) fn fan_out(&self, trace: Box<dyn Store>) -> impl Store + use<> {
-        FanOut { trace, registry: self.registry.clone() }
+    pub(crate) fn fan_out(&self, trace: Box<dyn Store>, backlog: &Backlog) -> impl Store + use<> {
+        let registry = self.registry.clone();
+        let spool = Spool::start(backlog, move |chunks| chunks.iter().for_each(|chunk| lock(&registry).deliver(chunk)));
+        *lock(&self.spool) = Some(spool.clone());
+        FanOut { trace, spool, consumers: self.clone() }
     }
 }
 
 struct FanOut {
     trace: Box<dyn Store>,
-    registry: Arc<Mutex<Registry>>,
+    spool: Arc<Spool<Chunk>>,
+    consumers: Consumers,
 }
 
 impl Store for FanOut {
     fn put(&mut self, chunk: Chunk) -> io::Result<()> {
+        if chunk.has_records() && self.consumers.is_empty() {
+            return self.trace.put(chunk);
+        }
         // The trace comes first, so that nothing that a visitor does can cost it this chunk. Its failure ends the run.
         self.trace.put(chunk.clone())?;
-        lock(&self.registry).deliver(&chunk);
+        let bytes = chunk.bytes();
+        self.spool.push(chunk, bytes);
         Ok(())
     }
 }
@@ -165,6 +190,7 @@ impl Consumer {
             // What has been recorded so far must be delivered under the old topics. A run that has ended has done so.
             _ = control.flush();
         }
+        self.consumers.catch_up();
         let old_subscriptions = self.consumers.subscriptions();
         let old_topics = lock(&self.topics).clone();
         change(&mut lock(&self.topics));
@@ -189,10 +215,14 @@ impl Consumer {
         if arms_probes && let Err(error) = self.change_topics(Vec::clear) {
             debug!(%error, "could not disarm the probes of a consumer that is leaving");
         }
+        self.consumers.catch_up();
         // The visitor is told of the end after the lock is released.
         let removed = lock(&self.consumers.registry).remove(self.id);
         match removed {
-            Some(entry) => entry.finish(),
+            Some(entry) => {
+                self.consumers.count.fetch_sub(1, Ordering::Relaxed);
+                entry.finish()
+            }
             None => Ok(()),
         }
     }

@@ -58,10 +58,6 @@ impl Registry {
         self.entries.remove(&id)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
-    }
-
     pub fn subscriptions(&self) -> Subscriptions {
         let topics: BTreeSet<Topic> = self.entries.values().flat_map(|entry| lock(&entry.topics).clone()).collect();
         let mut subscriptions = Subscriptions::default();

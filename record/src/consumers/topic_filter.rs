@@ -2,14 +2,13 @@
 
 use std::io;
 
-use guestgraph_graph::pattern::Pattern;
+use guestgraph_graph::pattern::{Pattern, names_event};
 use guestgraph_graph::{Branch, Call, Close, Nanos, Note, Symbol, Symbols, Visitor};
 use rustc_hash::FxHashSet;
 
 use super::Topic;
 use super::registry::SharedTopics;
 use crate::sync::lock;
-use guestgraph_tracer::names_event;
 
 /// A visitor that passes on only what its topics cover.
 pub struct TopicFilter<V> {

@@ -1,6 +1,6 @@
 //! The channel between a [`Control`](super::Control) and a run in the same process.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -30,8 +30,8 @@ pub(super) struct Channel {
     receiver: Mutex<Option<Receiver<Message>>>,
     /// Set once the trace is finished, or once it is clear that there will be none.
     finished: OnceLock<()>,
-    /// The run's flight recorder, if it has one.
-    window: OnceLock<Window>,
+    /// The run's flight recorder, if it has one, and the run's inputs.
+    window: OnceLock<(Window, Vec<PathBuf>)>,
 }
 
 impl Channel {
@@ -59,11 +59,13 @@ impl Channel {
 
     /// Saves the flight recorder's window as a trace that ends with `summary`.
     pub fn save_snapshot(&self, path: &Path, summary: &Summary) -> Result<(), Error> {
-        let Some(window) = self.window.get() else {
+        let Some((window, inputs)) = self.window.get() else {
             let message = reword("a snapshot saves the window of `Options::ring`, and this run has none");
             return Err(Error::Usage(message.into()));
         };
-        window.save(TraceFile::new(path)?, summary).map_err(Error::Trace)
+        let mut file = TraceFile::new(path)?;
+        file.protect(inputs)?;
+        window.save(file, summary).map_err(Error::Trace)
     }
 }
 
@@ -86,9 +88,9 @@ impl Inbox {
         }
     }
 
-    /// Lets the controller save snapshots of the flight recorder's `window`.
-    pub fn allow_snapshots_of(&self, window: Window) {
-        self.channel.window.get_or_init(|| window);
+    /// Lets the controller save snapshots of the flight recorder's `window`, anywhere but over the run's `inputs`.
+    pub fn allow_snapshots_of(&self, window: Window, inputs: Vec<PathBuf>) {
+        self.channel.window.get_or_init(|| (window, inputs));
     }
 
     /// Makes [`Self::serve`] return, once it has handled the messages that are waiting.

@@ -17,6 +17,7 @@ use super::logging::Forwarder;
 use super::port::{Port, PortReader, PortWriter};
 use super::{LOG_LEVEL_PATH, MODULES_PATH, PLAN_PATH, injection};
 use crate::Streams;
+use crate::backlog::Backlog;
 use crate::control::Control;
 use crate::control::protocol::Request;
 use crate::error::Failure;
@@ -87,13 +88,12 @@ fn run_as_init() -> Result<Infallible, Box<dyn Error>> {
     thread::spawn({
         let port = port.clone();
         let interrupt = streams.interrupt.clone();
-        move || dispatch_incoming(&port, &input_sender, &request_sender, &interrupt)
+        let backlog = streams.backlog.clone();
+        move || dispatch_incoming(&port, &input_sender, &request_sender, &interrupt, &backlog)
     });
 
     let inbox = plan.is_live().then_some(&inbox);
     let result = NativeHost::open().and_then(|host| host.run(&plan, writer(Stream::Trace), streams, inbox));
-    // What the guest wrote to its disks must reach QEMU before QEMU is killed.
-    rustix::fs::sync();
     port.send(&FromInner::Done(result.map(Box::new).map_err(Failure::from)))?;
     // The outer process ends QEMU once it has read everything.
     loop {
@@ -145,7 +145,13 @@ fn answer_requests(port: &Port, control: &Control, requests: Receiver<Request>) 
 }
 
 /// Hands each message from the outer process to the thread that it is for. That thread may have ended with the run.
-fn dispatch_incoming(port: &Port, input: &Sender<Vec<u8>>, requests: &Sender<Request>, interrupt: &AtomicBool) {
+fn dispatch_incoming(
+    port: &Port,
+    input: &Sender<Vec<u8>>,
+    requests: &Sender<Request>,
+    interrupt: &AtomicBool,
+    backlog: &Backlog,
+) {
     for message in port.incoming() {
         match message {
             FromOuter::Input(bytes) => {
@@ -156,6 +162,7 @@ fn dispatch_incoming(port: &Port, input: &Sender<Vec<u8>>, requests: &Sender<Req
             }
             FromOuter::Closed(stream) => port.close(stream),
             FromOuter::Interrupt => interrupt.store(true, Ordering::Relaxed),
+            FromOuter::BacklogIsFull(is_full) => backlog.set_full(is_full),
             FromOuter::Heartbeat => {}
         }
     }

@@ -40,10 +40,10 @@ pub enum FromInner {
     /// Asks for up to this many bytes. Input is sent only on demand, so it never holds up [`FromOuter::Interrupt`].
     WantInput(usize),
     /// Answers the latest [`FromOuter::Request`].
-    Answer(Answer),
+    Answer(#[serde(with = "as_json")] Answer),
     Log(LogEvent),
     /// The run has ended. This is the last message.
-    Done(Result<Box<Outcome>, Failure>),
+    Done(#[serde(with = "as_json")] Result<Box<Outcome>, Failure>),
 }
 
 /// A message from the outer process.
@@ -54,9 +54,26 @@ pub enum FromOuter {
     /// Nothing more can be written to this stream.
     Closed(Stream),
     Interrupt,
+    /// Whether so much output is unread that the guest has to wait.
+    BacklogIsFull(bool),
     Request(Request),
     /// This message says nothing. It is sent for the interrupt that its arrival raises in the emulated host.
     Heartbeat,
+}
+
+/// Carries a value that holds a trace's summary. That leaves fields out, which postcard cannot read back.
+mod as_json {
+    use serde::de::{DeserializeOwned, Error as _};
+    use serde::ser::Error as _;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
+    pub fn serialize<S: Serializer>(value: &impl Serialize, serializer: S) -> Result<S::Ok, S::Error> {
+        serde_json::to_string(value).map_err(S::Error::custom)?.serialize(serializer)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
+        serde_json::from_str(&String::deserialize(deserializer)?).map_err(D::Error::custom)
+    }
 }
 
 /// Sends `message` in a single write.

@@ -14,7 +14,7 @@ use super::link::{self, FromInner, FromOuter, Stream};
 use super::qemu::Qemu;
 use crate::control::protocol::Answer;
 use crate::control::{Inbox, Message, not_in_this_process};
-use crate::{Error, Outcome, Streams};
+use crate::{Error, Outcome, Streams, backlog};
 
 /// Ctrl-C and a missed deadline are noticed within this time.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -103,7 +103,12 @@ impl<S: Store> Relay<S> {
     fn run(mut self, qemu: Qemu, incoming: &Receiver<FromInner>) -> Result<Outcome, Error> {
         let mut last_heartbeat = Instant::now();
         let mut interrupt_sent = false;
+        let mut backlog_is_full = false;
         loop {
+            if self.has_booted && self.streams.backlog.is_full() != backlog_is_full {
+                backlog_is_full = !backlog_is_full;
+                self.outbox.send(FromOuter::BacklogIsFull(backlog_is_full));
+            }
             if self.has_booted && last_heartbeat.elapsed() >= HEARTBEAT_INTERVAL {
                 self.outbox.send(FromOuter::Heartbeat);
                 last_heartbeat = Instant::now();
@@ -119,7 +124,7 @@ impl<S: Store> Relay<S> {
                 self.deadline = Some(Instant::now() + GRACE_PERIOD);
                 interrupt_sent = true;
             }
-            match incoming.recv_timeout(POLL_INTERVAL) {
+            match incoming.recv_timeout(if backlog_is_full { backlog::POLL_INTERVAL } else { POLL_INTERVAL }) {
                 Ok(message) => {
                     if let Some(result) = self.handle(message) {
                         debug!("the emulated host has finished");
@@ -193,7 +198,7 @@ impl<S: Store> Relay<S> {
         }
     }
 
-    /// Call this after a write. Time spent waiting for a slow disk or reader is not the inner process's silence.
+    /// Call this after a write. Time spent waiting for a slow disk is not the inner process's silence.
     fn extend_deadline(&mut self) {
         if let Some(deadline) = &mut self.deadline {
             *deadline = (*deadline).max(Instant::now() + GRACE_PERIOD);

@@ -3,8 +3,7 @@
 use std::thread::available_parallelism;
 use std::time::{Duration, Instant};
 
-use guestgraph_graph::Summary;
-use guestgraph_tracer::{KernelLog, Output, ProbeId, Step, Target, Tracer};
+use guestgraph_tracer::{ProbeId, Step, Target, Tracer};
 use guestgraph_vmm::{self as vmm, Error, PhysAddr, RegisterWrite, Trap, Vcpu, VirtAddr};
 
 use super::KvmTarget;
@@ -149,9 +148,8 @@ impl<'a> KvmTracer<'a> {
         None
     }
 
-    /// Ends the recording of a machine that has stopped, as [`Tracer::finish`] does.
-    pub fn finish(mut self) -> (Output, KernelLog, Summary) {
+    /// Takes what is left in the rings of a machine that has stopped.
+    pub fn drain_for_good(&mut self) {
         self.tracer.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.finish(drain)));
-        self.tracer.finish()
     }
 }

@@ -26,6 +26,7 @@ pub fn translate_recipe(recipe: &tracer::Recipe, offsets: Option<Offsets>) -> Re
     let translate = |fetch: &tracer::Fetch| {
         let base = match fetch.base {
             FetchBase::Argument(index) => Base::Argument(index),
+            FetchBase::Slot => Base::Slot,
             FetchBase::Result => Base::Result,
             FetchBase::CurrentTask => Base::PerCpu(offsets.map_or(0, |offsets| offsets.current)),
         };

@@ -125,7 +125,6 @@ impl<S: HitSink> HitDrain<'_, S> {
     fn deliver_entry(&mut self, event: &Event<'_>, entry: FunctionEntry) {
         let Some(probe) = self.probes.at(entry.site) else { return self.sink.corrupt(event.cpu, 1) };
         let other_stack = self.other_stack(event.cpu, event.slot.0);
-        let TaskContext { task, task_stack, identity, .. } = self.states[usize::from(event.cpu)].context;
         // The stub stands for a different return address in each frame.
         let can_be_plain =
             RecipeId(event.recipe) == RecipeId::PLAIN && !self.probes.is_return_stub(entry.return_address);
@@ -135,18 +134,25 @@ impl<S: HitSink> HitDrain<'_, S> {
             in_interrupt: counts_as_interrupt(entry.per_cpu_sample),
             plain_key: can_be_plain.then(|| entry.key()),
         });
-        self.deliver(
-            event,
-            HitTask::Known { location: TaskLocation { task, task_stack, other_stack }, identity },
-            kind,
-        );
+        self.deliver(event, self.known_task(event.cpu, other_stack), kind);
     }
 
-    /// An exit's trampoline does not read the current task.
+    #[inline(always)]
+    fn known_task(&self, cpu: u16, other_stack: Option<u64>) -> HitTask {
+        let TaskContext { task, task_stack, identity, .. } = self.states[usize::from(cpu)].context;
+        HitTask::Known { location: TaskLocation { task, task_stack, other_stack }, identity }
+    }
+
+    /// An exit's trampoline reads the current task only after a rename.
     #[inline(always)]
     fn deliver_exit(&mut self, event: &Event<'_>) {
         let other_stack = self.other_stack(event.cpu, event.slot.0);
-        self.deliver(event, HitTask::ByStack { other_stack }, HitKind::Exit(Origin::Probe));
+        let task = if event.context.is_some() {
+            self.known_task(event.cpu, other_stack)
+        } else {
+            HitTask::ByStack { other_stack }
+        };
+        self.deliver(event, task, HitKind::Exit(Origin::Probe));
     }
 }
 

@@ -170,6 +170,10 @@ impl<'a> Target for KvmTarget<'a> {
         self.probes.remove_text(self.setup.vm, pause, virtual_range(text))
     }
 
+    fn release_kernel(&mut self, pause: &Paused<'a>) -> Result<(), Error> {
+        self.clock.release(self.setup.vm, pause)
+    }
+
     fn define_recipes(&mut self, recipes: &[tracer::Recipe]) {
         let offsets = self.layout.offsets();
         self.recipes = recipes.iter().map(|recipe| translate_recipe(recipe, offsets)).collect();
@@ -251,9 +255,9 @@ impl<'a> Target for KvmTarget<'a> {
         ExitedVcpu(vcpu)
     }
 
-    fn fetch(&self, vcpu: &Vcpu<'_>, recipe: RecipeId, words: &mut Vec<u64>) {
+    fn fetch(&self, vcpu: &Vcpu<'_>, slot: u64, recipe: RecipeId, words: &mut Vec<u64>) {
         words.clear();
-        words.extend(self.recipes[usize::from(recipe.0)].fetches.iter().map(|fetch| fetch.read(vcpu)));
+        words.extend(self.recipes[usize::from(recipe.0)].fetches.iter().map(|fetch| fetch.read(vcpu, VirtAddr(slot))));
     }
 
     fn trapped_slot(&self, vcpu: &Vcpu<'_>, probe: ProbeId) -> u64 {

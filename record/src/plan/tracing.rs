@@ -24,7 +24,6 @@ pub struct TracingPlan {
     spec: TraceSpec,
     pub settings: RunSettings,
     pub probes: ProbePlan,
-    values: ValueCapture,
     pub inline: Option<InlineRequest>,
     /// The event patterns of the options, which stay whatever consumers subscribe to.
     pub fixed_events: Vec<String>,
@@ -57,6 +56,7 @@ impl TracingPlan {
             has_guest_branches: has_guest_branches(options),
             is_live,
             has_init_text: options.boot && is_linux,
+            values: ValueCapture { arguments: options.args, results: options.retval },
         };
         let subscriptions = options.consumers.subscriptions();
         let spec = TraceSpec {
@@ -69,7 +69,6 @@ impl TracingPlan {
             kernel,
             spec,
             settings,
-            values: ValueCapture { arguments: options.args, results: options.retval },
             inline: None,
             fixed_events: options.events.clone(),
             may_branch,
@@ -106,7 +105,6 @@ impl TracingPlan {
             spec: &self.spec,
             settings: self.settings,
             plan: &self.probes,
-            values: self.values,
             prefers_inline,
         }
     }

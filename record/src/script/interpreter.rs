@@ -4,9 +4,11 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use guestgraph_graph::pattern::split_patterns;
 use guestgraph_graph::text::printable;
-use rhai::{AST, Dynamic, Engine, EvalAltResult, FnPtr, FuncArgs};
+use rhai::{AST, Dynamic, Engine, EvalAltResult, FnPtr, FuncArgs, NativeCallContext, Position};
 
+use super::memory::{self, metered};
 use crate::Error;
 use crate::sync::lock;
 
@@ -34,9 +36,18 @@ const REGISTRATION_FUNCTIONS: [(&str, Trigger); 4] = [
 
 pub struct Callback {
     pub trigger: Trigger,
-    /// A callback with no pattern receives whatever is recorded.
-    pub pattern: Option<String>,
+    /// A callback with no patterns receives whatever is recorded.
+    pub patterns: Vec<String>,
     function: FnPtr,
+    /// Where it was registered, which stands in for the place of an error that has none.
+    position: Position,
+}
+
+impl Callback {
+    /// Says whether the callback has no patterns, or one that `matches`.
+    pub fn wants(&self, matches: impl Fn(&str) -> bool) -> bool {
+        self.patterns.is_empty() || self.patterns.iter().any(|pattern| matches(pattern))
+    }
 }
 
 /// Where a script's `print` goes.
@@ -62,6 +73,8 @@ pub struct Interpreter {
     code: AST,
     output: Arc<Mutex<Output>>,
     has_failed: bool,
+    /// The bytes of memory that the script holds.
+    held: isize,
 }
 
 impl Interpreter {
@@ -73,18 +86,27 @@ impl Interpreter {
         let registered = Arc::default();
         let engine = new_engine(output.clone(), &registered);
         let code = engine.compile(source).map_err(|error| script_error(path, error.into()))?;
-        engine.run_ast(&code).map_err(|error| script_error(path, *error))?;
+        let mut held = 0;
+        metered(&mut held, || engine.run_ast(&code)).map_err(|error| script_error(path, *error))?;
         let callbacks = std::mem::take(&mut *lock(&registered));
-        Ok((Self { path: path.into(), engine, code, output, has_failed: false }, callbacks))
+        Ok((Self { path: path.into(), engine, code, output, has_failed: false, held }, callbacks))
     }
 
     /// Calls `callback`. It fails if the script has a mistake, or if what it printed could not be written.
-    pub fn call(&mut self, callback: &Callback, arguments: impl FuncArgs) -> io::Result<()> {
-        let result = callback.function.call::<Dynamic>(&self.engine, &self.code, arguments);
+    ///
+    /// The script frees its arguments, so they are made where they count as its memory.
+    pub fn call<A: FuncArgs>(&mut self, callback: &Callback, arguments: impl FnOnce() -> A) -> io::Result<()> {
+        let call = || callback.function.call::<Dynamic>(&self.engine, &self.code, arguments()).map(drop);
+        let result = metered(&mut self.held, call);
         let print_error = lock(&self.output).error.take();
         let error = match result {
-            Ok(_) => print_error,
-            Err(error) => Some(io::Error::other(script_error(&self.path, *error))),
+            Ok(()) => print_error,
+            Err(mut error) => {
+                if error.position().is_none() {
+                    error.set_position(callback.position);
+                }
+                Some(io::Error::other(script_error(&self.path, *error)))
+            }
         };
         self.has_failed |= error.is_some();
         error.map_or(Ok(()), Err)
@@ -105,17 +127,32 @@ fn new_engine(output: Arc<Mutex<Output>>, registered: &Arc<Mutex<Vec<Callback>>>
     let mut engine = Engine::new();
     engine.set_max_operations(MAX_STEPS);
     engine.set_max_expr_depths(MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_DEPTH);
-    engine.on_print(move |text| lock(&output).print(text));
+    memory::limit(&mut engine);
+    // What the output allocates is not the script's.
+    engine.on_print(move |text| metered(&mut 0, || lock(&output).print(text)));
     for (name, trigger) in REGISTRATION_FUNCTIONS {
         let callbacks = registered.clone();
-        engine.register_fn(name, move |function: FnPtr| {
-            lock(&callbacks).push(Callback { trigger, pattern: None, function });
+        engine.register_fn(name, move |context: NativeCallContext<'_>, function: FnPtr| {
+            lock(&callbacks).push(Callback {
+                trigger,
+                patterns: Vec::new(),
+                function,
+                position: context.call_position(),
+            });
         });
         if trigger != Trigger::TraceEnd {
             let callbacks = registered.clone();
-            engine.register_fn(name, move |pattern: &str, function: FnPtr| {
-                lock(&callbacks).push(Callback { trigger, pattern: Some(pattern.into()), function });
-            });
+            engine.register_fn(
+                name,
+                move |context: NativeCallContext<'_>, list: &str, function: FnPtr| -> Result<(), Box<EvalAltResult>> {
+                    let patterns = split_patterns(list);
+                    if patterns.is_empty() {
+                        return Err(format!("{name} was given an empty pattern; leave it out to get everything").into());
+                    }
+                    lock(&callbacks).push(Callback { trigger, patterns, function, position: context.call_position() });
+                    Ok(())
+                },
+            );
         }
     }
     engine
@@ -128,5 +165,9 @@ fn script_error(path: &Path, mut error: EvalAltResult) -> Error {
         error = *inner;
         line = error.take_position().line().or(line);
     }
-    Error::Script(format!("{}:{}: {}", path.display(), line.unwrap_or(1), printable(&error.to_string())))
+    let message = match error {
+        EvalAltResult::ErrorTerminated(reason, _) => reason.to_string(),
+        error => error.to_string(),
+    };
+    Error::Script(format!("{}:{}: {}", path.display(), line.unwrap_or(1), printable(&message)))
 }

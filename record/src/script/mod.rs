@@ -1,6 +1,7 @@
 //! Scripts in the rhai language, which consume a live trace or a saved one. docs/scripts.md describes their interface.
 
 mod interpreter;
+mod memory;
 mod values;
 
 use std::collections::BTreeSet;
@@ -8,14 +9,14 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use guestgraph_graph::pattern::Pattern;
+use guestgraph_graph::pattern::{Pattern, names_event};
 use guestgraph_graph::{Call, Close, Nanos, Note, Symbols, Visitor};
 
 use self::interpreter::{Callback, Interpreter, Trigger};
+pub use self::memory::{MEMORY_LIMIT, MeteringAllocator};
 use crate::Error;
 use crate::consumers::Topic;
 use crate::sync::lock;
-use guestgraph_tracer::names_event;
 
 /// A script that has registered its callbacks.
 ///
@@ -48,13 +49,24 @@ impl Script {
 
     /// Returns the topics that the script has to be subscribed to.
     pub fn topics(&self) -> BTreeSet<Topic> {
-        let topic_of = |callback: &Callback| match (callback.trigger, callback.pattern.clone()) {
-            (Trigger::TraceEnd, _) => None,
-            (_, None) => Some(Topic::Everything),
-            (Trigger::Event, Some(pattern)) => Some(Topic::Events(pattern)),
-            (Trigger::CallEntry | Trigger::CallEnd, Some(pattern)) => Some(Topic::Calls(pattern)),
-        };
-        lock(&self.state).callbacks.iter().filter_map(topic_of).collect()
+        let mut topics = BTreeSet::new();
+        for Callback { trigger, patterns, .. } in &lock(&self.state).callbacks {
+            match trigger {
+                Trigger::TraceEnd => {}
+                _ if patterns.is_empty() => topics.extend([Topic::Everything]),
+                Trigger::Event => topics.extend(patterns.iter().cloned().map(Topic::Events)),
+                Trigger::CallEntry | Trigger::CallEnd => topics.extend(patterns.iter().cloned().map(Topic::Calls)),
+            }
+        }
+        topics
+    }
+
+    /// Says whether the script has an `on_event` callback with no pattern, which wants events and arms none.
+    pub fn takes_any_event(&self) -> bool {
+        lock(&self.state)
+            .callbacks
+            .iter()
+            .any(|callback| callback.trigger == Trigger::Event && callback.patterns.is_empty())
     }
 
     /// Runs the script's `on_end` callbacks, unless it has failed, and flushes its output.
@@ -62,7 +74,7 @@ impl Script {
         let State { interpreter, callbacks, .. } = &mut *lock(&self.state);
         if !interpreter.has_failed() {
             for callback in callbacks.iter().filter(|callback| callback.trigger == Trigger::TraceEnd) {
-                interpreter.call(callback, ())?;
+                interpreter.call(callback, || ())?;
             }
         }
         interpreter.flush()
@@ -76,7 +88,7 @@ impl State {
         for &index in &self.callbacks_by_symbol[call.function.0 as usize] {
             let callback = &self.callbacks[index];
             if callback.trigger == trigger {
-                self.interpreter.call(callback, (values::call_map(&self.symbols, call, close),))?;
+                self.interpreter.call(callback, || (values::call_map(&self.symbols, call, close),))?;
             }
         }
         Ok(())
@@ -89,7 +101,7 @@ impl Visitor for Script {
         for symbol in symbols.iter().skip(state.callbacks_by_symbol.len()) {
             let mut indices = Vec::new();
             for (index, callback) in state.callbacks.iter().enumerate() {
-                if callback.pattern.as_ref().is_none_or(|pattern| Pattern::new(pattern).names(symbol)) {
+                if callback.wants(|pattern| Pattern::new(pattern).names(symbol)) {
                     indices.push(index);
                 }
             }
@@ -110,8 +122,8 @@ impl Visitor for Script {
         let Note::Event(moment, event) = note else { return Ok(()) };
         let State { interpreter, callbacks, .. } = &mut *lock(&self.state);
         for callback in callbacks.iter().filter(|callback| callback.trigger == Trigger::Event) {
-            if callback.pattern.as_ref().is_none_or(|pattern| names_event(pattern, &event.name)) {
-                interpreter.call(callback, (values::event_map(moment, event),))?;
+            if callback.wants(|pattern| names_event(pattern, &event.name)) {
+                interpreter.call(callback, || (values::event_map(moment, event),))?;
             }
         }
         Ok(())

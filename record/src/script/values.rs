@@ -1,17 +1,23 @@
 //! The maps in which a script receives calls and events. Whatever is unknown is `()`.
 
 use guestgraph_graph::text::printable;
-use guestgraph_graph::value::error_name;
+use guestgraph_graph::value::{Argument, error_name};
 use guestgraph_graph::{Call, Close, Ending, Event, Field, Identity, Moment, Symbols, TaskId};
 use rhai::{Dynamic, Map};
 
 /// Returns the argument of an `on_enter` callback, or with `close` that of an `on_call` callback.
 pub fn call_map(symbols: &Symbols, call: &Call, close: Option<&Close>) -> Map {
     let symbol = &symbols[call.function];
-    let words = call.arguments.as_deref().unwrap_or_default();
     let mut arguments = Map::new();
-    for (&word, (name, kind)) in words.iter().zip(symbols.parameters(call.function)) {
-        set(&mut arguments, &name, kind.number(word));
+    for Argument { name, kind, words, .. } in
+        call.arguments.iter().flat_map(|all| symbols.arguments(call.function, all))
+    {
+        let value = match words[..] {
+            [] => Dynamic::UNIT,
+            [word] => kind.number(word).into(),
+            _ => Dynamic::from_array(words.into_iter().map(number).collect()),
+        };
+        set(&mut arguments, &name, value);
     }
 
     let mut map = task_map(call.cpu, call.task, call.identity);

@@ -32,6 +32,7 @@ const FOR_BRANCHES: &[c_long] = &[SYS_perf_event_open];
 #[rustfmt::skip]
 const FOR_FILES: &[c_long] = &[
     SYS_open, SYS_openat, SYS_access, SYS_faccessat, SYS_faccessat2, SYS_rename, SYS_link, SYS_linkat, SYS_unlink,
+    SYS_flock, SYS_lstat,
 ];
 const FOR_CONTROL: &[c_long] =
     &[SYS_bind, SYS_listen, SYS_accept4, SYS_setsockopt, SYS_recvfrom, SYS_sendto, SYS_shutdown, SYS_wait4];

@@ -76,7 +76,7 @@ impl<'run> Controller<'_, 'run> {
                 self.is_held = false;
                 self.vm.release_hold();
             }
-            Request::Stop => self.session.stop(self.vm, End::Stopped.into()),
+            Request::Stop => self.session.end(self.vm, End::Stopped.into()),
         }
         Ok(Reply::Done)
     }

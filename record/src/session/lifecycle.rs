@@ -170,7 +170,7 @@ impl<'a> Lifecycle<'a> {
 
     /// Begins recording, unless it has begun already.
     pub fn begin(&mut self) -> Result<(), vmm::Error> {
-        if self.began_at.is_some() || self.tracer().is_some() {
+        if self.began_at.is_some() || self.ended_at.is_some() || self.tracer().is_some() {
             return Ok(());
         }
         if let Some(tracing) = &self.guest.plan.tracing {
@@ -233,12 +233,19 @@ impl<'a> Lifecycle<'a> {
         log.console_line(output, line);
     }
 
-    /// Says whether the guest has panicked and has nothing more to say.
-    pub fn panic_is_over(&self) -> bool {
+    pub fn log(&self) -> &KernelLog {
         match &self.stage {
-            Stage::Untraced(_, log) => log.panic_is_over(),
-            Stage::Traced(kvm) => kvm.tracer.log().panic_is_over(),
-            Stage::HandingOver => false,
+            Stage::Untraced(_, log) => log,
+            Stage::Traced(kvm) => kvm.tracer.log(),
+            Stage::HandingOver => panic!("the tracer could not be made"),
+        }
+    }
+
+    /// Notes that no vCPU has run for this long, so that the views can take that out of durations.
+    pub fn charge_wait(&mut self, wait: Duration) {
+        let cpus = self.guest.vm.cpus();
+        if let Some(kvm) = self.tracer() {
+            (0..cpus).for_each(|cpu| kvm.tracer.charge_stop(cpu, wait));
         }
     }
 
@@ -276,11 +283,13 @@ impl<'a> Lifecycle<'a> {
 
     /// Ends the trace of a machine that has stopped for the reason `end`.
     pub fn finish(self, mut end: End, exit_status: Option<u8>) -> Result<Outcome, Error> {
-        let (mut output, mut log, tracer_summary) = match self.stage {
-            Stage::Untraced(output, log) => (output, log, None),
-            Stage::Traced(tracer) => {
-                let (output, log, summary) = tracer.finish();
-                (output, log, Some(summary))
+        let (mut output, mut log, tracer_summary, warnings) = match self.stage {
+            Stage::Untraced(output, log) => (output, log, None, Vec::new()),
+            Stage::Traced(mut kvm) => {
+                kvm.drain_for_good();
+                let misses = kvm.tracer.misses();
+                let (output, log, summary) = kvm.tracer.finish();
+                (output, log, Some(summary), misses)
             }
             Stage::HandingOver => panic!("the tracer could not be made"),
         };
@@ -289,12 +298,14 @@ impl<'a> Lifecycle<'a> {
         if log.has_panicked() && matches!(end, End::Poweroff | End::Crash | End::Timeout) {
             end = End::Panic;
         }
+        let after_kexec = log.end_before_kexec().map(|first_end| std::mem::replace(&mut end, first_end));
         let end_ns = match &tracer_summary {
             Some(summary) => summary.end_ns,
             None => self.ended_at.unwrap_or(output.now()).0,
         };
         let recording_began_ns = self.began_at.map(|time| time.0);
-        let summary = Summary { end, exit_status, end_ns, recording_began_ns, ..tracer_summary.unwrap_or_default() };
+        let summary =
+            Summary { end, after_kexec, exit_status, end_ns, recording_began_ns, ..tracer_summary.unwrap_or_default() };
 
         let counts = output.counts();
         output.finish(&summary).map_err(Error::Trace)?;
@@ -312,6 +323,7 @@ impl<'a> Lifecycle<'a> {
             console_tail: tail.lines,
             console_had_log: tail.was_on_console,
             advice: tail.advice.map(String::from),
+            warnings,
         })
     }
 }

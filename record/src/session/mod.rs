@@ -7,18 +7,21 @@ mod controller;
 mod lifecycle;
 mod monitor;
 mod sources;
+mod write_back;
 
+use std::fs::File;
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::thread;
 
 use guestgraph_bts::Source;
-use guestgraph_graph::{Architecture, End, Store, Writer};
+use guestgraph_graph::{Architecture, End, Store, Summary, Writer};
 use guestgraph_tracer::hardware_needs_traps;
 use guestgraph_vmm::inline::Costs;
-use guestgraph_vmm::{self as vmm, Boot, Host, Machine, Speed, Stop};
+use guestgraph_vmm::{self as vmm, Boot, Host, Machine, Speed, Stop, Vm};
 use tracing::debug;
 
 use self::command::{CommandStreams, SharedOutput};
@@ -50,7 +53,7 @@ pub fn run(
     streams: Streams,
     inbox: Option<&Inbox>,
 ) -> Result<Outcome, Error> {
-    let Streams { trace: _, stdout, stderr, mut notices, stdin, interrupt } = streams;
+    let Streams { trace: _, stdout, stderr, mut notices, stdin, interrupt, backlog } = streams;
     let mut sources = Sources::new(plan, host.check_source);
     let launch_source = sources.choose_for_launch(&mut notices)?;
     let inline = try_inline_engine(plan, host.kvm, launch_source, &mut notices)?;
@@ -60,7 +63,7 @@ pub fn run(
     }
     debug!(engine = header.engine, cpus = header.cpus, cmdline = header.cmdline, "booting the guest");
 
-    let machine = build_machine(plan, host.kvm)?;
+    let (machine, writable_disks) = build_machine(plan, host.kvm)?;
     let vm = &machine.vm().clone();
     let (on_begin, has_begun) = channel();
     let open_trace =
@@ -84,6 +87,11 @@ pub fn run(
         command,
         interrupt,
         ending: OnceLock::new(),
+        backlog,
+        throttled_at: Mutex::default(),
+        has_writable_disks: plan.is_linux() && !writable_disks.is_empty(),
+        write_back: Mutex::default(),
+        disks_are_clean: AtomicBool::new(plan.has_command()),
     };
 
     if plan.confine {
@@ -92,7 +100,12 @@ pub fn run(
     }
     let controller = Controller { session: &session, plan, vm, sources, launch_source, is_held: plan.hold };
     let stop = run_with_controller(machine, controller, has_begun, inbox);
-    finish(session, stop)
+    let flushed = writable_disks.iter().try_for_each(File::sync_data);
+    let outcome = finish(session, vm, stop)?;
+    flushed.map_err(|cause| {
+        Error::lacking(format!("cannot flush a disk's image: {cause}"), "check it before you use it")
+    })?;
+    Ok(outcome)
 }
 
 /// Tries the inline engine's trampolines on this host, if the plan has that engine and `launch_source` allows it.
@@ -126,10 +139,16 @@ fn notify(notices: &mut dyn Write, line: &str) {
     _ = notices.write_all(format!("{line}\n").as_bytes());
 }
 
-fn build_machine(plan: &Plan, kvm: &Host) -> Result<Machine, Error> {
+/// Returns the machine, and the image of each disk that it may write to.
+fn build_machine(plan: &Plan, kvm: &Host) -> Result<(Machine, Vec<File>), Error> {
     let mut disks = Vec::new();
+    let mut writable_disks = Vec::new();
     for disk in &plan.disks {
-        disks.push(vmm::Disk { file: disk.open()?, read_only: disk.read_only });
+        let file = disk.open()?;
+        if !disk.read_only {
+            writable_disks.push(file.try_clone().map_err(|cause| Error::Read { path: disk.path.clone(), cause })?);
+        }
+        disks.push(vmm::Disk { file, read_only: disk.read_only });
     }
     let boot = Boot {
         kernel: &plan.image,
@@ -142,7 +161,7 @@ fn build_machine(plan: &Plan, kvm: &Host) -> Result<Machine, Error> {
     if plan.may_branch() {
         machine.enable_branch_records(kvm);
     }
-    Ok(machine)
+    Ok((machine, writable_disks))
 }
 
 /// Runs the machine on this thread until it stops, and the controller on another from the moment that recording begins.
@@ -177,18 +196,25 @@ fn run_with_controller(
 }
 
 /// Ends the trace, even if the run has failed.
-fn finish(session: Session<'_>, stop: Result<Stop, Error>) -> Result<Outcome, Error> {
+fn finish(session: Session<'_>, vm: &Vm, stop: Result<Stop, Error>) -> Result<Outcome, Error> {
+    let may_have_dirty_data = session.may_have_dirty_data(vm);
     let mut lifecycle = session.lifecycle.into_inner().unwrap_or_else(PoisonError::into_inner);
     if let Some(line) = lock(&session.console).end_line() {
         lifecycle.console_line(line);
     }
-    let Ending { end, exit_status } = match stop {
-        Ok(Stop::Requested) => session.ending.into_inner().unwrap_or_default(),
-        Ok(Stop::PowerOff | Stop::Reset) => End::Poweroff.into(),
-        Ok(Stop::TripleFault) => End::Crash.into(),
-        Err(_) => End::Unknown.into(),
+    let Ending { end, exit_status } = match (&stop, session.ending.into_inner()) {
+        (Ok(_), Some(ending)) => ending,
+        (Ok(Stop::PowerOff | Stop::Reset), None) => End::Poweroff.into(),
+        (Ok(Stop::TripleFault), None) => End::Crash.into(),
+        (Ok(Stop::Requested) | Err(_), _) => End::Unknown.into(),
     };
     let outcome = lifecycle.finish(end, exit_status);
     stop?;
-    outcome
+    let mut outcome = outcome?;
+    let Summary { end, after_kexec, .. } = outcome.summary;
+    // A guest that powers itself off answers for its own disks.
+    if may_have_dirty_data && after_kexec.unwrap_or(end) != End::Poweroff {
+        outcome.warnings.push("the guest did not sync and unmount its disks, so its last writes may be lost".into());
+    }
+    Ok(outcome)
 }

@@ -5,12 +5,14 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use guestgraph_graph::End;
-use guestgraph_rootfs::command::{REQUEST_PORT, Request};
-use guestgraph_vmm::{Error, Monitor, PhysAddr, RegisterWrite, Step, Trap, Vcpu, Vm};
+use guestgraph_rootfs::command::{Mailbox, REQUEST_PORT, Request};
+use guestgraph_vmm::{Error, Monitor, PhysAddr, RegisterWrite, Step, Trap, Vcpu, VirtAddr, Vm};
 
 use super::command::CommandStreams;
 use super::console::Console;
 use super::lifecycle::Lifecycle;
+use super::write_back::{Status, WriteBack};
+use crate::backlog::{self, Backlog};
 use crate::sync::lock;
 
 /// The longest time between two ticks, which is how soon Ctrl-C and the time limit are noticed.
@@ -33,8 +35,7 @@ impl From<End> for Ending {
 }
 
 pub struct Session<'a> {
-    /// All vCPUs share this lock, which puts their hits in one order. It is never held while writing to the user's
-    /// streams, since those can block.
+    /// All vCPUs share this lock, which puts their hits in one order.
     pub lifecycle: Mutex<Lifecycle<'a>>,
     pub console: Mutex<Console>,
     /// `None` if the guest runs no command of the user's.
@@ -42,36 +43,84 @@ pub struct Session<'a> {
     pub deadline: Option<Instant>,
     /// Set when the user interrupts the run.
     pub interrupt: Arc<AtomicBool>,
-    /// The first reason for which the session itself stopped the machine.
+    /// The first reason for which the session itself ends the run.
     pub ending: OnceLock<Ending>,
+    pub backlog: Backlog,
+    /// When the guest began to wait for the backlog to shrink, if it is waiting.
+    pub throttled_at: Mutex<Option<Instant>>,
+    /// Whether the guest is a Linux that may hold data for a disk in its memory.
+    pub has_writable_disks: bool,
+    pub write_back: Mutex<Option<WriteBack>>,
+    /// Set before a command starts, and once the guest has written that data back at our request.
+    pub disks_are_clean: AtomicBool,
 }
 
 impl Session<'_> {
-    pub fn stop(&self, vm: &Vm, ending: Ending) {
+    /// Ends the run: at once, or at a later tick if the guest may have to write to its disks first.
+    pub fn end(&self, vm: &Vm, ending: Ending) {
         self.ending.get_or_init(|| ending);
-        vm.stop();
+        if self.may_have_dirty_data(vm) && !vm.is_held() {
+            vm.request_tick();
+        } else {
+            vm.stop();
+        }
     }
 
-    /// Answers a request of the init that runs the user's command.
-    fn serve_request(&self, command: &CommandStreams, vcpu: &mut Vcpu<'_>) -> Result<(), Error> {
-        let [operation, address, number, ..] = vcpu.arguments();
-        let byte_count = match Request::decode(operation, address, number) {
-            Some(Request::Start) => return lock(&self.lifecycle).begin(),
+    /// A guest that has not read from a disk has mounted none.
+    pub fn may_have_dirty_data(&self, vm: &Vm) -> bool {
+        self.has_writable_disks && vm.disk_requests() > 0 && !self.disks_are_clean.load(Ordering::Relaxed)
+    }
+
+    /// Stops recording, and stops the machine once the guest has written to its disks or has failed to.
+    fn wind_down(&self, vm: &Vm, lifecycle: &mut Lifecycle<'_>) -> Result<(), Error> {
+        lifecycle.end()?;
+        let log = lifecycle.log();
+        let has_init = self.command.is_some() && log.end_before_kexec().is_none();
+        let status = lock(&self.write_back).get_or_insert_with(|| WriteBack::begin(vm, has_init)).advance(vm, log);
+        if status != Status::Busy {
+            self.disks_are_clean.fetch_or(status == Status::Done, Ordering::Relaxed);
+            vm.stop();
+        }
+        Ok(())
+    }
+
+    /// Makes the guest wait while the backlog is full, and says whether it does. The wait counts as the tracer's cost.
+    fn throttle(&self, vm: &Vm, lifecycle: &mut Lifecycle<'_>) -> bool {
+        let must_wait = self.backlog.is_full() && self.ending.get().is_none();
+        let mut throttled_at = lock(&self.throttled_at);
+        if must_wait != throttled_at.is_some() {
+            if let Some(began) = std::mem::replace(&mut *throttled_at, must_wait.then(Instant::now)) {
+                lifecycle.charge_wait(began.elapsed());
+            }
+            vm.set_throttled(must_wait);
+        }
+        must_wait
+    }
+
+    /// Returns the answer to a request of the init that runs the user's command.
+    fn serve_request(&self, command: &CommandStreams, vcpu: &Vcpu<'_>, request: Option<Request>) -> Result<u64, Error> {
+        let answer = match request {
+            Some(Request::Start) => {
+                self.disks_are_clean.store(false, Ordering::Relaxed);
+                lock(&self.lifecycle).begin()?;
+                None
+            }
             Some(Request::Stop) => {
                 lock(&self.lifecycle).end()?;
-                None
+                Some(self.has_writable_disks.into())
             }
             Some(Request::Exit(status)) => {
-                self.stop(vcpu.vm(), Ending { end: End::Exit, exit_status: Some(status) });
+                self.disks_are_clean.store(true, Ordering::Relaxed);
+                self.end(vcpu.vm(), Ending { end: End::Exit, exit_status: Some(status) });
                 None
             }
+            Some(Request::MustEnd) => Some(self.ending.get().is_some().into()),
             Some(Request::Stdout(buffer)) => command.stdout.write_from_guest(vcpu, buffer),
             Some(Request::Stderr(buffer)) => command.stderr.write_from_guest(vcpu, buffer),
             Some(Request::Stdin(buffer)) => command.read_into_guest(vcpu, buffer),
             None => None,
         };
-        vcpu.set_result(byte_count.map_or(NO_RESULT, |count| count as u64));
-        Ok(())
+        Ok(answer.map_or(NO_RESULT, |number| number as u64))
     }
 }
 
@@ -83,11 +132,26 @@ impl Monitor for Session<'_> {
         }
     }
 
+    fn console_signal(&self, vcpu: &Vcpu<'_>) -> Result<(), Error> {
+        let word = |index: u64| vcpu.read_word(VirtAddr(Mailbox::ADDRESS + index * size_of::<u64>() as u64));
+        if let Some(command) = &self.command
+            && let [Some(Mailbox::PENDING), Some(operation), Some(address), Some(number)] = [0, 1, 2, 3].map(word)
+        {
+            let answer = self.serve_request(command, vcpu, Request::decode(operation, address, number))?;
+            vcpu.write(VirtAddr(Mailbox::ANSWER_ADDRESS), &answer.to_ne_bytes());
+            vcpu.write(VirtAddr(Mailbox::ADDRESS), &0_u64.to_ne_bytes());
+        }
+        Ok(())
+    }
+
     fn trap(&self, vcpu: &mut Vcpu<'_>, trap: Trap) -> Result<(), Error> {
         if let Some(command) = &self.command
             && trap.number() == REQUEST_PORT
         {
-            return self.serve_request(command, vcpu);
+            let [operation, address, number, ..] = vcpu.arguments();
+            let answer = self.serve_request(command, vcpu, Request::decode(operation, address, number))?;
+            vcpu.set_result(answer);
+            return Ok(());
         }
         // The wait for the lock is part of the tracer's cost.
         let began = Instant::now();
@@ -116,17 +180,24 @@ impl Monitor for Session<'_> {
     }
 
     fn tick(&self, vm: &Vm) -> Result<Duration, Error> {
-        let time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        if self.interrupt.load(Ordering::Relaxed) {
-            self.stop(vm, End::Interrupted.into());
-        } else if time_left == Some(Duration::ZERO) {
-            self.stop(vm, End::Timeout.into());
+        let mut time_left = self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let is_out_of_time = time_left.take_if(|time| time.is_zero()).is_some();
+        if self.ending.get().is_none() {
+            if self.interrupt.load(Ordering::Relaxed) {
+                self.end(vm, End::Interrupted.into());
+            } else if is_out_of_time {
+                self.end(vm, End::Timeout.into());
+            }
         }
         let mut lifecycle = lock(&self.lifecycle);
-        if lifecycle.panic_is_over() {
-            self.stop(vm, End::Panic.into());
+        if lifecycle.log().panic_is_over() {
+            self.end(vm, End::Panic.into());
         }
+        if self.ending.get().is_some() && !vm.has_stopped() {
+            self.wind_down(vm, &mut lifecycle)?;
+        }
+        let while_throttled = self.throttle(vm, &mut lifecycle).then_some(backlog::POLL_INTERVAL);
         let wanted = lifecycle.tick()?;
-        Ok([wanted, time_left].into_iter().flatten().fold(MAX_TICK_INTERVAL, Duration::min))
+        Ok([wanted, time_left, while_throttled].into_iter().flatten().fold(MAX_TICK_INTERVAL, Duration::min))
     }
 }

@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use guestgraph_wording::reword;
-pub use request::{Buffer, Request};
+pub use request::{Buffer, Mailbox, Request};
 
 pub use crate::arch::REQUEST_PORT;
 use crate::find_program;
@@ -22,6 +22,14 @@ pub const CMDLINE: &str = "rdinit=/.guestgraph/init";
 const GUEST_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 /// Init mounts file systems here, which would hide anything that was copied into these directories.
 const MOUNT_POINTS: [&str; 3] = ["/proc", "/sys", "/dev"];
+/// Programs expect to find these on any Linux.
+const SYSTEM_FILES: [(&str, &str); 3] = [
+    ("/etc/passwd", "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534:nobody:/:/bin/sh\n"),
+    ("/etc/group", "root:x:0:\nnogroup:x:65534:\n"),
+    ("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n"),
+];
+const SYSTEM_LINKS: [(&str, &str); 3] =
+    [("/etc/mtab", "/proc/self/mounts"), ("/var/run", "/run"), ("/var/lock", "/run/lock")];
 const EXECUTE_BITS: u32 = 0o111;
 
 /// Why a command cannot be run in the guest.
@@ -68,8 +76,12 @@ fn build_tree(argv: &[OsString], copies: &[Copied], directory: &Path) -> Result<
     add_busybox(&mut tree)?;
     let program = program.or_else(|| find_in_guest_path(&tree, name)).ok_or_else(|| Error::NotFound(name.into()))?;
     tracing::debug!(program = %program.display(), copied_files = copied_files.len(), "found the guest's command");
-    tree.add_file("/etc/passwd".as_ref(), 0o644, b"root:x:0:0:root:/root:/bin/sh\n".into())?;
-    tree.add_file("/etc/group".as_ref(), 0o644, b"root:x:0:\n".into())?;
+    for (path, text) in SYSTEM_FILES {
+        tree.add_file(path.as_ref(), 0o644, text.into())?;
+    }
+    for (path, target) in SYSTEM_LINKS {
+        tree.add_link(path.as_ref(), target.as_ref())?;
+    }
 
     // Init expects the directory, the program's path, and then the program's argv.
     let mut command: Vec<OsString> = vec![directory.into()];
@@ -88,8 +100,10 @@ fn build_tree(argv: &[OsString], copies: &[Copied], directory: &Path) -> Result<
 /// Makes a tree with init, the standard directories, and the command's working `directory`.
 fn skeleton(directory: &Path) -> Result<Initramfs, initramfs::Error> {
     let mut tree = Initramfs::default();
-    tree.add_directory("/tmp".as_ref(), 0o1777)?;
-    for path in MOUNT_POINTS.iter().chain(&GUEST_PATH).chain(&["/root", "/run", "/mnt"]) {
+    for path in ["/tmp", "/var/tmp", "/run/lock"] {
+        tree.add_directory(path.as_ref(), 0o1777)?;
+    }
+    for path in MOUNT_POINTS.iter().chain(&GUEST_PATH).chain(&["/root", "/home", "/mnt", "/var/log"]) {
         tree.add_directory(path.as_ref(), 0o755)?;
     }
     tree.add_directory(directory, 0o755)?;

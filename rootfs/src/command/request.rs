@@ -1,14 +1,15 @@
-//! What the generated init asks of the host. `rootfs/init/relay.h` is the other end.
+//! What the generated init asks of the host. `rootfs/init/request.h` is the other end.
 
 const MAX_BUFFER_BYTES: u64 = 64 << 10;
 
-// These follow the enum in relay.h.
+// These follow the enum in request.h.
 const START: u64 = 0;
 const STOP: u64 = 1;
 const STDOUT: u64 = 2;
 const STDERR: u64 = 3;
 const STDIN: u64 = 4;
 const EXIT: u64 = 5;
+const MUST_END: u64 = 6;
 
 /// A buffer in init's memory.
 #[derive(Clone, Copy, Debug)]
@@ -24,7 +25,7 @@ pub struct Buffer {
 pub enum Request {
     /// The command is about to be executed.
     Start,
-    /// The command has exited.
+    /// The command has exited, or must end. A positive answer makes init sync and unmount before [`Self::Exit`].
     Stop,
     /// The command wrote this to its standard output. A negative answer means that the reader has gone.
     Stdout(Buffer),
@@ -35,10 +36,13 @@ pub enum Request {
     Stdin(Buffer),
     /// All of the command's output has been sent, and this is its exit status.
     Exit(u8),
+    /// Init has heard the doorbell. A positive answer makes it go on as if the command had exited.
+    MustEnd,
 }
 
 impl Request {
-    /// The byte to type on the console once there is input, after [`Self::Stdin`] was answered with zero.
+    /// The byte to type on the console once there is input after [`Self::Stdin`] was answered with zero, or to make
+    /// init ask [`Self::MustEnd`].
     pub const DOORBELL: u8 = b'\n';
 
     /// Decodes the three values that init passes. Returns `None` if they are not a valid request.
@@ -51,7 +55,20 @@ impl Request {
             STDERR => Some(Self::Stderr(buffer?)),
             STDIN => Some(Self::Stdin(buffer?)),
             EXIT => Some(Self::Exit(number.try_into().ok()?)),
+            MUST_END => Some(Self::MustEnd),
             _ => None,
         }
     }
+}
+
+/// The place in init's memory where it leaves a request if it may not make one directly. It is made of 64-bit words.
+pub struct Mailbox;
+
+impl Mailbox {
+    /// The address of a word that is [`Self::PENDING`] until the host clears it. The request's three values follow.
+    pub const ADDRESS: u64 = 0x1000_0000;
+    /// The address of the word that takes the answer.
+    pub const ANSWER_ADDRESS: u64 = Self::ADDRESS + 4 * size_of::<u64>() as u64;
+    /// No other process is likely to have this at that address.
+    pub const PENDING: u64 = u64::from_be_bytes(*b"guestreq");
 }

@@ -12,6 +12,11 @@ use crate::arch::DEFAULT_LIBRARY_PATH;
 /// Only some loaders search these after [`DEFAULT_LIBRARY_PATH`].
 const OTHER_LIBRARY_PATH: [&str; 2] = ["/lib", "/usr/lib"];
 
+const GLIBC: &str = "libc.so.6";
+/// glibc loads these by itself when it needs them: the first to unwind a thread that exits or is cancelled, and before
+/// version 2.34 the second to look up users and hosts.
+const LOADED_BY_GLIBC: [&str; 2] = ["libgcc_s.so.1", "libnss_files.so.2"];
+
 /// Expands `$ORIGIN` in a `directory` from the search path of `file`.
 fn expand_origin(directory: &str, file: &PathPair) -> PathPair {
     let expand = |file: &Path| {
@@ -67,7 +72,12 @@ impl Initramfs {
         own_path.extend_from_slice(inherited_path);
         let system_path = system_path();
 
-        for name in &dependencies.libraries {
+        let mut names: Vec<&Path> = dependencies.libraries.iter().map(AsRef::as_ref).collect();
+        if file.guest.ends_with(GLIBC) {
+            let optional = LOADED_BY_GLIBC.map(Path::new).into_iter();
+            names.extend(optional.filter(|name| self.find_library(name, &system_path).is_some()));
+        }
+        for name in names {
             let directory = if let Some(directory) = self.find_library(name, &own_path) {
                 directory
             } else if let Some(directory) = self.find_library(name, &system_path) {

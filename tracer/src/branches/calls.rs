@@ -96,7 +96,7 @@ impl BranchCalls {
             return Ok(());
         };
         let task = traps::identify(layout, &cpu, location);
-        core.target.fetch(vcpu, recipe, &mut self.words);
+        core.target.fetch(vcpu, slot, recipe, &mut self.words);
         record(core, &Hit { cpu: cpu.index(), time: branch.time, slot, task, kind, recipe, words: &self.words })
     }
 
@@ -168,7 +168,7 @@ impl BranchCalls {
 fn begin_anonymous_task<T>(core: &mut Core<'_, T>, cpu: u16, time: Nanos) {
     let graph = &mut core.recorder.graph;
     let at = outside_frames(time, cpu, graph.tasks.next_number());
-    graph.cpu_mut(cpu).identity = None;
+    graph.forget_identity(cpu);
     if let Some(last_hit) = graph.cpu_mut(cpu).latest.replace(at) {
         graph.builder.end_task(&last_hit, &mut graph.sink);
     }

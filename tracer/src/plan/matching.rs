@@ -1,19 +1,53 @@
 //! Finds the functions or events that a pattern names, and explains why it names none.
 
-use guestgraph_graph::pattern::{Pattern, glob};
-use guestgraph_guest::{FunctionId, Kernel};
+use guestgraph_graph::pattern::{Pattern, glob, names_event, source_name};
+use guestgraph_guest::{Function, FunctionId, Kernel};
 use guestgraph_wording::reword;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Error;
 
+/// A module is taken to be built in if this many of the kernel's functions start with its name.
+const MIN_FUNCTIONS_OF_BUILT_IN: usize = 8;
+
+/// Says whether `pattern` matches one of the names of `function`, which is in `module`.
+pub fn names_function(pattern: &Pattern, function: &Function, module: Option<&str>) -> bool {
+    function.names().iter().any(|name| pattern.matches_at(name, function.sympos(), module))
+}
+
+/// If the module of `pattern` is built into `kernel`, or seems to be, says so and what to write in its place.
+pub fn explain_built_in(kernel: &Kernel, pattern: &Pattern) -> Option<String> {
+    let module = pattern.module()?;
+    let in_kernel = |pattern: &Pattern| {
+        kernel.functions().iter().filter(|(_, function)| names_function(pattern, function, None)).count()
+    };
+    let by_prefix = Pattern::new(&format!("{}_*", module.trim_end_matches(['*', '_'])));
+    let has_prefix = !module.starts_with('*') && in_kernel(&by_prefix) >= MIN_FUNCTIONS_OF_BUILT_IN;
+    let bare = pattern.without_module();
+    let is_wide = bare.to_string().starts_with('*');
+
+    let certainty = if !module.starts_with('*') && kernel.built_in_modules().any(|name| glob(module, name)) {
+        "is"
+    } else if has_prefix || (!is_wide && in_kernel(&bare) > 0) {
+        "may be"
+    } else {
+        return None;
+    };
+    let advice = match (is_wide, has_prefix) {
+        (false, _) => format!("; try '{bare}'"),
+        (true, true) => format!("; try '{by_prefix}'"),
+        (true, false) => String::new(),
+    };
+    Some(format!("{module} {certainty} built into this kernel, where a function has no module{advice}"))
+}
+
 /// The functions that patterns may name.
 pub struct Candidates<'a> {
     kernel: &'a Kernel,
-    /// The functions that are not in `by_name` yet. A run with no patterns never needs that index.
+    /// The functions that are not in `by_source_name` yet. A run with no patterns never needs that index.
     unindexed: Vec<FunctionId>,
     /// This index keeps thousands of plain names from each taking a pass over every function.
-    by_name: FxHashMap<&'a str, Vec<FunctionId>>,
+    by_source_name: FxHashMap<&'a str, Vec<FunctionId>>,
     allows_module_patterns: bool,
     has_init_text: bool,
 }
@@ -24,7 +58,7 @@ impl<'a> Candidates<'a> {
         Self {
             kernel,
             unindexed: functions,
-            by_name: FxHashMap::default(),
+            by_source_name: FxHashMap::default(),
             allows_module_patterns: false,
             has_init_text,
         }
@@ -55,26 +89,40 @@ impl<'a> Candidates<'a> {
     fn build_index(&mut self) {
         for id in self.unindexed.drain(..) {
             for name in self.kernel.functions()[id].names() {
-                self.by_name.entry(name).or_default().push(id);
+                self.by_source_name.entry(source_name(name)).or_default().push(id);
             }
         }
     }
 
     fn named_by(&self, pattern: &Pattern) -> Vec<FunctionId> {
-        if let Some(name) = pattern.literal() {
-            return self.by_name.get(name).cloned().unwrap_or_default();
+        let is_named = |id: &FunctionId| names_function(pattern, &self.kernel.functions()[*id], None);
+        match pattern.literal() {
+            Some(name) => {
+                self.by_source_name.get(source_name(name)).into_iter().flatten().copied().filter(is_named).collect()
+            }
+            None => self.by_source_name.values().flatten().copied().filter(is_named).collect(),
         }
-        let matching = self.by_name.iter().filter(|(name, _)| pattern.matches(name, None));
-        matching.flat_map(|(_, functions)| functions).copied().collect()
     }
 
     /// Returns the end of the message for a pattern that names no candidate.
     fn explain_no_match(&self, pattern: &Pattern) -> String {
+        if let Some(explanation) = explain_built_in(self.kernel, pattern) {
+            return format!(": {explanation}");
+        }
         if pattern.module().is_some() {
-            return ": modules are traced only by probes, in a Linux that has BTF".into();
+            return ": a module's functions are not in the kernel's image. \
+                    They are found as the module loads, by a run that has probes in a Linux with BTF"
+                .into();
+        }
+        let namesakes = self.named_by(&pattern.without_sympos());
+        if let Some(last) = namesakes.iter().filter_map(|&id| self.kernel.functions()[id].sympos()).max() {
+            return format!(": the last traceable function of that name is #{last}");
         }
         for (id, function) in self.kernel.functions().iter() {
-            let Some(name) = function.names().iter().find(|name| pattern.matches(name, None)) else { continue };
+            let Some(name) = function.names().iter().find(|name| pattern.matches_at(name, function.sympos(), None))
+            else {
+                continue;
+            };
             let reason = if !self.has_init_text && !self.kernel.text().contains(&function.extent().start) {
                 reword("is in init text, which is freed before recording begins; use `Options::boot`")
             } else if self.kernel.special_code(id).is_some() {
@@ -87,22 +135,13 @@ impl<'a> Candidates<'a> {
             };
             return format!(": {name} {reason}");
         }
-        let suggestion = pattern.suggest(self.by_name.keys().copied());
-        if !suggestion.is_empty() {
-            return suggestion;
-        }
+        let suggestion = pattern.suggest(self.by_source_name.keys().copied());
         let advice = reword(
             "; it may have been inlined, and `traceable_functions` shows what is there. \
              In a module, name it as 'NAME[MODULE]'",
         );
-        advice.into()
+        suggestion + advice
     }
-}
-
-/// Says whether `pattern` names the event `SYSTEM:NAME`, with its system or without.
-pub fn names_event(pattern: &str, event: &str) -> bool {
-    let pattern = pattern.trim();
-    glob(pattern, event) || without_system(event).is_some_and(|name| glob(pattern, name))
 }
 
 fn without_system(event: &str) -> Option<&str> {

@@ -3,7 +3,7 @@
 pub mod matching;
 mod rules;
 
-use guestgraph_graph::pattern::Pattern;
+use guestgraph_graph::pattern::{Pattern, source_name};
 use guestgraph_guest::events::{EventId, Place};
 use guestgraph_guest::{Capability, FunctionId, Hook, HookKind, HookSite, Kernel, Site, linux};
 use guestgraph_wording::reword;
@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use self::matching::matching_events;
 use self::rules::KernelRules;
-pub use self::rules::{ModuleRules, Rule, TaskMark};
-use crate::{Error, Filter};
+pub use self::rules::{ModuleRules, Rule, TaskMark, stack_words};
+use crate::{Error, Filter, ValueCapture};
 
 /// What a run has to see calls with.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -25,6 +25,8 @@ pub struct RunSettings {
     pub is_live: bool,
     /// Whether the kernel's init text is still there.
     pub has_init_text: bool,
+    /// Which values of each call are recorded.
+    pub values: ValueCapture,
 }
 
 /// What is to be recorded.
@@ -236,7 +238,8 @@ fn exit_probes(
         kernel.capabilities().check(Capability::ReturnStub)?;
         return Ok(Vec::new());
     };
-    let renamers = kernel.functions().iter().filter(|(_, function)| linux::TASK_RENAMERS.contains(&function.name()));
+    let renamers =
+        kernel.functions().iter().filter(|(_, function)| linux::TASK_RENAMERS.contains(&source_name(function.name())));
     let rename_exits = exits.directly_reachable_from(renamers.map(|(id, _)| id));
     let traced_exits = exits.reachable_from(traced);
     let awaited_exits = exits.reachable_from(awaited.iter().copied());

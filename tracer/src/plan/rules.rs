@@ -1,12 +1,13 @@
 //! Works out what a call of each function means under a [`TraceSpec`].
 
-use guestgraph_graph::pattern::Pattern;
+use guestgraph_graph::pattern::{Pattern, source_name};
+use guestgraph_guest::btf::Prototypes;
 use guestgraph_guest::events::EventId;
 use guestgraph_guest::{Function, FunctionId, Kernel, Site, linux};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
-use super::matching::Candidates;
+use super::matching::{Candidates, names_function};
 use super::{ArmWhen, RunSettings, TraceSpec};
 use crate::Error;
 
@@ -27,7 +28,7 @@ impl TaskMark {
             linux::TASK_BIRTH => Some(Self::Started),
             linux::TASK_DEATH => Some(Self::Exiting),
             // The compiler often makes a clone of this one, with a suffix such as `.isra.0`.
-            name if name.split('.').next() == Some(linux::TASK_RESUMES) => Some(Self::SwitchedIn),
+            name if source_name(name) == linux::TASK_RESUMES => Some(Self::SwitchedIn),
             _ => None,
         })
     }
@@ -46,6 +47,8 @@ pub struct Rule {
     pub is_probed: bool,
     /// Whether only interrupts call the function.
     pub is_interrupt_only: bool,
+    /// How many words of its arguments are fetched from the stack.
+    pub stack_words: u8,
     /// What the call says about its task.
     pub mark: Option<TaskMark>,
     /// The source of the event that is wanted at this function.
@@ -78,6 +81,13 @@ impl Rule {
             None => ArmWhen::Never,
         }
     }
+}
+
+/// Returns [`Rule::stack_words`] for a function whose arguments are recorded.
+pub fn stack_words(kernel: &Kernel, prototypes: Option<&Prototypes>, function: &Function) -> u8 {
+    let parameters = prototypes.and_then(|all| all.of_function(function)).map(|prototype| prototype.parameters);
+    let end = parameters.into_iter().flatten().map(|parameter| parameter.words.end).max();
+    end.unwrap_or(0).saturating_sub(kernel.arch().argument_count()) as u8
 }
 
 /// Which of a [`TraceSpec`]'s lists of patterns name a function.
@@ -140,6 +150,7 @@ impl KernelRules {
             roots.extend(found);
         }
 
+        let prototypes = if settings.values.arguments { kernel.prototypes() } else { None };
         for ((id, function), rule) in functions.iter().zip(&mut rules) {
             if rule.is_probed || is_real(id) {
                 let matches = Matches {
@@ -151,6 +162,7 @@ impl KernelRules {
                 *rule = Rule {
                     is_probed: rule.is_probed,
                     is_interrupt_only: kernel.is_irq_text(function.extent().start),
+                    stack_words: stack_words(kernel, prototypes.as_ref(), function),
                     mark: TaskMark::of(function),
                     ..matches.rule(spec)
                 };
@@ -184,7 +196,7 @@ impl<'a> ModuleRules<'a> {
     }
 
     pub fn rule(&self, function: &Function) -> Rule {
-        let names_it = |pattern: &Pattern| function.names().iter().any(|name| pattern.matches(name, Some(self.module)));
+        let names_it = |pattern: &Pattern| names_function(pattern, function, Some(self.module));
         let matches = Matches {
             roots: self.roots.iter().any(names_it),
             only: self.only.iter().any(names_it),

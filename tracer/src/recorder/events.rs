@@ -75,7 +75,7 @@ impl<'k> Events<'k> {
         graph.tasks.set_awaits_switch_event(hit.cpu, false);
         let Some(task) = graph.tasks.with_address(previous.task) else { return false };
         let Some(occurrence) = self.occurrence(&fetched, hit.cpu) else { return false };
-        let identity = stored_identity(previous.identity);
+        let identity = graph.whole_identity(Some(task), previous.task, stored_identity(previous.identity));
         emit_as(graph, policy, &outside_frames(hit.time, hit.cpu, task), Some(identity), occurrence);
         true
     }
@@ -98,6 +98,8 @@ impl<'k> Events<'k> {
                 self.pending_returns.clear();
                 graph.sink.output.note_lost_hit(at.cpu);
             }
+            // An inline exit does not say which task makes it.
+            graph.builder.name_task(at, graph.identity_at(at), &mut graph.sink);
             self.pending_returns
                 .insert(at.slot, AwaitedReturn { task: at.task, event, pending: fetched.pending_return() });
         }
@@ -119,7 +121,7 @@ impl<'k> Events<'k> {
 
 /// Records an event of the running task's, if it is wanted.
 pub fn emit_event(graph: &mut Graph<'_>, policy: &Policy, at: &Position, occurrence: Occurrence) {
-    let identity = graph.cpu(at.cpu).identity;
+    let identity = graph.identity_at(at);
     emit_as(graph, policy, at, identity, occurrence);
 }
 
@@ -127,6 +129,7 @@ fn emit_as(graph: &mut Graph<'_>, policy: &Policy, at: &Position, identity: Opti
     if !policy.wants_event(occurrence.name) || graph.cpu(at.cpu).is_muted() {
         return;
     }
+    graph.selected.events.insert(occurrence.name);
     let to_field = |(name, value): (&str, Value)| match value {
         Value::Number(number) => (name.into(), Field::Number(number)),
         Value::Text(text) => (name.into(), Field::Text(text)),

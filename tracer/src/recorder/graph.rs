@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 
 use guestgraph_graph::branch::Source;
 use guestgraph_graph::builder::{Builder, Position, Stack};
-use guestgraph_graph::{Identity, Kind, Nanos, TaskId};
+use guestgraph_graph::{Comm, Identity, Kind, Nanos, TaskId};
 use guestgraph_guest::tasks::{Layout, TaskLocation};
 
 use super::tasks::TaskNumbers;
+use crate::misses::Selected;
 use crate::plan::TaskMark;
 use crate::symbolizer::Symbolizer;
+use crate::target::KernelMemory;
 
 /// A moment on a vCPU, and the frame that the vCPU is in. It becomes an [`Position`] once its task is known.
 #[derive(Clone, Copy)]
@@ -42,6 +44,8 @@ pub struct CpuState {
     pub latest: Option<Position>,
     /// The running task's pid and name.
     pub identity: Option<Identity>,
+    /// The same as its `task_struct` holds them, where a kernel thread's name may be cut short.
+    pub identity_as_read: Option<Identity>,
     /// The source whose branch records go into the trace now.
     pub branch_source: Option<Source>,
     /// Whether recording is paused on this vCPU.
@@ -75,18 +79,28 @@ pub struct Graph<'k> {
     pub sink: Symbolizer<'k>,
     pub tasks: TaskNumbers,
     pub layout: Layout,
+    memory: KernelMemory,
     pub has_depth_limit: bool,
+    pub selected: Selected,
     /// Indexed by vCPU.
     pub cpus: Vec<CpuState>,
 }
 
 impl<'k> Graph<'k> {
-    pub fn new(sink: Symbolizer<'k>, layout: Layout, cpu_count: u16, max_depth: Option<usize>) -> Self {
+    pub fn new(
+        sink: Symbolizer<'k>,
+        layout: Layout,
+        memory: KernelMemory,
+        cpu_count: u16,
+        max_depth: Option<usize>,
+    ) -> Self {
         Self {
             builder: Builder::new(max_depth),
             sink,
             tasks: TaskNumbers::default(),
             layout,
+            memory,
+            selected: Selected::default(),
             has_depth_limit: max_depth.is_some(),
             cpus: vec![CpuState::default(); cpu_count.into()],
         }
@@ -100,6 +114,55 @@ impl<'k> Graph<'k> {
     #[inline(always)]
     pub fn cpu_mut(&mut self, cpu: u16) -> &mut CpuState {
         &mut self.cpus[usize::from(cpu)]
+    }
+
+    /// Notes the pid and name that were read from the running task, which is at `task_address`.
+    #[inline(always)]
+    pub fn set_identity(&mut self, at: &Position, task_address: u64, read: Option<Identity>) {
+        let identity = read.map(|read| self.whole_identity(Some(at.task), task_address, read));
+        let cpu = self.cpu_mut(at.cpu);
+        cpu.identity_as_read = read;
+        cpu.identity = identity;
+    }
+
+    pub fn forget_identity(&mut self, cpu: u16) {
+        let cpu = self.cpu_mut(cpu);
+        cpu.identity_as_read = None;
+        cpu.identity = None;
+    }
+
+    /// Returns the identity that was `read` from a task, with the rest of its name if it is a kernel thread that has more.
+    #[inline(always)]
+    pub fn whole_identity(&self, task: Option<TaskId>, task_address: u64, read: Identity) -> Identity {
+        if !read.comm.may_be_cut() {
+            return read;
+        }
+        Identity { comm: self.whole_name(task, task_address, read.comm).unwrap_or(read.comm), ..read }
+    }
+
+    /// A buffered hit can be older than the end of its task, so a name that has been found once is not read again, and
+    /// one that is read must start as the hit's does.
+    #[cold]
+    fn whole_name(&self, task: Option<TaskId>, task_address: u64, start: Comm) -> Option<Comm> {
+        let continues = |name: &Comm| *name != start && name.as_bytes().starts_with(start.as_bytes());
+        let recorded = task.and_then(|task| self.builder.identity(task)).map(|identity| identity.comm);
+        recorded.filter(continues).or_else(|| {
+            let name = self.layout.kthread_name(&self.memory, task_address, Comm::FULL_LEN as u64 - 1)?;
+            Some(Comm::full(name.as_bytes())).filter(continues)
+        })
+    }
+
+    /// Returns the pid and name of `at.task`, unless its vCPU has shown another task since it last showed that one.
+    pub fn identity_at(&self, at: &Position) -> Option<Identity> {
+        let cpu = self.cpu(at.cpu);
+        cpu.identity.filter(|_| cpu.task() == Some(at.task))
+    }
+
+    /// Records the running task's name, if the trace has an earlier one for it.
+    pub fn record_rename(&mut self, at: &Position) {
+        if self.builder.identity(at.task).is_some() {
+            self.builder.name_task(at, self.identity_at(at), &mut self.sink);
+        }
     }
 
     /// Says whether the task that `cpu` is running is inside a root.
@@ -228,7 +291,7 @@ impl<'k> Graph<'k> {
 
     /// Writes a record that is no call for the task that is running at `at`.
     pub fn note(&mut self, at: &Position, kind: Kind) {
-        let identity = self.cpu(at.cpu).identity;
+        let identity = self.identity_at(at);
         self.builder.add_record(at, identity, kind, &mut self.sink);
     }
 

@@ -95,7 +95,7 @@ impl<'k> Recorder<'k> {
             self.note_corruption(hit.cpu, 1);
             return false;
         };
-        let words = table.recipes().split_entry_words(hit.words);
+        let words = table.recipes().split_entry_words(hit.recipe, hit.words);
         let mut event = Recipes::event_of(hit.recipe);
         let needs_number = function.rule.begins_recording() || event.is_some();
         // A context switch's event belongs to the task before, which the next step may retire.
@@ -112,6 +112,9 @@ impl<'k> Recorder<'k> {
             self.events.function_entered(&mut self.graph, table.policy(), &at, id, words.event);
         }
         let has_opened = self.open_frame(at, function, entry, words.arguments);
+        if has_opened || function.rule.is_root {
+            self.graph.selected.note_call(function.id, self.graph.sink.code());
+        }
         if has_opened
             && at.stack == Stack::Own
             && let Some(key) = entry.plain_key
@@ -165,6 +168,9 @@ impl<'k> Recorder<'k> {
     #[inline(always)]
     fn record_exit(&mut self, table: &ProbeTable, hit: &Hit<'_>, origin: Origin) {
         let Some(at) = self.place(table.policy(), hit, origin, None, false) else { return };
+        if matches!(hit.task, HitTask::Known { .. }) {
+            self.graph.record_rename(&at);
+        }
         let result = hit.words.first().copied();
         // The result may have been fetched only for an event.
         let shown_result = result.filter(|_| table.recipes().records_results());
@@ -183,7 +189,7 @@ impl<'k> Recorder<'k> {
     fn record_hooked_event(&mut self, table: &ProbeTable, hit: &Hit<'_>, event: EventId) {
         let point = HitPoint { time: hit.time, cpu: hit.cpu, slot: hit.slot };
         let Some(at) = self.find_task(point, hit.task, None, true) else { return };
-        let words = table.recipes().split_entry_words(hit.words);
+        let words = table.recipes().split_entry_words(hit.recipe, hit.words);
         self.events.function_entered(&mut self.graph, table.policy(), &at, event, words.event);
     }
 
@@ -200,10 +206,9 @@ impl<'k> Recorder<'k> {
         match task {
             HitTask::Known { location, identity } => {
                 let at = self.graph.observe_task(point, &location, mark, needs_number)?;
-                self.graph.cpu_mut(point.cpu).identity = identity;
+                self.graph.set_identity(&at, location.task, identity);
                 Some(at)
             }
-            HitTask::Unnamed(location) => self.graph.observe_task(point, &location, mark, needs_number),
             HitTask::ByStack { other_stack } => self.graph.infer_task(point, other_stack),
             HitTask::Unchanged { stack } => Some(point.in_task(self.graph.cpu(point.cpu).task()?, stack)),
         }
@@ -273,7 +278,7 @@ impl<'k> Recorder<'k> {
     #[inline(always)]
     fn start_of_plain_hits(&self, cpu: u16, task_address: u64, identity: Option<Identity>) -> Option<Position> {
         let state = self.graph.cpu(cpu);
-        let is_same_task = state.task_address == task_address && state.identity == identity;
+        let is_same_task = state.task_address == task_address && state.identity_as_read == identity;
         let needs_attention = self.is_stopped
             || self.shadows.is_in_use
             || self.events.awaits_any_return()

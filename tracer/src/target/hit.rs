@@ -38,8 +38,6 @@ pub enum HitTask {
         /// The task's pid and name, or `None` if those cannot be read in this kernel.
         identity: Option<Identity>,
     },
-    /// The source has read the current task, but has saved itself the reading of its pid and name.
-    Unnamed(TaskLocation),
     /// The source has only the slot, as at an inline exit. The task is found from the stack that holds the slot.
     ByStack {
         /// The number of the stack that holds the slot, if the source has reason to think it is no task's own.

@@ -194,10 +194,15 @@ pub trait Target {
 
     // A vCPU that has stopped.
 
+    /// Lets go of whatever else the target uses in the kernel's memory, once all text has been removed. Another kernel
+    /// is about to take that memory over.
+    fn release_kernel(&mut self, pause: &Self::Pause) -> Result<(), Self::Error>;
+
     /// Gives access to the vCPU's registers and memory.
     fn inspect(vcpu: &Self::Vcpu<'_>) -> impl StoppedCpu;
-    /// Replaces the contents of `words` with what an inline probe with this recipe would have fetched.
-    fn fetch(&self, vcpu: &Self::Vcpu<'_>, recipe: RecipeId, words: &mut Vec<u64>);
+    /// Replaces the contents of `words` with what an inline probe with this recipe would have fetched in
+    /// the frame at `slot`.
+    fn fetch(&self, vcpu: &Self::Vcpu<'_>, slot: u64, recipe: RecipeId, words: &mut Vec<u64>);
     /// Returns the slot of the frame in which the vCPU has trapped at `probe`.
     fn trapped_slot(&self, vcpu: &Self::Vcpu<'_>, probe: ProbeId) -> u64;
     /// Returns where the frame at `slot` really returns to, or `None` if its stack is not mapped.

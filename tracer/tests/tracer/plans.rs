@@ -7,11 +7,10 @@ fn refusal(start: Start) -> String {
 }
 
 #[test]
-fn misspelt_name_gets_a_suggestion() {
-    assert_eq!(
-        refusal(Start::new(Engine::Traps).roots("jumpre")),
-        "no traceable function matches 'jumpre' (did you mean jumper?)"
-    );
+fn unknown_name_gets_a_suggestion_and_the_other_likely_causes() {
+    let message = refusal(Start::new(Engine::Traps).roots("jumpre"));
+    let start = "no traceable function matches 'jumpre' (did you mean jumper?); it may have been inlined";
+    assert!(message.starts_with(start) && message.ends_with("'NAME[MODULE]'"), "{message}");
 }
 
 #[test]

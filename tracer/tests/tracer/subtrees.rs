@@ -104,8 +104,8 @@ fn subtree_belongs_to_its_task_and_not_to_its_vcpu() {
 fn arguments_and_results_are_those_of_the_moment_of_the_call() {
     for engine in ENGINES {
         let mut start = Start::new(engine);
-        start.values.arguments = true;
-        start.values.results = true;
+        start.settings.values.arguments = true;
+        start.settings.values.results = true;
         let mut guest = start.boot();
         guest.arguments = [11, 12, 13, 14, 15, 16];
         guest.call("a");

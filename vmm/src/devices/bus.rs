@@ -11,6 +11,8 @@ pub enum Effect {
     None,
     /// The guest has sent this byte to its console.
     Console(u8),
+    /// The guest has raised the console's OUT1 line, which no driver uses.
+    ConsoleSignal,
     Stop(Stop),
 }
 

@@ -7,8 +7,10 @@ use std::sync::atomic::AtomicU64;
 
 /// In the header: the next position to be reserved.
 pub const HEAD_OFFSET: u64 = 0;
-/// In the header: the context key at the time that the context was last recorded.
+/// In the header: the context key at the time that the context was last recorded, or 0 if that context may be stale.
 pub const LAST_KEY_OFFSET: u64 = 8;
+/// This bit is set in that key while the context is being recorded. A key is an aligned address, and never has it.
+pub const KEY_PENDING: i32 = 1;
 /// In the header: the first position that may not be written. The host moves it, so it has a cache line of its own.
 pub const LIMIT_OFFSET: u64 = 64;
 pub const HEADER_SIZE: u64 = 4096;
@@ -52,6 +54,8 @@ impl Unit {
 pub struct RingLayout {
     /// The address of the first ring's header. It must fit in a sign-extended 32-bit displacement.
     pub start: u64,
+    /// The number of rings.
+    pub count: u16,
     /// The distance from one vCPU's ring to the next.
     pub stride: u32,
     /// The bytes of units in one ring, which is a power of two.

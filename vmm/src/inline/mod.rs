@@ -6,6 +6,8 @@ pub(crate) mod format;
 mod reader;
 mod recipe;
 mod ring;
+#[cfg(feature = "testing")]
+pub mod testing;
 
 use std::time::Instant;
 
@@ -17,6 +19,7 @@ use self::format::{HEADER_SIZE, RingLayout};
 pub use self::reader::Reader;
 pub(crate) use self::recipe::Point;
 pub use self::recipe::{PerCpu, Recipe, RecipeId};
+use crate::arch::counter::CounterClock;
 use crate::arch::layout::{INLINE_CODE, INLINE_RINGS, LARGE_PAGE, PAGE};
 use crate::arch::trampoline::Trampoline;
 use crate::arch::trap::{self, Displaced, SiteBytes};
@@ -116,8 +119,8 @@ impl Inline {
         let mappings = plan_mappings(vcpu)?;
         let stride = (INLINE_RINGS.len / u64::from(vm.cpus)) & !(PAGE - 1);
         let size = 1 << (stride - HEADER_SIZE).ilog2();
-        let rings = RingLayout { start: INLINE_RINGS.start, stride: stride as u32, size };
-        let reader = Reader::new(vm, paused, rings, &setup)?;
+        let rings = RingLayout { start: INLINE_RINGS.start, count: vm.cpus, stride: stride as u32, size };
+        let reader = Reader::new(&vm.ram, CounterClock::new(vm, paused, setup.epoch)?, rings, &setup);
         vm.memory_slots().map_inline_areas(&vm.fd, &vm.ram)?;
         for mapping in mappings {
             vm.ram.write(mapping.location, &mapping.entry.to_le_bytes());

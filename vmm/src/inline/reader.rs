@@ -6,7 +6,8 @@ use super::{Batch, Cursor, Drain, Event, FunctionEntry, RecipeId, Setup};
 use crate::arch::counter::CounterClock;
 use crate::arch::layout::INLINE_RINGS;
 use crate::arch::trampoline::{AFTER_PROLOGUE_SLOT_OFFSET, ENTRY_SLOT_OFFSET, EXIT_SLOT_OFFSET};
-use crate::{Error, MAX_CPUS, Paused, PhysAddr, Vcpu, VirtAddr, Vm};
+use crate::memory::Ram;
+use crate::{MAX_CPUS, PhysAddr, Vcpu, VirtAddr};
 
 /// How far the head may be past the limit. An event, an NMI within it and an exception within that each reserve a unit.
 const MAX_OVERSHOOT: u32 = 16 * UNIT_SIZE;
@@ -32,15 +33,14 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub(super) fn new(vm: &Vm, paused: &Paused<'_>, layout: RingLayout, setup: &Setup) -> Result<Self, Error> {
-        let clock = CounterClock::new(vm, paused, setup.epoch)?;
+    pub(super) fn new(ram: &Ram, clock: CounterClock, layout: RingLayout, setup: &Setup) -> Self {
         let window = (setup.ring_bytes.min(layout.size as usize) as u32 & !(UNIT_SIZE - 1)).max(MAX_OVERSHOOT);
         let mut rings = Vec::new();
         for (cpu, &counter_offset) in (0..).zip(&clock.offsets) {
             let start = PhysAddr(INLINE_RINGS.physical + cpu * u64::from(layout.stride));
-            rings.push(Ring::new(&vm.ram, start, layout.size, window, counter_offset));
+            rings.push(Ring::new(ram, start, layout.size, window, counter_offset));
         }
-        Ok(Self {
+        Self {
             rings,
             size: layout.size,
             window,
@@ -49,7 +49,7 @@ impl Reader {
             context_len: setup.per_cpu.context.len(),
             clock,
             time: 0,
-        })
+        }
     }
 
     /// Gives `to` every event that was committed before this call, while the guest runs on. Returns how full the
@@ -153,10 +153,14 @@ impl Reader {
 
     /// Drains until `vcpu` can go on. Call this for a trap that [`crate::Trap::is_ring_full`].
     pub fn make_room(&mut self, vcpu: &Vcpu<'_>, to: &mut impl Drain) {
-        let reserved = vcpu.registers.reserved_ring_position();
+        self.make_room_at(vcpu.index(), vcpu.registers.reserved_ring_position(), to);
+    }
+
+    /// Drains until `cpu` may write the unit that it has `reserved`.
+    pub fn make_room_at(&mut self, cpu: u16, reserved: u32, to: &mut impl Drain) {
         loop {
             self.drain(to);
-            let ring = &mut self.rings[usize::from(vcpu.index())];
+            let ring = &mut self.rings[usize::from(cpu)];
             if precedes(reserved, ring.limit) {
                 return;
             }

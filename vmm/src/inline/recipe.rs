@@ -23,7 +23,7 @@ pub struct PerCpu {
 pub struct Recipe {
     /// The words to fetch.
     pub fetches: Vec<Fetch>,
-    /// Whether the context is recorded even if its key is unchanged. An exit leaves that to the next entry.
+    /// Whether the context is recorded even if its key is unchanged, here and at the next entry on every other vCPU.
     pub renews_context: bool,
 }
 

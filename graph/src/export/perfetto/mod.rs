@@ -118,7 +118,7 @@ impl Exporter<'_> {
         if let Some(id) = self.function_name_ids[function.0 as usize] {
             return Ok(id);
         }
-        let id = self.intern(&self.symbols[function].full_name())?;
+        let id = self.intern(&self.symbols.label(function))?;
         self.function_name_ids[function.0 as usize] = Some(id);
         Ok(id)
     }
@@ -201,7 +201,7 @@ impl Visitor for Exporter<'_> {
         self.describe_task(call.task, call.identity)?;
         self.begin_cpu_slice(call.cpu, call.start, call.task, call.identity)?;
         let name = self.intern_function(call.function)?;
-        let arguments = self.symbols.show_arguments(call.function, call.arguments.as_deref().unwrap_or_default());
+        let arguments = call.arguments.iter().flat_map(|words| self.symbols.show_arguments(call.function, words));
         let annotations = arguments.map(|(name, value)| text_annotation(&name, &value)).collect();
         let track = task_track_id(call.task);
         self.write_track_event(call.start, TrackEvent { kind: schema::SLICE_BEGIN, track, name, annotations })

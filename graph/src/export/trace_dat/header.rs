@@ -64,9 +64,9 @@ fn page_format() -> String {
 /// Lists the functions and then the events in the format of `/proc/kallsyms`.
 fn kallsyms(symbols: &Symbols, event_names: &[String]) -> String {
     let one_word = |text: &str| printable(text).replace(' ', "_");
-    let functions = symbols.iter().map(|symbol| match &symbol.module {
-        Some(module) => format!("{}\t[{}]", one_word(&symbol.name), one_word(module)),
-        None => one_word(&symbol.name),
+    let functions = symbols.ids().map(|id| match &symbols[id].module {
+        Some(module) => format!("{}\t[{}]", one_word(&symbols.distinct_name(id)), one_word(module)),
+        None => one_word(&symbols.distinct_name(id)),
     });
     let names = functions.chain(event_names.iter().map(|name| one_word(name))).chain(["_end".into()]);
     names.enumerate().map(|(index, name)| format!("{:x} T {name}\n", fake_address(index))).collect()

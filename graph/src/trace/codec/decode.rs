@@ -95,7 +95,7 @@ fn read_rare_operation(operation: u8, mut operations: &[u8], symbol_count: usize
         op::INFERRED => Kind::Leave(Ending::Inferred),
         op::TASK_EXITED => Kind::Leave(Ending::TaskExited),
         op::OPEN => Kind::Leave(Ending::Open),
-        op::NAME => Kind::Name(Identity { pid: read_number(operands)?, comm: Comm::new(read_bytes(operands)?) }),
+        op::NAME => Kind::Name(Identity { pid: read_number(operands)?, comm: Comm::full(read_bytes(operands)?) }),
         op::TASK_EXIT => Kind::TaskExit,
         op::OVERRUN => Kind::Overrun,
         op::LOST => Kind::Lost,

@@ -1,12 +1,13 @@
 //! x86-64.
 
+mod arguments;
 pub(crate) mod bzimage;
 mod code;
 pub(super) mod tasks;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) mod testing;
 
-use super::{Arch, Callee, Code, Conventions, SyscallDispatcher, Transfer};
+use super::{Arch, ArgumentPlace, ArgumentShape, Callee, Code, Conventions, SyscallDispatcher, Transfer};
 use crate::sites::{EntrySites, SiteFinder};
 use crate::tasks::TaskVariables;
 use crate::{ByteOrder, DataModel, HookSite, Memory, MemoryReader, Prologue, Site, Types};
@@ -75,6 +76,10 @@ impl Arch for X86_64 {
 
     fn argument_registers(&self) -> &'static [&'static str] {
         &["rdi", "rsi", "rdx", "rcx", "r8", "r9"]
+    }
+
+    fn locate_arguments(&self, arguments: &[ArgumentShape], result_size: u32) -> Vec<Option<ArgumentPlace>> {
+        arguments::locate(arguments, result_size, self.argument_count())
     }
 
     fn slot_after_call(&self, stack_pointer: u64) -> u64 {

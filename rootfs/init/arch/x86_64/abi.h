@@ -4,9 +4,9 @@
 enum {
 	SYS_read = 0, SYS_write = 1, SYS_open = 2, SYS_close = 3, SYS_rt_sigaction = 13, SYS_rt_sigprocmask = 14,
 	SYS_ioctl = 16, SYS_readv = 19, SYS_writev = 20, SYS_dup2 = 33, SYS_socket = 41, SYS_fork = 57,
-	SYS_execve = 59, SYS_exit = 60, SYS_wait4 = 61, SYS_fcntl = 72, SYS_chdir = 80, SYS_mkdir = 83,
-	SYS_symlink = 88, SYS_setsid = 112, SYS_sched_setscheduler = 144, SYS_mount = 165, SYS_ioperm = 173,
-	SYS_ppoll = 271, SYS_pipe2 = 293,
+	SYS_execve = 59, SYS_exit = 60, SYS_wait4 = 61, SYS_kill = 62, SYS_fcntl = 72, SYS_chdir = 80,
+	SYS_mkdir = 83, SYS_symlink = 88, SYS_chmod = 90, SYS_setsid = 112, SYS_sched_setscheduler = 144,
+	SYS_sync = 162, SYS_mount = 165, SYS_umount2 = 166, SYS_ioperm = 173, SYS_ppoll = 271, SYS_pipe2 = 293,
 };
 
 static inline long syscall5(long number, long a, long b, long c, long d, long e)
@@ -38,15 +38,14 @@ asm("on_child: ret\n"
 
 /* A write to this port exits to the host, which reads the request from the registers and answers in %rax. */
 #define REQUEST_PORT 0xe6
-#define CANNOT_ALLOW_REQUESTS "`-- CMD` needs a kernel with CONFIG_X86_IOPL_IOPERM"
 
-/* Gives this process the right to make requests, or takes it away. Returns a negative error number on failure. */
-static inline long allow_requests(int allowed)
+/* Gives this process the right to use that port, or takes it away. Returns a negative error number on failure. */
+static inline long allow_direct_requests(int allowed)
 {
 	return syscall5(SYS_ioperm, REQUEST_PORT, 1, allowed, 0, 0);
 }
 
-static long request(long operation, void *buffer, long number)
+static long request_directly(long operation, void *buffer, long number)
 {
 	long answer;
 

@@ -349,7 +349,7 @@ impl Guest {
             kind = HitKind::Exit(Origin::Probe);
         }
         let mut words = Vec::new();
-        target.fetch(vcpu, recipe, &mut words);
+        target.fetch(vcpu, slot, recipe, &mut words);
         let hit = BufferedHit { cpu: self.cpu, time: Nanos::from(self.clock), slot, task, kind, recipe, words };
         target.buffer.borrow_mut().push_back(hit);
     }

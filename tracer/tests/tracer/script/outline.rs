@@ -52,6 +52,12 @@ impl Recorded {
         owners.names
     }
 
+    /// Returns one field of each line of [`Self::jsonl`].
+    pub fn column(&self, field: &str) -> Vec<String> {
+        let value = |line: &str| serde_json::from_str::<serde_json::Value>(line).unwrap()[field].to_string();
+        self.jsonl().lines().map(|line| value(line).replace('"', "")).collect()
+    }
+
     /// Returns every field of every call, with times and costs.
     pub fn jsonl(&self) -> String {
         let mut text = Vec::new();

@@ -45,7 +45,6 @@ pub struct Start {
     pub kernel: KernelBuilder,
     pub spec: TraceSpec,
     pub settings: RunSettings,
-    pub values: ValueCapture,
     pub engine: Engine,
 }
 
@@ -60,9 +59,14 @@ impl Start {
         if engine == Engine::SwappedReturns {
             kernel = kernel.without_return_sites();
         }
-        let settings =
-            RunSettings { has_probes: true, has_guest_branches: false, is_live: false, has_init_text: false };
-        Self { kernel, spec: TraceSpec::default(), settings, values: ValueCapture::default(), engine }
+        let settings = RunSettings {
+            has_probes: true,
+            has_guest_branches: false,
+            is_live: false,
+            has_init_text: false,
+            values: ValueCapture::default(),
+        };
+        Self { kernel, spec: TraceSpec::default(), settings, engine }
     }
 
     pub fn roots(mut self, list: &str) -> Self {
@@ -122,7 +126,6 @@ impl Start {
             spec,
             settings: self.settings,
             plan,
-            values: self.values,
             prefers_inline: self.engine == Engine::Inline,
         };
         let mut tracer =

@@ -138,7 +138,7 @@ pub struct ScriptedTarget {
     /// By address.
     pub probes: BTreeMap<u64, ScriptedProbe>,
     addresses: BTreeMap<ProbeId, u64>,
-    recipes: Vec<Recipe>,
+    pub recipes: Vec<Recipe>,
     pub is_suspended: bool,
     pub is_inline: bool,
     /// The real return addresses of the frames that return through the stub, by slot.
@@ -358,16 +358,22 @@ impl Target for ScriptedTarget {
         }
     }
 
+    fn release_kernel(&mut self, _: &ScriptedPause) -> Result<(), String> {
+        assert!(self.texts.is_empty(), "the kernel is released while some of its text is guarded");
+        Ok(())
+    }
+
     fn inspect(vcpu: &Self::Vcpu<'_>) -> impl StoppedCpu {
         vcpu
     }
 
-    fn fetch(&self, vcpu: &ScriptedVcpu, recipe: RecipeId, words: &mut Vec<u64>) {
+    fn fetch(&self, vcpu: &ScriptedVcpu, slot: u64, recipe: RecipeId, words: &mut Vec<u64>) {
         words.clear();
         for fetch in &self.recipes[usize::from(recipe.0)].fetches {
             let mut value = match fetch.base {
                 FetchBase::Argument(index) => vcpu.arguments[usize::from(index)],
                 FetchBase::Result => vcpu.result,
+                FetchBase::Slot => slot,
                 FetchBase::CurrentTask => vcpu.current_task,
             };
             for &offset in &fetch.offsets {

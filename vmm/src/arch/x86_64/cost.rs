@@ -25,7 +25,7 @@ const EXIT_TRAMPOLINE: u64 = ENTRY_TRAMPOLINE + 1024;
 const FETCHING_TRAMPOLINE: u64 = EXIT_TRAMPOLINE + 1024;
 const PER_CPU: i32 = 0x3_0000;
 const STACK: u64 = 0x3_2000;
-const RINGS: RingLayout = RingLayout { start: 0x4_0000, stride: HIGH_MEMORY as u32, size: 4096 };
+const RINGS: RingLayout = RingLayout { start: 0x4_0000, count: 1, stride: HIGH_MEMORY as u32, size: 4096 };
 
 /// The trampolines that one timed function uses.
 #[derive(Clone, Copy)]

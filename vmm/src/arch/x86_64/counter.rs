@@ -14,7 +14,7 @@ const MAX_DRIFT: u64 = 1000;
 /// The fractional bits of [`Conversion::scale`].
 const SCALE_BITS: u32 = 32;
 
-fn host_tsc() -> u64 {
+pub fn host_tsc() -> u64 {
     // SAFETY: every x86-64 CPU has RDTSC, and it touches no memory.
     unsafe { std::arch::x86_64::_rdtsc() }
 }
@@ -108,12 +108,17 @@ fn measure_offsets(vm: &Vm, paused: &Paused<'_>) -> Result<Vec<u64>, Error> {
 impl CounterClock {
     pub fn new(vm: &Vm, paused: &Paused<'_>, epoch: Instant) -> Result<Self, Error> {
         let khz = paused.with_vcpu(0, guest_tsc_khz)?;
+        Ok(Self::with_frequency(khz, measure_offsets(vm, paused)?, epoch))
+    }
+
+    /// Makes a clock for counters that run at `khz`, and are these `offsets` ahead of the host's.
+    pub fn with_frequency(khz: u32, offsets: Vec<u64>, epoch: Instant) -> Self {
         let scale = (NANOS_PER_MILLI << SCALE_BITS).cast_signed() / i64::from(khz.max(1));
         let conversion = Conversion { scale, origin_ticks: 0, origin_nanos: 0 };
-        let mut clock = Self { epoch, conversion, offsets: measure_offsets(vm, paused)? };
+        let mut clock = Self { epoch, conversion, offsets };
         // This sets the origin.
         clock.now();
-        Ok(clock)
+        clock
     }
 
     /// The time at which the host's counter had this value.

@@ -12,8 +12,8 @@ use iced_x86::code_asm::*;
 use super::layout::RING_FULL_PORT;
 use crate::fetch::{Base, Fetch};
 use crate::inline::format::{
-    COMMIT_CONTEXT, COMMIT_FETCHED, HEAD_OFFSET, HEADER_SIZE, LAST_KEY_OFFSET, LIMIT_OFFSET, RingLayout, UNIT_SIZE,
-    Unit, WORDS_PER_UNIT,
+    COMMIT_CONTEXT, COMMIT_FETCHED, HEAD_OFFSET, HEADER_SIZE, KEY_PENDING, LAST_KEY_OFFSET, LIMIT_OFFSET, RingLayout,
+    UNIT_SIZE, Unit, WORDS_PER_UNIT,
 };
 use crate::inline::{PerCpu, Point, Recipe};
 
@@ -28,6 +28,7 @@ const TAG: usize = RETURN_ADDRESS + 4;
 const FETCHED_WORDS: [usize; WORDS_PER_UNIT] = [TICKS, SAMPLE, RETURN_ADDRESS];
 
 // Offsets from `%rsp` while words are fetched. The TSC is on top of the stack then.
+const SAVED_TSC_BYTES: i32 = 8;
 const SAVED_RDX: i32 = 8;
 const SAVED_RAX: i32 = 16;
 /// The size of the saved `%rdx`, `%rax` and flags, which are all that is on the stack when an event is committed.
@@ -115,6 +116,10 @@ impl Emitter<'_> {
             Base::Argument(2) => self.code.mov(rdx, rsp + SAVED_RDX)?,
             Base::Argument(index) => self.code.mov(rdx, [rdi, rsi, rdx, rcx, r8, r9][usize::from(index)])?,
             Base::Result => self.code.mov(rdx, rsp + SAVED_RAX)?,
+            Base::Slot if self.trampoline.point == Point::EntryAfterPrologue => {
+                self.code.lea(rdx, rbp + AFTER_PROLOGUE_SLOT_OFFSET as i32)?
+            }
+            Base::Slot => self.code.lea(rdx, rsp + SAVED_TSC_BYTES + ENTRY_SLOT_OFFSET as i32)?,
             Base::PerCpu(offset) => self.code.mov(rdx, per_cpu(offset))?,
         }
         if fetch.offsets.is_empty() {
@@ -150,11 +155,26 @@ impl Emitter<'_> {
         Ok(())
     }
 
+    /// The key is pending meanwhile, so an NMI in between records the context too. If another vCPU clears the key
+    /// meanwhile, it stays clear.
     fn record_context(&mut self) -> Result<(), IcedError> {
-        self.record_words(&self.trampoline.per_cpu.context, COMMIT_CONTEXT)?;
-        // The key is stored last, so that an NMI in between records the context too.
+        let key = qword_ptr(self.header(LAST_KEY_OFFSET));
         self.code.mov(rax, per_cpu(self.trampoline.per_cpu.context_key))?;
-        self.code.mov(self.header(LAST_KEY_OFFSET), rax)
+        self.code.or(rax, KEY_PENDING)?;
+        self.code.xchg(key, rax)?;
+        self.record_words(&self.trampoline.per_cpu.context, COMMIT_CONTEXT)?;
+        self.code.lock().and(key, !KEY_PENDING)
+    }
+
+    /// Makes every vCPU record its context again, since any of them may be running the task that has changed, or may
+    /// have run it last.
+    fn clear_all_keys(&mut self) -> Result<(), IcedError> {
+        let RingLayout { start, count, stride, .. } = self.trampoline.rings;
+        self.code.xor(eax, eax)?;
+        for ring in 0..u64::from(count) {
+            self.code.mov(rax + (start + ring * u64::from(stride) + LAST_KEY_OFFSET).cast_signed(), rax)?;
+        }
+        Ok(())
     }
 
     /// Copies 32 bits into the unit, through `%edx`.
@@ -208,10 +228,9 @@ impl Emitter<'_> {
             self.code.cmp(rax, self.header(LAST_KEY_OFFSET))?;
             self.code.jne(key_changed)?;
             self.code.set_label(&mut context_recorded)?;
-        } else if point != Point::Exit {
-            self.record_context()?;
         } else if recipe.renews_context {
-            self.code.mov(qword_ptr(self.header(LAST_KEY_OFFSET)), 0)?;
+            self.clear_all_keys()?;
+            self.record_context()?;
         }
         self.record_words(&recipe.fetches, COMMIT_FETCHED)?;
         self.record_event()?;

@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::mem::offset_of;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_RO, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK,
@@ -32,6 +34,8 @@ pub struct Disk {
 pub struct Block {
     disk: Disk,
     sectors: u64,
+    /// Counts the requests that have been served.
+    requests: Arc<AtomicU64>,
 }
 
 fn read_header(from_guest: &mut Reader<'_>) -> io::Result<virtio_blk_outhdr> {
@@ -43,9 +47,9 @@ fn read_header(from_guest: &mut Reader<'_>) -> io::Result<virtio_blk_outhdr> {
 }
 
 impl Block {
-    pub fn new(mut disk: Disk) -> Result<Self, Error> {
+    pub fn new(mut disk: Disk, requests: Arc<AtomicU64>) -> Result<Self, Error> {
         let size = disk.file.seek(SeekFrom::End(0)).map_err(Error::system("find the size of a disk"))?;
-        Ok(Self { disk, sectors: size / SECTOR_SIZE })
+        Ok(Self { disk, sectors: size / SECTOR_SIZE, requests })
     }
 
     /// Seeks to `sector`. Fails unless `len` bytes from there are within the disk.
@@ -117,7 +121,9 @@ impl VirtioDevice for Block {
     }
 
     fn serve(&mut self, _: usize, request: Request<'_>) -> u32 {
-        self.try_serve(request).unwrap_or(0)
+        let written = self.try_serve(request).unwrap_or(0);
+        self.requests.fetch_add(1, Ordering::Relaxed);
+        written
     }
 }
 
@@ -136,7 +142,7 @@ mod tests {
     fn block(read_only: bool) -> (Block, File) {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&IMAGE).unwrap();
-        (Block::new(Disk { file: file.try_clone().unwrap(), read_only }).unwrap(), file)
+        (Block::new(Disk { file: file.try_clone().unwrap(), read_only }, Arc::default()).unwrap(), file)
     }
 
     fn contents(file: &File) -> Vec<u8> {

@@ -135,6 +135,77 @@ notrace void many_calls(void)
 		do_nothing();
 }
 
+notrace void billion_calls(void)
+{
+	irq_disable();
+	for (int round = 0; round < 1000 * 1000 * 1000; round++)
+		do_nothing();
+}
+
+/* The compiler decides where each of these arguments goes. */
+
+struct pair { long first; int second; };
+struct triple { long words[3]; };
+struct __attribute__((packed)) unaligned { char first; long second; };
+struct huge { long words[20]; };
+#define TAKES(...) __attribute__((noipa)) void __VA_ARGS__ { asm volatile(""); }
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+TAKES(takes_pair(int before, struct pair pair, int after))
+TAKES(takes_triple(int before, struct triple triple, int after))
+TAKES(takes_unaligned(struct unaligned unaligned, int after))
+TAKES(takes_late_pair(int a, int b, int c, int d, int e, struct pair pair, int after, int last))
+TAKES(takes_huge(struct huge huge, int after))
+TAKES(takes_more(int count, ...))
+
+__attribute__((noipa)) struct triple returns_triple(int only)
+{
+	return (struct triple){ { only } };
+}
+
+notrace void by_value(void)
+{
+	static struct huge huge;
+	static const struct pair pair = { 2, 3 };
+
+	takes_pair(1, pair, 4);
+	takes_triple(1, (struct triple){ { 2, 3, 4 } }, 5);
+	takes_unaligned((struct unaligned){ 1, 2 }, 3);
+	takes_late_pair(5, 6, 7, 8, 9, pair, 10, 11);
+	takes_huge(huge, 1);
+	takes_more(1, 2);
+	returns_triple(7);
+}
+
+/* A task is renamed while it runs on the other CPU, by a function that has the name of Linux's. */
+
+static volatile int rename_step;
+
+void __set_task_comm(struct task_struct *task)
+{
+	task->comm[0] = 'N';
+}
+
+notrace void await_rename(void)
+{
+	do_nothing();
+	for (rename_step = 1; rename_step < 2;)
+		cpu_relax();
+	do_nothing();
+	rename_step = 3;
+}
+
+notrace void renamed_from_afar(void)
+{
+	struct task_struct *other = spawn("name", await_rename, 1);
+
+	while (rename_step < 1)
+		cpu_relax();
+	__set_task_comm(other);
+	for (rename_step = 2; rename_step < 3;)
+		cpu_relax();
+}
+
 /* These task names have characters that are special to a web page, a spreadsheet or a terminal. */
 
 void named_task(void)

@@ -147,6 +147,16 @@ impl SlowClock {
         self.set_shift(vm, paused, work.previous_shift)
     }
 
+    /// Returns to the real rate, and forgets the guest's kvmclock records, whose memory another kernel is about to take.
+    pub fn release(&mut self, vm: &Vm, paused: &Paused<'_>) -> Result<(), Error> {
+        self.set_shift(vm, paused, 0)?;
+        self.time_info = None;
+        for cpu in &mut self.cpus {
+            cpu.record = None;
+        }
+        Ok(())
+    }
+
     fn slow_to(&mut self, vm: &Vm, shift: u8) -> Result<(), Error> {
         if self.shift < shift && !self.lacks_kvmclock {
             let paused = vm.pause();
