@@ -19,7 +19,7 @@ fn kexec_ends_the_recording_and_the_next_kernels_panic_is_reported() {
     let desk = Desk::new();
     let script = "./kexec /next 'console=ttyS0 panic=-1'";
     for engine in ENGINES {
-        record(&desk, &format!("--engine {engine} -g __do_sys_reboot"), script);
+        record(&desk, &format!("--engine {engine} -g __x64_sys_reboot"), script);
         let info = desk.ended("kexec");
         assert_eq!((&info["after_kexec"], &info["gaps"]), (&"panic".into(), &1.into()));
         assert!(named(&desk.calls(), "machine_kexec")[0].open);
