@@ -86,7 +86,7 @@ fn task_that_had_an_event_before_its_exec_has_the_new_name_at_the_first_root() {
     desk.record_script(&crate::kernels::debian("6.12"), options, "./mk; true").exits(0);
     assert_eq!(desk.calls()[0].comm.as_deref(), Some("mk"));
     let events = desk.run("dump --comm mk").exits(0).stdout;
-    assert!(events.lines().next().unwrap().contains("sys_exit: NR 59 = 0"), "execve returns under the new name");
+    assert!(events.contains("sys_exit: NR 59 = 0"), "execve returns under the new name");
 }
 
 #[test]

@@ -9,8 +9,8 @@ pub const HEADER: u8 = b'H';
 pub const SYMBOLS: u8 = b'S';
 pub const RECORDS: u8 = b'R';
 pub const SUMMARY: u8 = b'E';
-/// The checksum of all chunks before this one. The file's store adds it before the summary.
-pub const CHECKSUM: u8 = b'C';
+/// The number of the next chunk. The file's store puts one before each chunk but the header.
+pub const NUMBER: u8 = b'N';
 /// A progress report from the writer to its store. It is never written to a file.
 pub const PROGRESS: u8 = b'p';
 

@@ -55,25 +55,6 @@ impl Head {
     }
 }
 
-/// The CRC-32 of the body checksums of a file's chunks so far, in their order.
-#[derive(Default)]
-pub struct FileChecksum(crc32fast::Hasher);
-
-impl FileChecksum {
-    pub fn add(&mut self, head: &Head) {
-        self.0.update(&head.body_crc.to_le_bytes());
-    }
-
-    /// Does the same for a chunk that [`pack`] has made.
-    pub fn add_packed(&mut self, packed: &[u8]) {
-        self.0.update(&packed[BODY_CRC..HEAD_CRC]);
-    }
-
-    pub fn to_bytes(&self) -> [u8; 4] {
-        self.0.clone().finalize().to_le_bytes()
-    }
-}
-
 /// Returns a chunk as it is stored in a file.
 pub fn pack(kind: u8, body: &[u8]) -> io::Result<Vec<u8>> {
     let stored = zstd::bulk::compress(body, ZSTD_LEVEL)?;

@@ -6,6 +6,7 @@ mod file;
 mod framing;
 mod meta;
 mod reader;
+mod sequence;
 mod store;
 mod window;
 mod writer;

@@ -5,8 +5,7 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use super::chunk::{self, HeaderBody, MAX_SYMBOLS_PER_CHUNK};
 use super::file::{ChunkFile, Extent};
-use super::framing::FileChecksum;
-use super::{Chunk, Damage, FIRST_CHUNK_OFFSET, Header, Summary};
+use super::{Chunk, Damage, FIRST_CHUNK_OFFSET, Header, Summary, sequence};
 use crate::{Architecture, Error, Symbols};
 
 /// How many chunks of records are decompressed ahead of their use.
@@ -37,22 +36,14 @@ pub(crate) struct RecordsChunk {
 impl Metadata {
     fn read(file: &ChunkFile) -> Result<Self, Error> {
         let mut metadata = Self::default();
-        let mut checksum = FileChecksum::default();
-        for extent in file.extents() {
+        for extent in sequence::extents(file) {
             let Extent { offset, head: Some(head), .. } = extent? else { continue };
-            if head.kind == chunk::CHECKSUM {
-                // Each chunk is valid by itself, so nothing else shows the loss of a whole one. Known damage explains it.
-                let differs = file.body(offset, &head)?.is_some_and(|body| body != checksum.to_bytes());
-                if differs && file.damage().is_empty() {
-                    file.note_damage(offset, "finds that earlier chunks are missing, repeated or out of order");
-                }
-            } else if matches!(head.kind, chunk::HEADER | chunk::SYMBOLS | chunk::SUMMARY)
+            if matches!(head.kind, chunk::HEADER | chunk::SYMBOLS | chunk::SUMMARY)
                 && let Some(body) = file.body(offset, &head)?
                 && metadata.add(&Chunk { kind: head.kind, body }).is_none()
             {
                 file.note_damage(offset, "holds bad metadata");
             }
-            checksum.add(&head);
         }
         Ok(metadata)
     }
@@ -156,7 +147,7 @@ impl Trace {
     }
 
     fn send_records(&self, sender: &SyncSender<RecordsChunk>) -> Result<(), Error> {
-        for extent in self.file.extents() {
+        for extent in sequence::extents(&self.file) {
             let Extent { offset, head, .. } = extent?;
             let body = match head {
                 Some(head) if head.kind == chunk::RECORDS => self.file.body(offset, &head)?,

@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::framing::FileChecksum;
 use super::{Chunk, FORMAT_VERSION, MAGIC, chunk, framing};
 
 /// Receives a trace's chunks in order, from the header to the summary.
@@ -21,22 +20,25 @@ impl<S: Store + ?Sized> Store for Box<S> {
 /// A store that writes a trace file, and flushes it after each chunk.
 pub struct FileStore<W> {
     pub(super) out: W,
-    checksum: FileChecksum,
+    /// The number of the next chunk.
+    next: u64,
 }
 
 impl<W: Write> FileStore<W> {
     /// Makes a store that writes to `out`. Nothing is written until the header arrives.
     pub fn new(out: W) -> Self {
-        Self { out, checksum: FileChecksum::default() }
+        Self { out, next: 0 }
     }
 
     /// Writes a chunk that [`framing::pack`] has already compressed.
     pub(super) fn write_packed(&mut self, kind: u8, packed: &[u8]) -> io::Result<()> {
         if kind == chunk::HEADER {
             self.out.write_all(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat())?;
-            self.checksum = FileChecksum::default();
+            self.next = 0;
+        } else {
+            self.out.write_all(&framing::pack(chunk::NUMBER, &self.next.to_le_bytes())?)?;
         }
-        self.checksum.add_packed(packed);
+        self.next += 1;
         self.out.write_all(packed)?;
         self.out.flush()
     }
@@ -46,10 +48,6 @@ impl<W: Write + Send> Store for FileStore<W> {
     fn put(&mut self, Chunk { kind, body }: Chunk) -> io::Result<()> {
         if kind == chunk::PROGRESS {
             return Ok(());
-        }
-        if kind == chunk::SUMMARY {
-            let checksum = self.checksum.to_bytes();
-            self.write_packed(chunk::CHECKSUM, &framing::pack(chunk::CHECKSUM, &checksum)?)?;
         }
         self.write_packed(kind, &framing::pack(kind, &body)?)
     }

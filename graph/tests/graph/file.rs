@@ -78,17 +78,29 @@ fn damaged_chunk_is_named_and_skipped_and_the_rest_is_read_correctly() {
 }
 
 #[test]
-fn whole_chunk_that_is_missing_repeated_or_moved_is_noticed() {
+fn missing_chunk_is_a_gap_and_a_repeated_one_is_read_once() {
     let whole = sample().bytes;
     let starts = Vec::from_iter((0..whole.len()).filter(|&at| whole[at..].starts_with(b"GGC")));
-    // The header is followed by a chunk of symbols and one of records for each function.
-    let (before, records, symbols, after) =
-        (&whole[..starts[2]], &whole[starts[2]..starts[3]], &whole[starts[3]..starts[4]], &whole[starts[4]..]);
-    assert_eq!(read(&[before, records, symbols, after].concat()).unwrap().damaged, []);
-    for middle in [&[symbols][..], &[records, records, symbols], &[symbols, records]] {
-        let damaged = read(&[before, &middle.concat(), after].concat()).unwrap().damaged;
-        assert!(damaged[0].fault.contains("missing, repeated or out of order"));
-    }
+    // After the header, each function has a chunk of symbols and one of records, and each chunk has its number first.
+    let (before, number, records, after) =
+        (&whole[..starts[7]], &whole[starts[7]..starts[8]], &whole[starts[8]..starts[9]], &whole[starts[9]..]);
+    let check = |middle: &[&[u8]], fault: &str, names: &[&str]| {
+        let bytes = [before, &middle.concat(), after].concat();
+        let faults = Vec::from_iter(read(&bytes).unwrap().damaged.iter().map(|damage| damage.fault));
+        assert!(faults.concat().contains(fault) && faults.is_empty() == fault.is_empty(), "{faults:?}");
+        let saved = Saved { bytes };
+        assert_eq!(saved.outline(), String::from_iter(names.iter().map(|name| name.repeat(10))).trim_end());
+        assert!(saved.calls().iter().all(|call| call["dur_ns"] == 1000));
+    };
+    let (all, without_b) = (&["a ", "b ", "c "], &["a ", "c "]);
+    check(&[number, records], "", all);
+    check(&[], "missing", without_b);
+    check(&[number], "missing", without_b);
+    check(&[records], "missing", without_b);
+    check(&[number, records, records], "repeated", all);
+    check(&[number, records, number, records], "repeated", all);
+    check(&[number, records, &number[5..], records], "bad head", all);
+    check(&[number, records, &whole[starts[3]..starts[9]]], "repeated", all);
 }
 
 #[test]
