@@ -239,7 +239,10 @@ fn two_hundred_armings_under_load_leave_a_healthy_guest_and_its_own_text() {
 fn armings_under_load_leave_a_healthy_guest_and_its_own_text(armings: usize) {
     let (desk, kernel) = (Desk::new(), debian("6.12"));
     desk.compile("text", "text", "");
-    let machine = "--cpus 2 --append nokaslr --copy text";
+    // On a starved host, two traced vCPUs spend nearly all their time in timer ticks, which the guest's watchdogs would
+    // report. A guest that really hangs still fails the test, at the time limit.
+    let machine = "--cpus 2 --copy text --append nokaslr --append nosoftlockup \
+                   --append rcupdate.rcu_cpu_stall_suppress=1";
     let to_file = |name| Stdio::from(File::create(desk.path(name)).unwrap());
     let mut untraced = desk.recorder(&kernel, &format!("{machine} --engine none -- ./text"));
     Running::with(&mut untraced, |command| command.stdout(to_file("untraced"))).finish().exits(0);

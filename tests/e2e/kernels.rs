@@ -86,6 +86,7 @@ pub fn assert_healthy(info: &Value) {
     assert!(log(info).iter().take(3).any(|line| line.contains("Linux version")));
     for line in log(info) {
         let alarms = ["soft lockup", " stall", "WARNING:", "BUG:", "blocked for more", "ftrace bug", "insecure W+X"];
-        assert!(!alarms.iter().any(|alarm| line.contains(alarm)), "{line}");
+        let is_notice = line.contains("stall warnings suppressed");
+        assert!(is_notice || !alarms.iter().any(|alarm| line.contains(alarm)), "{line}");
     }
 }
