@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use serde_json::Value;
 
-use crate::graph::{Call, assert_times_nest, by_task, named};
+use crate::graph::{Call, assert_times_nest, by_task, named, outline};
 use crate::harness::{Desk, Running, run};
 use crate::kernels::{assert_healthy, debian};
 
@@ -69,7 +69,8 @@ fn linux_6_12_sleeping_and_migrating_calls_balance() {
     sleeping_and_migrating_calls_balance("6.12", "breakpoint");
 }
 
-const FORKING: &str = "ls / >/dev/null; sleep 0.2; mkdir /x; true";
+/// The failing `mount` makes the kernel start a thread for `modprobe`, which exits since there is no such program.
+const FORKING: &str = "ls / >/dev/null; mount -t absent none /tmp 2>/dev/null; sleep 0.2; mkdir /x; true";
 
 /// Checks that timer interrupts do not crowd out the guest's work.
 ///
@@ -90,6 +91,16 @@ fn assert_ticks_leave_room_for_work(calls: &[Call], info: &Value) {
     }
 }
 
+/// Checks that a task's inferred returns are those of `do_task_dead` and of the calls that lead to it.
+///
+/// A list of names would not do. Any kernel thread may exit while a command runs, such as one of the crypto self-tests
+/// that Linux 6.12 starts during boot and does not wait for.
+fn assert_only_the_calls_it_exits_in_have_no_return(task: &[&Call]) {
+    let inferred = Vec::from_iter(task.iter().copied().filter(|call| call.inferred));
+    let is_one_stack = inferred.iter().enumerate().all(|(depth, call)| call.depth == depth);
+    assert!(is_one_stack && inferred.last().is_none_or(|call| call.name == "do_task_dead"), "{}", outline(inferred));
+}
+
 /// Checks what must hold for any unfiltered trace of [`FORKING`], whether or not its tasks have names.
 fn assert_whole(desk: &Desk) -> Vec<Call> {
     let (calls, info) = (desk.calls(), desk.ended("exit"));
@@ -100,14 +111,10 @@ fn assert_whole(desk: &Desk) -> Vec<Call> {
     assert!(named(&calls, "hrtimer_interrupt").iter().chain(&named(&calls, "irq_enter_rcu")).all(|call| call.irq));
     assert_eq!(named(&calls, "__x64_sys_mkdir").iter().map(|call| call.irq).collect::<Vec<_>>(), [false]);
 
-    // Only the calls that a task exits in have no return.
-    let never_return = ["x64_sys_call", "__x64_sys_exit_group", "do_group_exit", "do_exit", "do_task_dead"];
-    assert_eq!(
-        calls.iter().find(|call| call.inferred && !never_return.contains(&&*call.name)).map(|call| &call.name),
-        None
-    );
     assert!(named(&calls, "do_exit").iter().filter(|call| call.inferred).count() >= 3);
+    assert!(named(&calls, "call_usermodehelper_exec_async").iter().any(|call| call.inferred));
     for task in by_task(&calls).into_values() {
+        assert_only_the_calls_it_exits_in_have_no_return(&task);
         let count = |name| task.iter().filter(|call| call.name == name).count();
         assert!(count("schedule_tail") <= 1 && count("do_exit") <= 1, "two tasks were taken for one");
     }
