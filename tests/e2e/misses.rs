@@ -79,6 +79,8 @@ fn script_that_takes_too_much_memory_fails_at_its_line() {
         r#"let s = ""; s.pad(1 << 40, 'x');"#,
         "let a = []; a.pad(1000000, blob(1000000));",
         r#"let s = ""; s.pad(1000000, "x"); s.replace("x", s);"#,
+        r#"let s = "x"; for i in 0..26 { s += s; } s.split("x");"#,
+        "let b = blob(200000000); b.to_array();",
     ] {
         desk.write("script", format!("on_call(|c| {{\n{greedy} }});"));
         let line = format!("ulimit -v 2000000; '{BINARY}' replay --script script 2>&1 || echo $?");

@@ -120,6 +120,31 @@ fn replace(text: &mut ImmutableString, found: &str, substitute: &str) -> Checked
     Ok(())
 }
 
+/// Makes an array of `items`, which may take many times the memory of the string or blob that they come from.
+fn collect(items: impl Iterator<Item = impl Into<Dynamic>>) -> Checked<Array> {
+    items.map(|item| check_room(0, 0).map(|()| item.into())).collect()
+}
+
+/// Splits `text` into at most `pieces` pieces, and like rhai always into at least one.
+fn split(text: &str, delimiter: &str, pieces: INT, from_end: bool) -> Checked<Array> {
+    let pieces = if text.is_empty() { 1 } else { usize::try_from(pieces).unwrap_or(0).max(1) };
+    if from_end { collect(text.rsplitn(pieces, delimiter)) } else { collect(text.splitn(pieces, delimiter)) }
+}
+
+/// Replaces the functions that turn a string or a blob into an array.
+fn limit_splitting(engine: &mut Engine) {
+    engine.register_fn("to_array", |blob: &mut Blob| collect(blob.iter().map(|&byte| INT::from(byte))));
+    engine.register_fn("to_chars", |text: &str| collect(text.chars()));
+    engine.register_fn("split", |text: &str| collect(text.split_whitespace().chain(text.is_empty().then_some(""))));
+    for (name, from_end) in [("split", false), ("split_rev", true)] {
+        engine.register_fn(name, move |text: &str, at: &str| split(text, at, INT::MAX, from_end));
+        engine.register_fn(name, move |text: &str, at: &str, pieces: INT| split(text, at, pieces, from_end));
+        engine.register_fn(name, move |text: &str, at: char| split(text, &at.to_string(), INT::MAX, from_end));
+        engine
+            .register_fn(name, move |text: &str, at: char, pieces: INT| split(text, &at.to_string(), pieces, from_end));
+    }
+}
+
 /// Makes `engine` fail a script that goes past the limit.
 pub fn limit(engine: &mut Engine) {
     // An error from here has a line. rhai drops the line of one from `on_progress`, which a script cannot catch.
@@ -143,4 +168,32 @@ pub fn limit(engine: &mut Engine) {
     engine.register_fn("replace", |text: &mut ImmutableString, found: char, substitute: &str| {
         replace(text, &found.to_string(), substitute)
     });
+    limit_splitting(engine);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn checked_functions_give_what_rhais_own_give() {
+        let (plain, mut limited) = (Engine::new(), Engine::new());
+        limit(&mut limited);
+        let mut steps = Vec::from(["split()", "split(1)", "to_chars()", "to_blob().to_array()"].map(String::from));
+        for at in [r#""""#, r#"",""#, r#""é,""#, "','", "'?'"] {
+            for pieces in ["", ", -1", ", 0", ", 1", ", 2", ", 99"] {
+                steps.extend(["split", "split_rev"].map(|name| format!("{name}({at}{pieces})")));
+            }
+        }
+        for text in ["", " ", ",", "é,b c,,d "] {
+            for step in &steps {
+                let script = format!(r#"const text = "{text}"; text.{step}.to_debug()"#);
+                assert_eq!(
+                    limited.eval::<String>(&script).unwrap(),
+                    plain.eval::<String>(&script).unwrap(),
+                    "{script}"
+                );
+            }
+        }
+    }
 }
