@@ -100,7 +100,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         }
         Verb::Detach { id, target } => control.detach(target.vcpu, id)?,
         Verb::Pause(PauseArgs { target, pid }) => control.pause(target.vcpu, pid)?,
-        Verb::Resume(PauseArgs { target, pid }) => control.resume(target.vcpu, pid)?,
+        Verb::Resume(PauseArgs { target, pid }) => resume(&control, target.vcpu, pid)?,
         Verb::Filter { append: true, patterns } => control.extend_filter(Filter::from(patterns))?,
         Verb::Filter { append: false, patterns } => control.set_filter(Filter::from(patterns))?,
         Verb::Status { json: true } => writeln!(out, "{}", serde_json::to_string_pretty(&control.status()?)?)?,
@@ -108,6 +108,18 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Verb::Go => control.go()?,
         Verb::Snapshot { output } => control.snapshot(&output)?,
         Verb::Stop => control.stop()?,
+    }
+    Ok(())
+}
+
+fn resume(control: &Control, vcpu: Option<u16>, pid: Option<u32>) -> anyhow::Result<()> {
+    let vcpus = control.status()?.vcpus;
+    control.resume(vcpu, pid)?;
+    let mut chosen = vcpus.iter().filter(|status| vcpu.is_none_or(|vcpu| vcpu == status.vcpu));
+    if let Some(pid) = pid
+        && !chosen.any(|status| status.paused_pids.contains(&pid))
+    {
+        say(format_args!("pid {pid} was not paused, so nothing changes; `status` shows what is"));
     }
     Ok(())
 }

@@ -184,11 +184,14 @@ fn one_task_is_paused_while_the_others_are_recorded() {
     let desk = Desk::new();
     let recorder = desk.controlled(&mut desk.recorder("builtin:forever", "--control socket --hold -l work_round"));
     desk.ctl("go");
+    await_calls(&desk);
+    desk.run("ctl socket resume --pid 9999").exits(0).says("pid 9999 was not paused");
+    desk.ctl("pause --pid 9999");
     for command in ["pause --pid 2", "resume --pid 2", "stop"] {
         await_calls(&desk);
-        desk.ctl(command);
+        assert_eq!(desk.run(&format!("ctl socket {command}")).exits(0).stderr, "");
     }
-    recorder.finish().exits(0);
+    recorder.finish().exits(0).says("pausing pid 9999 changed nothing");
     let mut seen = Vec::new();
     for calls in calls_between_notes(&desk, "# recording of pid 2") {
         seen.push(["worker-2", "worker-3"].map(|task| calls.iter().any(|call| call.task == task)));

@@ -1,5 +1,7 @@
 //! Says at the end of a run which patterns selected nothing, and what the likely cause is.
 
+use std::collections::BTreeMap;
+
 use guestgraph_graph::Symbol;
 use guestgraph_graph::pattern::{Pattern, glob, names_event, source_name};
 use guestgraph_graph::text::printable;
@@ -22,6 +24,8 @@ pub struct Selected {
     /// Their names are kept, because a module may be gone by the end of the run.
     functions: Vec<Symbol>,
     pub events: FxHashSet<&'static str>,
+    /// For each pid whose recording has been paused, whether such a task was seen while it was.
+    pub paused_pids: BTreeMap<u32, bool>,
 }
 
 impl Selected {
@@ -93,6 +97,11 @@ pub fn describe(kernel: &Kernel, spec: &TraceSpec, selected: &Selected, modules:
     if !absent.is_empty() {
         messages.push(format!("no event {} occurred while recording", list(&absent)));
     }
+
+    let unseen = selected.paused_pids.iter().filter(|&(_, was_seen)| !was_seen);
+    messages.extend(unseen.map(|(pid, _)| {
+        format!("pausing pid {pid} changed nothing: there was no such task, or it made no traced call in that time")
+    }));
     messages
 }
 

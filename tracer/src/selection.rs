@@ -101,6 +101,7 @@ pub fn set_paused<T: Target>(
         match pid {
             Some(pid) if paused => {
                 state.paused_pids.insert(pid);
+                core.recorder.graph.selected.paused_pids.entry(pid).or_default();
             }
             Some(pid) => {
                 state.paused_pids.remove(&pid);

@@ -81,7 +81,7 @@ impl RecordReader {
 
 fn write_branch<T>(core: &mut Core<'_, T>, cpu: u16, task: TaskId, source: Source, branch: &TakenBranch) {
     let graph = &mut core.recorder.graph;
-    if graph.cpu(cpu).is_muted() {
+    if graph.mutes(cpu) {
         return;
     }
     let mut locate =

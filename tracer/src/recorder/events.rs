@@ -126,7 +126,7 @@ pub fn emit_event(graph: &mut Graph<'_>, policy: &Policy, at: &Position, occurre
 }
 
 fn emit_as(graph: &mut Graph<'_>, policy: &Policy, at: &Position, identity: Option<Identity>, occurrence: Occurrence) {
-    if !policy.wants_event(occurrence.name) || graph.cpu(at.cpu).is_muted() {
+    if !policy.wants_event(occurrence.name) || graph.mutes(at.cpu) {
         return;
     }
     graph.selected.events.insert(occurrence.name);

@@ -116,6 +116,17 @@ impl<'k> Graph<'k> {
         &mut self.cpus[usize::from(cpu)]
     }
 
+    /// Says whether what the task on `cpu` does now is to be left out, and notes that a pause of its pid had an effect.
+    #[inline(always)]
+    pub fn mutes(&mut self, cpu: u16) -> bool {
+        let state = &self.cpus[usize::from(cpu)];
+        let is_muted = state.is_muted();
+        if is_muted && let Some(identity) = state.identity {
+            self.selected.paused_pids.entry(identity.pid).and_modify(|was_seen| *was_seen = true);
+        }
+        is_muted
+    }
+
     /// Notes the pid and name that were read from the running task, which is at `task_address`.
     #[inline(always)]
     pub fn set_identity(&mut self, at: &Position, task_address: u64, read: Option<Identity>) {

@@ -129,6 +129,7 @@ impl<'k> Recorder<'k> {
     #[inline(always)]
     fn open_frame(&mut self, at: Position, function: Function, entry: EntryHit, arguments: Option<&[u64]>) -> bool {
         let graph = &mut self.graph;
+        let is_muted = graph.mutes(at.cpu);
         let code = graph.sink.code();
         let mut return_address = entry.return_address;
         if code.is_guest_return_hook(return_address) {
@@ -136,7 +137,6 @@ impl<'k> Recorder<'k> {
             return_address = graph.builder.return_address(&at).unwrap_or(return_address);
         }
         let cpu = graph.cpu(at.cpu);
-        let is_muted = cpu.is_muted();
         let rule = function.rule;
         let entry = Entry {
             at,

@@ -56,10 +56,13 @@ fn pause_can_be_for_one_pid_or_one_vcpu() {
     for engine in ENGINES {
         let mut guest = Start::new(engine).live().boot();
         guest.tracer.set_paused(None, Some(2), true).unwrap();
+        guest.tracer.set_paused(None, Some(9999), true).unwrap();
         guest.tracer.set_paused(Some(1), None, true).unwrap();
         guest.leaf("a").switch_to(&FakeTask::new(2, "cat")).leaf("b");
         guest.on_cpu(1).switch_to(&FakeTask::new(3, "ls")).leaf("c");
-        assert_eq!(guest.tracer.cpu_recording(0).paused_pids, [2]);
+        assert_eq!(guest.tracer.cpu_recording(0).paused_pids, [2, 9999]);
+        let misses = guest.tracer.misses();
+        assert!(misses.len() == 1 && misses[0].starts_with("pausing pid 9999 changed nothing"), "{misses:?}");
         assert_eq!(guest.finish().tasks, ["sh-1: a"], "{engine:?}");
     }
 }
