@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::graph::named;
+use crate::graph::{named, outline};
 use crate::harness::{Desk, THUNKS};
 use crate::kernels::{ENGINES, assert_healthy, fetch_modules, on_every_kernel};
 
@@ -101,5 +101,16 @@ fn task_that_another_vcpu_renames_has_the_new_name_at_its_next_call() {
             ["name", "Name"],
             "{engine}"
         );
+    }
+}
+
+#[test]
+fn rename_loses_no_return_on_an_interrupt_stack_that_was_set_up_late() {
+    let desk = Desk::new();
+    desk.build_variant("kernel", "late_interrupt_stack", THUNKS);
+    for engine in ENGINES {
+        let options = format!("--engine {engine} --append scenario=variant -l kernel_init,renaming_handler,do_nothing");
+        desk.record("kernel", &options).exits(0);
+        assert_eq!(outline(&desk.calls()), "kernel_init+ .renaming_handler .do_nothing", "{engine}");
     }
 }

@@ -142,7 +142,7 @@ pub fn record(bytes: &[u8]) -> bool {
     let words = |count| vec![Base::Result.into(); count];
     let recipes = tracer.target().recipes.iter();
     let setup = inline::Setup {
-        per_cpu: PerCpu { cpu_number: 0, sample: 0, context_key: 0, context: words(CONTEXT_WORDS) },
+        per_cpu: PerCpu { cpu_number: 0, sample: 0, context_key: 0, context: words(CONTEXT_WORDS), set_up_late: None },
         recipes: recipes.map(|recipe| Recipe { fetches: words(recipe.fetches.len()), renews_context: false }).collect(),
         after_prologue: false,
         ring_bytes: 1 << 10,

@@ -62,7 +62,14 @@ impl TaskContext {
         if let Some(irq_stack) = offsets.irq_stack {
             context.push(Base::PerCpu(irq_stack).into());
         }
-        PerCpu { cpu_number: offsets.cpu_number, sample: offsets.preempt_count, context_key: offsets.current, context }
+        PerCpu {
+            cpu_number: offsets.cpu_number,
+            sample: offsets.preempt_count,
+            context_key: offsets.current,
+            context,
+            // Frames are matched by their stack, so that must be known from the first call on it.
+            set_up_late: offsets.irq_stack,
+        }
     }
 
     /// Returns `None` if there are too few words. A KVM guest has the host's byte order.

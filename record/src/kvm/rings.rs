@@ -7,9 +7,9 @@ use guestgraph_guest::tasks::{CpuStacks, ExceptionStacks, Layout, TaskLocation, 
 use guestgraph_tracer::{
     Callee, EntryHit, Hit, HitKind, HitSink, HitTask, PlainEntry, PlainHit, PlainHits, ProbeCosts, ProbeId, RecipeId,
 };
-use guestgraph_vmm::Vm;
 use guestgraph_vmm::inline::{Batch, Costs, Cursor, Drain, Event, FunctionEntry, PlainEvent, Reader};
 use guestgraph_vmm::probe::Probes;
+use guestgraph_vmm::{MAX_CPUS, Vm};
 
 use super::inline::TaskContext;
 
@@ -60,7 +60,8 @@ impl Rings {
         sink: &'a mut S,
     ) -> (&'a mut Reader, HitDrain<'a, S>) {
         let states = &mut self.states;
-        (&mut self.reader, HitDrain { vm, probes, layout, states, costs: self.costs, sink, may_stop_vcpu: true })
+        let has_stopped = [false; MAX_CPUS as usize];
+        (&mut self.reader, HitDrain { vm, probes, layout, states, costs: self.costs, sink, has_stopped })
     }
 
     /// Notes that the host has kept `cpu` from running from `began` until now.
@@ -78,8 +79,8 @@ pub struct HitDrain<'a, S> {
     states: &'a mut [RingState],
     costs: Costs,
     sink: &'a mut S,
-    /// Reading a vCPU's exception stacks stops the guest, so one drain does that at most once.
-    may_stop_vcpu: bool,
+    /// Reading a vCPU's exception stacks stops the guest, so one drain does that at most once for each vCPU.
+    has_stopped: [bool; MAX_CPUS as usize],
 }
 
 impl<S: HitSink> HitDrain<'_, S> {
@@ -93,8 +94,8 @@ impl<S: HitSink> HitDrain<'_, S> {
     #[inline(never)]
     fn find_other_stack(&mut self, cpu: u16, slot: u64) -> u64 {
         let state = &mut self.states[usize::from(cpu)];
-        if state.exception_stacks == ExceptionStacks::default() && self.may_stop_vcpu {
-            self.may_stop_vcpu = false;
+        if state.exception_stacks == ExceptionStacks::default() && !self.has_stopped[usize::from(cpu)] {
+            self.has_stopped[usize::from(cpu)] = true;
             let vcpu = self.vm.vcpu(cpu);
             state.exception_stacks = ExceptionStacks::new(vcpu.while_stopped(|| vcpu.exception_stacks()));
         }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 pub const HEAD_OFFSET: u64 = 0;
 /// In the header: the context key at the time that the context was last recorded, or 0 if that context may be stale.
 pub const LAST_KEY_OFFSET: u64 = 8;
-/// This bit is set in that key while the context is being recorded. A key is an aligned address, and never has it.
+/// This bit is set in that key until a complete context has been recorded. A key is an aligned address, and never has it.
 pub const KEY_PENDING: i32 = 1;
 /// In the header: the first position that may not be written. The host moves it, so it has a cache line of its own.
 pub const LIMIT_OFFSET: u64 = 64;

@@ -16,6 +16,8 @@ pub struct PerCpu {
     pub context_key: i32,
     /// The words that make up the context.
     pub context: Vec<Fetch>,
+    /// A word of the context that is 0 until the CPU has been set up. Until then, every entry records the context.
+    pub set_up_late: Option<i32>,
 }
 
 /// What a probe records besides its event.

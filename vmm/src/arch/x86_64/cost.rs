@@ -83,7 +83,8 @@ fn program() -> Result<Vec<u8>, IcedError> {
 
 fn prepare_machine(host: &Host) -> Result<ScratchMachine, Error> {
     let machine = ScratchMachine::new(host, &program().expect("these instructions exist"))?;
-    let per_cpu = PerCpu { cpu_number: PER_CPU, sample: PER_CPU, context_key: PER_CPU, context: Vec::new() };
+    let per_cpu =
+        PerCpu { cpu_number: PER_CPU, sample: PER_CPU, context_key: PER_CPU, context: Vec::new(), set_up_late: None };
     let install = |address: u64, point: Point, recipe: &Recipe| {
         let trampoline = Trampoline { rings: RINGS, per_cpu: &per_cpu, point, recipe, tag: 0, continuation: None };
         machine.ram.write(PhysAddr(address), &trampoline.assemble(address));

@@ -163,7 +163,13 @@ impl Emitter<'_> {
         self.code.or(rax, KEY_PENDING)?;
         self.code.xchg(key, rax)?;
         self.record_words(&self.trampoline.per_cpu.context, COMMIT_CONTEXT)?;
-        self.code.lock().and(key, !KEY_PENDING)
+        let mut done = self.code.create_label();
+        if let Some(offset) = self.trampoline.per_cpu.set_up_late {
+            self.code.cmp(qword_ptr(per_cpu(offset)), 0)?;
+            self.code.je(done)?;
+        }
+        self.code.lock().and(key, !KEY_PENDING)?;
+        self.code.set_label(&mut done)
     }
 
     /// Makes every vCPU record its context again, since any of them may be running the task that has changed, or may

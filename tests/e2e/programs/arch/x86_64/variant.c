@@ -206,6 +206,27 @@ notrace void renamed_from_afar(void)
 		cpu_relax();
 }
 
+/* As in a boot, a task makes calls before its CPU has an interrupt stack. It is then renamed during an interrupt. */
+
+void renaming_handler(void)
+{
+	__set_task_comm(current);
+	no_tail_call();
+}
+
+notrace void late_interrupt_stack(void)
+{
+	void *top = this_cpu(hardirq_stack_ptr);
+
+	irq_disable();
+	this_cpu(hardirq_stack_ptr) = 0;
+	__set_task_comm(current);
+	this_cpu(hardirq_stack_ptr) = top;
+	call_on_stack(renaming_handler, top);
+	do_nothing();
+	irq_enable();
+}
+
 /* These task names have characters that are special to a web page, a spreadsheet or a terminal. */
 
 void named_task(void)
