@@ -39,8 +39,8 @@ pub use guestgraph_record::script;
 pub use guestgraph_record::{
     Branches, CommandError, CommandErrorKind, Copied, Disk, Engine, Error, Filter, HostChoice, KernelError,
     KernelErrorKind, MAX_CPUS, MachineError, MachineErrorKind, Options, Outcome, Progress, Recording, SCENARIOS,
-    Scenario, Stage, Streams, TraceFile, TraceableSite, consumers, control, doctor, serve_emulated_host,
-    traceable_events, traceable_functions, traceable_sites,
+    Scenario, Share, Stage, Streams, Terminal, TraceCommand, TraceFile, TraceWords, TraceableSite, consumers, control,
+    doctor, serve_emulated_host, traceable_events, traceable_functions, traceable_sites,
 };
 
 /// The handles and buffers of branch tracers, for [`control::Control::request`].

@@ -1,5 +1,6 @@
 //! Measures the figures in docs/performance.md, and prints a row of a table for each. `scripts/bench [PART..]` runs this.
 
+mod environment;
 mod guests;
 mod samples;
 mod views;
@@ -13,13 +14,15 @@ struct Part {
     measure: fn(&Workdir),
 }
 
-const PARTS: [Part; 6] = [
+const PARTS: [Part; 8] = [
     Part { name: "overhead", measure: guests::overhead },
     Part { name: "views", measure: views::against_uftrace },
     Part { name: "hit", measure: guests::breakpoint_hit },
     Part { name: "rebuild", measure: views::rebuild },
     Part { name: "bochs", measure: guests::instructions_per_call },
     Part { name: "idle", measure: guests::never_called },
+    Part { name: "start", measure: environment::starting },
+    Part { name: "shares", measure: environment::transfers },
 ];
 
 fn main() {

@@ -29,6 +29,8 @@ pub enum Miss {
     Range,
     /// Each filter selects something, but no call passes them all.
     EveryCall,
+    /// The only calls that pass the filters are those of the relay, which is hidden.
+    OnlyRelay,
 }
 
 /// What selects nothing, and what the trace has in its place.
@@ -169,7 +171,7 @@ impl Visitor for Search<'_> {
 /// Returns what selects nothing in `trace`: the parts of `selection`, and the patterns for `functions` and `events`
 /// that a view will look for among what is selected.
 pub fn find(trace: &Trace, selection: &Selection, functions: &[Pattern], events: &[String]) -> Result<Misses, Error> {
-    let everything = Selection::default();
+    let everything = Selection::everything();
     let filters_calls = selection.filters_calls() || selection.filters_tasks_or_cpus() || selection.range.is_some();
     let mut each_filter = Search { wants_call: filters_calls, ..Search::new(trace.symbols(), selection) };
     each_filter.run(trace, &everything)?;
@@ -187,6 +189,19 @@ pub fn find(trace: &Trace, selection: &Selection, functions: &[Pattern], events:
     all_filters.run(trace, &Selection { max_depth, ..selection.clone() })?;
     misses.extend(all_filters.misses().chain(all_filters.wants_call.then_some(Miss::EveryCall)));
 
+    let has_call = |with_relay| -> Result<bool, Error> {
+        let mut search = Search {
+            wants_call: true,
+            errors_only: selection.errors_only,
+            ..Search::new(trace.symbols(), &everything)
+        };
+        search.run(trace, &Selection { max_depth, with_relay, ..selection.clone() })?;
+        Ok(!search.wants_call)
+    };
+    if !selection.with_relay && !trace.header().command.is_empty() && !has_call(false)? && has_call(true)? {
+        misses = vec![Miss::OnlyRelay];
+    }
+
     let comms = each_filter.seen_comms.iter().map(|comm| comm.to_text().into()).collect();
     Ok(Misses { misses, comms, events: all_filters.seen_events, span: each_filter.span })
 }
@@ -195,6 +210,6 @@ pub fn find(trace: &Trace, selection: &Selection, functions: &[Pattern], events:
 pub fn has_records(trace: &Trace) -> Result<bool, Error> {
     let all_time = Selection { range: Some(Nanos(0)..Nanos(u64::MAX)), ..Selection::default() };
     let mut search = Search::new(trace.symbols(), &all_time);
-    search.run(trace, &Selection::default())?;
+    search.run(trace, &Selection::everything())?;
     Ok(search.span.is_some())
 }

@@ -3,9 +3,14 @@
 use crate::pattern::Pattern;
 use crate::{Error, Identity, Nanos, Symbol, Trace};
 
+const RELAY_PID: u32 = 1;
+/// The name that `rootfs/init/init.c` gives itself.
+const RELAY_NAME: &[u8] = b"guestgraph-init";
+
 /// The filters and time options of a view.
 ///
-/// A call is shown if it passes every filter. An empty list passes every call, so the default shows everything.
+/// A call is shown if it passes every filter. An empty list passes every call, so the default shows everything that the
+/// guest did of its own accord.
 #[derive(Clone, Debug, Default)]
 pub struct Selection {
     /// Leave out calls inside interrupts.
@@ -14,6 +19,9 @@ pub struct Selection {
     pub pids: Vec<u32>,
     /// Keep calls entered by tasks that one of these globs names; see [`Comm::is_named_by`](crate::Comm::is_named_by).
     pub comms: Vec<String>,
+    /// Keep the calls of the relay, which is the init that guestgraph runs a command under. It passes on the command's input
+    /// and output. Naming it in [`Self::pids`] or [`Self::comms`] keeps it too.
+    pub with_relay: bool,
     /// Keep calls entered on these vCPUs.
     pub cpus: Vec<u16>,
     /// Keep calls that took at least this long.
@@ -41,6 +49,11 @@ pub struct Selection {
 }
 
 impl Selection {
+    /// Returns the selection that leaves out nothing at all.
+    pub(crate) fn everything() -> Self {
+        Self { with_relay: true, ..Self::default() }
+    }
+
     /// Fails if one of [`Self::roots`] matches no function in `trace`. Every view makes this check before it writes.
     pub fn check(&self, trace: &Trace) -> Result<(), Error> {
         self.roots.iter().try_for_each(|pattern| pattern.check(trace.symbols()))
@@ -54,6 +67,9 @@ impl Selection {
     /// Returns whether a task with this pid and name passes the selection.
     pub(crate) fn keeps_task(&self, identity: Option<Identity>) -> bool {
         let Some(Identity { pid, comm }) = identity else { return self.pids.is_empty() && self.comms.is_empty() };
+        if self.pids.is_empty() && self.comms.is_empty() {
+            return self.with_relay || !(pid == RELAY_PID && comm.as_bytes() == RELAY_NAME);
+        }
         (self.pids.is_empty() || self.pids.contains(&pid))
             && (self.comms.is_empty() || self.comms.iter().any(|pattern| comm.is_named_by(pattern)))
     }

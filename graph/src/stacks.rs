@@ -79,7 +79,7 @@ impl Stacks {
     /// Reads all of `trace`, and returns the calls that were open at its end.
     pub fn of(trace: &Trace) -> Result<Self, Error> {
         let mut collector = OpenCallCollector { symbols: trace.symbols(), stacks: BTreeMap::new() };
-        walk(trace, &Selection::default(), &mut collector)?;
+        walk(trace, &Selection::everything(), &mut collector)?;
 
         let vcpus = trace.summary().map_or(&[][..], |summary| &summary.vcpus);
         let Self(mut stacks) = Self::of_vcpus(vcpus, trace.architecture());

@@ -219,6 +219,11 @@ impl Kernel {
         self.capabilities.before_init.as_ref().ok().copied()
     }
 
+    /// An instruction that runs as a module is loaded, before the hooks for that do, and that boot does not patch.
+    pub fn before_module(&self) -> Option<u64> {
+        self.capabilities.before_module.as_ref().ok().copied()
+    }
+
     /// The hooks that the kernel has a place for.
     pub fn found_hooks(&self) -> &[Hook] {
         &self.capabilities.hooks.found

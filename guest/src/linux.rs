@@ -36,6 +36,8 @@ pub(crate) const INIT_STACK: &[Bounds] = &[
 pub(crate) const FIRST_FUNCTION: &str = "start_kernel";
 /// Functions that are called just before the first user process starts, best first.
 pub(crate) const BEFORE_INIT: &[&str] = &["run_init_process", "rcu_end_inkernel_boot", "kernel_execve"];
+/// The function with which loading a module first does something that a tracer has to see, and else a later one.
+pub(crate) const BEFORE_MODULE: &[&str] = &["module_finalize", "do_init_module"];
 /// The code whose address the guest's own tracers put in place of return addresses.
 pub(crate) const RETURN_HOOKS: &[&str] = &["return_to_handler", "arch_rethook_trampoline", "__kretprobe_trampoline"];
 /// A function that is built only with `CONFIG_DEBUG_INFO_BTF`.
@@ -73,6 +75,12 @@ pub struct SysRq {
 /// These write all dirty data to the disks, and then make each file system read-only and so clean.
 pub const SYNC_AND_REMOUNT: [SysRq; 2] =
     [SysRq { key: b's', done: "Emergency Sync complete" }, SysRq { key: b'u', done: "Emergency Remount complete" }];
+
+/// The boot parameter that keeps all but errors off the console. A panic or an oops is printed whole all the same.
+pub const QUIET: &str = "quiet";
+
+/// The boot parameter that skips the self-tests of cryptographic algorithms.
+pub const NO_CRYPTO_TESTS: &str = "cryptomgr.notests";
 
 /// The boot parameter that skips the scan for PCI devices, for a machine that has none.
 pub const NO_PCI: &str = "pci=off";

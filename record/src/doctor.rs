@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use guestgraph_bts::Source;
 use guestgraph_graph::End;
+use guestgraph_rootfs::command::ShareDriver;
 use guestgraph_rootfs::find_program;
+use guestgraph_rootfs::modules::Modules;
 use guestgraph_vmm::Host;
 use guestgraph_wording::reword;
 use serde::Serialize;
@@ -14,6 +16,7 @@ use serde::Serialize;
 use crate::emulated::{HostKernel, find_qemu};
 use crate::kernel_file::KernelFile;
 use crate::native::{NativeHost, too_slow};
+use crate::plan::drivers::Drivers;
 use crate::{Engine, Error, HostChoice, Options, Recording, Streams, trial};
 
 /// Whether one capability of the machine or of a kernel works.
@@ -32,6 +35,20 @@ pub struct Check {
 }
 
 impl Check {
+    fn of(name: &'static str, result: Result<String, Error>) -> Self {
+        match result {
+            Ok(found) => Self::passed(name, found),
+            Err(error) => {
+                let (reason, fix) = error.into_reason_and_fix();
+                Self::failed(
+                    name,
+                    reason,
+                    fix.unwrap_or_else(|| "see the reason; other checks may show its cause".into()),
+                )
+            }
+        }
+    }
+
     fn passed(name: &'static str, found: String) -> Self {
         Self { name, ok: true, reason: found, fix: None }
     }
@@ -67,14 +84,7 @@ const TRIALS: &[Trial] = &[
 /// Runs every trial of this machine, each when the iterator gets to it. The last boots the emulated host, which takes
 /// some seconds.
 pub fn checks(host_kernel: Option<&Path>) -> impl Iterator<Item = Check> {
-    TRIALS.iter().map(move |trial| match (trial.run)(host_kernel) {
-        Ok(found) => Check::passed(trial.name, found),
-        Err(error) => {
-            let (reason, fix) = error.into_reason_and_fix();
-            let fix = fix.unwrap_or_else(|| "see the reason; other checks may show its cause".into());
-            Check::failed(trial.name, reason, fix)
-        }
-    })
+    TRIALS.iter().map(move |trial| Check::of(trial.name, (trial.run)(host_kernel)))
 }
 
 /// Reads `kernel` without booting it, and gives a check for each capability that a kernel can have. The names are the
@@ -82,12 +92,23 @@ pub fn checks(host_kernel: Option<&Path>) -> impl Iterator<Item = Check> {
 ///
 /// It is an error only if the file is not a kernel that can be read.
 pub fn kernel_checks(kernel: &Path) -> Result<Vec<Check>, Error> {
-    let findings = KernelFile::open_any_architecture(kernel)?.capabilities()?.findings();
+    let file = KernelFile::open_any_architecture(kernel)?;
+    let symbols = file.symbols().ok();
+    let findings = match &symbols {
+        Some(kernel) => kernel.capabilities().findings(),
+        None => file.capabilities()?.findings(),
+    };
+    let modules =
+        file.image.release().and_then(|release| Modules::of(&file.image_path, &release).ok()).unwrap_or_default();
+    let shares = Drivers { kernel: symbols.as_ref(), modules: &modules }.for_shares().map(|(driver, _)| match driver {
+        ShareDriver::VirtioFs => "the host's folders come through virtio-fs".into(),
+        ShareDriver::NineP => "the host's folders come through 9p".into(),
+    });
     let checks = findings.into_iter().map(|finding| match finding.result {
         Ok(found) => Check::passed(finding.name, found),
         Err(missing) => Check::failed(finding.name, missing.reason, missing.fix),
     });
-    Ok(checks.collect())
+    Ok(checks.chain([Check::of("shares", shares)]).collect())
 }
 
 fn kvm() -> Result<String, Error> {

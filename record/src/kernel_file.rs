@@ -1,5 +1,6 @@
 //! Opens the kernel that the user has named, and lists what can be traced in it.
 
+use std::cmp::Reverse;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -12,6 +13,9 @@ use crate::Error;
 
 /// A vmlinux with full debug information is about a third of this.
 const MAX_FILE_SIZE: u64 = 2 << 30;
+
+const VMLINUX: &str = "vmlinux";
+const IMAGES_IN_TREE: [&str; 2] = ["arch/x86/boot/bzImage", VMLINUX];
 
 /// Reads a kernel or an initramfs.
 pub fn read_file(path: &Path) -> Result<Vec<u8>, Error> {
@@ -35,7 +39,11 @@ fn read_up_to_limit(path: &Path) -> io::Result<Vec<u8>> {
 /// A kernel image, with the name that errors about it should give.
 pub struct KernelFile {
     path: PathBuf,
+    /// The file that is booted, which differs from `path` for a build tree.
+    pub image_path: PathBuf,
     pub image: Image,
+    /// What the user should know about the choice of that file.
+    pub notice: Option<String>,
     /// The scenario to run, if this is the built-in kernel.
     pub scenario: Option<&'static Scenario>,
 }
@@ -58,9 +66,45 @@ impl KernelFile {
             Some(rest) => rest.strip_prefix(':').map(find_scenario).transpose()?,
             None => None,
         };
+        if scenario.is_none() && path.is_dir() {
+            return Self::open_tree(path);
+        }
         let bytes = if scenario.is_some() { builtin::IMAGE.to_vec() } else { read_file(path)? };
         let image = Image::parse(bytes).map_err(|cause| Error::kernel(path, cause))?;
-        Ok(Self { path: path.into(), image, scenario })
+        Ok(Self { path: path.into(), image_path: path.into(), image, notice: None, scenario })
+    }
+
+    /// Opens the kernel that has been built in `tree`. Its bzImage is booted, with the symbols of its vmlinux.
+    fn open_tree(tree: &Path) -> Result<Self, Error> {
+        let mut paths: Vec<_> =
+            IMAGES_IN_TREE.iter().map(|name| tree.join(name)).filter(|path| path.is_file()).collect();
+        // The bzImage is made from the vmlinux, so it comes first unless it is left from an earlier build.
+        paths.sort_by_cached_key(|path| Reverse(path.metadata().and_then(|file| file.modified()).ok()));
+        let Some((newest, others)) = paths.split_first() else {
+            let reason = format!(
+                "it is a directory with no {}; run `make` there, or give the directory that `make O=` has built in",
+                IMAGES_IN_TREE.join(" and no ")
+            );
+            return Err(Error::Read { path: tree.into(), cause: io::Error::new(io::ErrorKind::IsADirectory, reason) });
+        };
+        let mut file = Self::open_any_architecture(newest)?;
+        let Some(other) = others.first() else { return Ok(file) };
+        let (bzimage, vmlinux) = if newest.ends_with(VMLINUX) { (other, newest) } else { (newest, other) };
+        let is_paired = Self::open_any_architecture(other).is_ok_and(|mut other| {
+            if newest != vmlinux {
+                return file.image.adopt_vmlinux(&mut other.image);
+            }
+            let is_paired = other.image.adopt_vmlinux(&mut file.image);
+            if is_paired {
+                file = other;
+            }
+            is_paired
+        });
+        if !is_paired {
+            let (bzimage, vmlinux, newest) = (bzimage.display(), vmlinux.display(), newest.display());
+            file.notice = Some(format!("{bzimage} was not made from {vmlinux}, so only the newer {newest} is used"));
+        }
+        Ok(file)
     }
 
     fn error(&self, cause: guest::Error) -> Error {

@@ -25,9 +25,11 @@ mod progress;
 mod recording;
 #[cfg(feature = "script")]
 pub mod script;
+mod services;
 mod session;
 mod streams;
 mod sync;
+mod terminal;
 mod trace_file;
 mod trial;
 
@@ -36,7 +38,7 @@ pub use emulated::parts as emulated_host_parts;
 pub use emulated::serve_emulated_host;
 pub use error::{CommandError, CommandErrorKind, Error, KernelError, KernelErrorKind, MachineError, MachineErrorKind};
 pub use guestgraph_rootfs::builtin::{SCENARIOS, Scenario};
-pub use guestgraph_rootfs::command::Copied;
+pub use guestgraph_rootfs::command::{Copied, Share};
 pub use guestgraph_tracer::Filter;
 pub use guestgraph_vmm::MAX_CPUS;
 pub use kernel_file::{TraceableSite, traceable_events, traceable_functions, traceable_sites};
@@ -44,5 +46,7 @@ pub use options::{Branches, Engine, HostChoice, Options};
 pub use outcome::Outcome;
 pub use progress::{Progress, Stage};
 pub use recording::Recording;
+pub use services::questions::{TraceCommand, TraceWords};
 pub use streams::Streams;
+pub use terminal::Terminal;
 pub use trace_file::TraceFile;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::consumers::Consumers;
 use crate::control::Control;
-use crate::{Copied, Disk, Filter};
+use crate::{Copied, Disk, Filter, Share, TraceCommand};
 
 /// How calls are observed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,7 +55,7 @@ pub struct Branches {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The kernel to boot: the path of a bzImage or an ELF kernel, or `builtin[:SCENARIO]`.
+    /// The kernel to boot: the path of a bzImage, an ELF kernel or a build tree, or `builtin[:SCENARIO]`.
     pub kernel: PathBuf,
     /// The guest's own initramfs.
     pub initrd: Option<PathBuf>,
@@ -63,7 +63,7 @@ pub struct Options {
     pub append: Vec<String>,
     /// The number of vCPUs. The default is 2 for the built-in kernel, and 1 for any other.
     pub cpus: Option<u16>,
-    /// The guest's memory, in bytes. The default is 512 MiB, or more if the guest's files need it.
+    /// The guest's memory, in bytes. The default is 512 MiB, or 1 GiB with a [`Self::root`], or more if the guest's files need it.
     pub memory: Option<u64>,
     /// The guest's disks.
     pub disks: Vec<Disk>,
@@ -71,6 +71,24 @@ pub struct Options {
     pub command: Vec<OsString>,
     /// Host files to copy into the guest for that program.
     pub copies: Vec<Copied>,
+    /// A directory of the host's that is that program's root. The guest can read all of it, and change none of it: its
+    /// writes are kept in memory. Without one, the guest has only the program, the copies and the shares.
+    ///
+    /// Like [`Self::shares`], this needs a program that calls [`serve_emulated_host`](crate::serve_emulated_host).
+    pub root: Option<PathBuf>,
+    /// Folders of the host's that the program sees live.
+    pub shares: Vec<Share>,
+    /// Directories of modules for the kernel, besides those that are found beside it, in its tree or in /lib/modules.
+    pub modules: Vec<PathBuf>,
+    /// The names and values of environment variables for the program.
+    pub env: Vec<(OsString, OsString)>,
+    /// The user that runs the program, as `USER` or `USER:GROUP` by name or number. The default is root.
+    pub user: Option<String>,
+    /// Whether the program has a terminal in place of pipes. All its output then goes to
+    /// [`Streams::stdout`](crate::Streams::stdout).
+    pub terminal: bool,
+    /// If this is set, recording does not last while the program runs, but while a command runs under `trace`.
+    pub trace_command: Option<TraceCommand>,
     /// Which calls to record.
     pub filter: Filter,
     /// Patterns that name the kernel events to record.
@@ -122,6 +140,13 @@ impl Options {
             disks: Vec::new(),
             command: Vec::new(),
             copies: Vec::new(),
+            root: None,
+            shares: Vec::new(),
+            modules: Vec::new(),
+            env: Vec::new(),
+            user: None,
+            terminal: false,
+            trace_command: None,
             filter: Filter::default(),
             events: Vec::new(),
             args: false,
@@ -141,5 +166,10 @@ impl Options {
             verbose: false,
             confine: false,
         }
+    }
+
+    /// Whether the guest has any device on its PCI bus.
+    pub(crate) fn has_devices(&self) -> bool {
+        !self.disks.is_empty() || !self.shares.is_empty() || self.root.is_some()
     }
 }

@@ -69,10 +69,14 @@ impl Recording {
 
     /// Boots the guest, and records until the run ends. The trace is finished however the run ends.
     pub fn run(self, mut streams: Streams) -> Result<Outcome, Error> {
-        let Self { plan, host, inbox, consumers, ring_bytes, progress, inputs, .. } = self;
+        let Self { mut plan, host, inbox, consumers, ring_bytes, progress, inputs, .. } = self;
+        let mut trace_path = None;
         if let Destination::File(file) = &mut streams.trace {
             file.protect(&inputs)?;
+            trace_path = Some(file.path());
         }
+        let (channels, _servers) = std::mem::take(&mut plan.services).start(trace_path, &mut streams.notices)?;
+        streams.channels = channels;
         progress.set_limits(streams.interrupt.clone(), plan.timeout);
         let window = ring_bytes.map(Window::new);
         if let Some(inbox) = &inbox
@@ -83,7 +87,7 @@ impl Recording {
         let trace = trace_store(streams.take_trace(), window, progress.clone());
         let store = CountingStore { store: consumers.fan_out(trace, &streams.backlog), progress: progress.clone() };
         let outputs = spool_outputs(&mut streams);
-        if let Some(notice) = &plan.notice {
+        for notice in &plan.notices {
             // A notice that cannot be written is no reason to give up the run.
             _ = streams.notices.write_all(format!("{notice}\n").as_bytes());
         }

@@ -4,8 +4,9 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use crate::TraceFile;
 use crate::backlog::Backlog;
+use crate::services::Channels;
+use crate::{Terminal, TraceFile};
 
 /// Where a trace is written.
 pub(crate) enum Destination {
@@ -32,7 +33,10 @@ pub struct Streams {
     pub stdin: Box<dyn Read + Send>,
     /// Setting this flag ends the run, as Ctrl-C does.
     pub interrupt: Arc<AtomicBool>,
+    /// The command's terminal, if [`Options::terminal`](crate::Options::terminal) gives it one.
+    pub terminal: Terminal,
     pub(crate) backlog: Backlog,
+    pub(crate) channels: Channels,
 }
 
 impl Streams {
@@ -45,7 +49,9 @@ impl Streams {
             notices: Box::new(io::sink()),
             stdin: Box::new(io::empty()),
             interrupt: Arc::default(),
+            terminal: Terminal::default(),
             backlog: Backlog::default(),
+            channels: Channels::default(),
         }
     }
 

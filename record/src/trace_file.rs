@@ -82,6 +82,10 @@ impl TraceFile {
         Ok(())
     }
 
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// Returns false for a pipe or a device.
     pub(crate) fn can_be_replaced(&self) -> bool {
         self.path.metadata().ok().is_none_or(|metadata| metadata.is_file())

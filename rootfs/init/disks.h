@@ -1,4 +1,4 @@
-/* Gets what has been written onto the disks, and leaves their file systems clean. */
+/* Gets what has been written onto the disks and into the shares, and leaves their file systems clean. */
 #pragma once
 
 #include "syscall.h"

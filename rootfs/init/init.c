@@ -1,39 +1,27 @@
 /*
  * Pid 1 of the initramfs that `record -- CMD` generates. It runs the command, and relays its streams and exit status.
  *
- * It runs while the trace is recorded, so it sleeps until there is work.
+ * It runs while the trace is recorded, so it sleeps until there is work. Under the names modprobe and trace, the same
+ * program is those commands.
  */
 #include "disks.h"
+#include "modprobe.h"
 #include "relay.h"
-#include "syscall.h"
+#include "setup.h"
+#include "text.h"
+#include "trace.h"
 
 /* The kernel takes no more than this as a command's arguments and environment. */
 #define MAX_STRINGS (2 << 20)
 
 static char strings[MAX_STRINGS], *pointers[MAX_STRINGS / 8];
 
-static long length(const char *text)
-{
-	long count = 0;
-
-	while (text[count])
-		count++;
-	return count;
-}
-
-static void complain(const char *text)
-{
-	sys(write, STDERR, text, length(text));
-}
-
 /* The kernel panics when pid 1 exits, and the host then shows the end of the console. */
 static long must(long result, const char *failure)
 {
 	if (result < 0) {
-		complain("guestgraph init: ");
-		complain(failure);
-		complain("\n");
-		sys(exit, 1);
+		complain("guestgraph init: ", failure, "\n");
+		exit_with(1);
 	}
 	return result;
 }
@@ -53,61 +41,59 @@ static char **read_vector(const char *path)
 	return vector;
 }
 
-/* None of this is essential: a small kernel may lack any part of it. */
-static void set_up_system(void)
-{
-	struct ifreq loopback = { .name = "lo", .flags = IFF_UP };
-	long socket = sys(socket, AF_INET, SOCK_DGRAM);
-
-	sys(ioctl, socket, SIOCSIFFLAGS, &loopback);
-	sys(close, socket);
-	sys(mount, "proc", "/proc", "proc");
-	sys(mount, "sysfs", "/sys", "sysfs");
-	sys(mount, "devtmpfs", "/dev", "devtmpfs");
-	/* The root is in memory already, and a new tmpfs would hide the files that were copied to /tmp. */
-	sys(mount, "/tmp", "/tmp", 0, MS_BIND);
-	sys(mkdir, "/dev/shm", 0);
-	/* The umask would take bits from a mode that is given to mkdir. */
-	sys(chmod, "/dev/shm", 01777);
-	sys(mkdir, "/dev/pts", 0755);
-	sys(mount, "devpts", "/dev/pts", "devpts");
-	sys(symlink, "/proc/self/fd", "/dev/fd");
-	sys(symlink, "fd/0", "/dev/stdin");
-	sys(symlink, "fd/1", "/dev/stdout");
-	sys(symlink, "fd/2", "/dev/stderr");
-}
-
 /* These are the positions of the strings in the command's file. The program's argv takes up the rest. */
 enum { COMMAND_DIRECTORY, COMMAND_PROGRAM, COMMAND_ARGV };
 
-/* The first is a shell's status for a command that is not found. The second is guestgraph's for its own failures. */
-enum { STATUS_NOT_FOUND = 127, STATUS_CANNOT_RUN = 125 };
+/* These are the positions of the strings in the file of settings. The user's other groups take up the rest. */
+enum { SETTING_TERMINAL, SETTING_UID, SETTING_GID, SETTING_GROUPS };
 
-static void run_command(char **command, char **environment, const int command_ends[STREAM_COUNT])
+static void become_user(char **settings)
 {
+	static unsigned groups[1024];
+	long uid = parse_number(settings[SETTING_UID]), gid = parse_number(settings[SETTING_GID]);
+	unsigned long count = 0;
+
+	if (!uid && !gid)
+		return;
+	for (char **group = settings + SETTING_GROUPS; *group && count < sizeof(groups) / sizeof(*groups); group++)
+		groups[count++] = parse_number(*group);
+	/* A program may open its streams again, as /dev/stdout. */
+	for (int stream = 0; stream < STREAM_COUNT; stream++)
+		sys(fchown, stream, uid, gid);
+	if (sys(setgroups, count, groups) < 0 || sys(setgid, gid) < 0 || sys(setuid, uid) < 0) {
+		complain("guestgraph: the guest cannot change its user; build its kernel with CONFIG_MULTIUSER=y\n");
+		exit_with(STATUS_CANNOT_RUN);
+	}
+}
+
+static void run_command(char **command, char **environment, char **settings, const int command_ends[STREAM_COUNT])
+{
+	const char *program = command[COMMAND_PROGRAM], *reason = "it is not executable, or the guest is short of memory";
 	long no_signals = 0;
 
+	/* What this process does from here on is the command's, and is not hidden with the relay. */
+	sys(prctl, PR_SET_NAME, "init");
 	sys(setsid);
 	sys(chdir, command[COMMAND_DIRECTORY]);
 	for (int stream = 0; stream < STREAM_COUNT; stream++)
 		sys(dup2, command_ends[stream], stream);
+	if (has_terminal())
+		sys(ioctl, STDIN, TIOCSCTTY, 0);
+	become_user(settings);
 	sys(rt_sigprocmask, SIG_SETMASK, &no_signals, 0, sizeof(no_signals));
 	request(REQUEST_START, 0, 0);
-	/* Keeping this permission would change the kernel's paths for the command's forks and context switches. */
-	if (has_direct_requests)
-		allow_direct_requests(0);
+	give_up_direct_requests();
 
-	long error = sys(execve, command[COMMAND_PROGRAM], command + COMMAND_ARGV, environment);
+	long error = sys(execve, program, command + COMMAND_ARGV, environment);
 
-	complain("guestgraph: the guest cannot run ");
-	complain(command[COMMAND_PROGRAM]);
 	if (error == -ENOENT)
-		complain(": it or its interpreter is missing; add it with --copy\n");
+		reason = "it or its interpreter is missing; add it with --copy";
 	else if (error == -ENOEXEC)
-		complain(": this kernel does not know its format\n");
-	else
-		complain(": it is not executable, or the guest is short of memory\n");
-	sys(exit, error == -ENOENT ? STATUS_NOT_FOUND : STATUS_CANNOT_RUN);
+		reason = "this kernel does not know its format";
+	else if (error == -EACCES)
+		reason = "its user may not execute it, or may not enter a directory above it";
+	complain("guestgraph: the guest cannot run ", program, ": ", reason, "\n");
+	exit_with(error == -ENOENT ? STATUS_NOT_FOUND : STATUS_CANNOT_RUN);
 }
 
 /* Reaps every dead child, orphans included. Returns the command's exit status as a shell gives it, or -1 while it runs. */
@@ -115,13 +101,9 @@ static int reap(long command)
 {
 	int status = 0;
 
-	for (long pid; (pid = sys(wait4, -1, &status, WNOHANG)) > 0;) {
-		if (pid == command) {
-			int signal = status & 0x7f, exit_code = (status >> 8) & 0xff;
-
-			return signal ? 128 + signal : exit_code;
-		}
-	}
+	for (long pid; (pid = sys(wait4, -1, &status, WNOHANG)) > 0;)
+		if (pid == command)
+			return exit_status_of(status);
 	return -1;
 }
 
@@ -138,23 +120,27 @@ static void make_pipes(int command_ends[STREAM_COUNT], int relay_ends[STREAM_COU
 	}
 }
 
-#define SIGNAL_BIT(signal) (1L << ((signal) - 1))
-
-ENTRY_POINT void _start(void)
+static void run_init(void)
 {
 	struct sigaction child_action = EMPTY_SIGNAL_HANDLER;
 	/* SIGCHLD is let through only while the relay waits, so that it cannot come between a reap and the wait. */
 	long blocked = SIGNAL_BIT(SIGCHLD) | SIGNAL_BIT(SIGPIPE), blocked_while_waiting = SIGNAL_BIT(SIGPIPE);
 	char **command = read_vector("/.guestgraph/command");
 	char **environment = read_vector("/.guestgraph/environment");
+	char **settings = read_vector("/.guestgraph/settings");
 	int command_ends[STREAM_COUNT], relay_ends[STREAM_COUNT];
 	int priority = 1, status = -1;
 
-	set_up_system();
+	/* The views know the relay by this name. */
+	sys(prctl, PR_SET_NAME, "guestgraph-init");
 	must(connect_to_host(), "cannot reach the host, because this kernel has no /dev/ttyS0 and allows no port I/O");
+	set_up_system(read_vector("/.guestgraph/steps"));
 	sys(rt_sigaction, SIGCHLD, &child_action, 0, sizeof(blocked));
 	sys(rt_sigprocmask, SIG_SETMASK, &blocked, 0, sizeof(blocked));
-	make_pipes(command_ends, relay_ends);
+	if (*settings[SETTING_TERMINAL])
+		make_terminal(command_ends, relay_ends);
+	else
+		make_pipes(command_ends, relay_ends);
 	relay_start(relay_ends);
 	/* Output must reach the host before the command goes on, perhaps to crash the kernel. */
 	sys(sched_setscheduler, 0, SCHED_FIFO | SCHED_RESET_ON_FORK, &priority);
@@ -162,18 +148,30 @@ ENTRY_POINT void _start(void)
 	long child = must(sys(fork), "cannot fork");
 
 	if (!child)
-		run_command(command, environment, command_ends);
-	for (int stream = 0; stream < STREAM_COUNT; stream++)
+		run_command(command, environment, settings, command_ends);
+	for (int stream = 0; stream < STREAM_COUNT && !has_terminal(); stream++)
 		sys(close, command_ends[stream]);
 
 	while (status < 0)
 		status = relay_once(blocked_while_waiting) ? 128 + SIGKILL : reap(child);
 
-	int has_writable_disks = request(REQUEST_STOP, 0, 0) > 0;
+	int must_write_back = request(REQUEST_STOP, 0, 0) > 0;
 
 	relay_remaining_output();
-	if (has_writable_disks)
+	if (must_write_back)
 		release_disks();
 	request(REQUEST_EXIT, 0, status);
 	must(-1, "the host did not end the run");
+}
+
+void start(long *stack)
+{
+	char **argv = (char **)stack + 1;
+	const char *name = *argv ? base_name(*argv) : "";
+
+	if (equal(name, "modprobe"))
+		exit_with(run_modprobe(argv));
+	if (equal(name, "trace"))
+		exit_with(run_trace(argv, argv + *stack + 1));
+	run_init();
 }

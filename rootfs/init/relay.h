@@ -1,5 +1,5 @@
 /*
- * Relays the command's standard streams between its pipes and the host.
+ * Relays the command's standard streams between the host and its pipes, or its terminal.
  *
  * This runs while the trace is recorded, so it uses readv and writev, which few people trace.
  */
@@ -7,12 +7,13 @@
 
 #include "request.h"
 #include "syscall.h"
+#include "terminal.h"
 
 /* The relay polls its end of each stream's pipe, and then the doorbell. A closed stream's descriptor is -1. */
 enum { DOORBELL = STREAM_COUNT, POLLED_COUNT };
 static struct pollfd polled[POLLED_COUNT];
 
-static char output[65536], input[4096] __attribute__((aligned(4096)));
+static char output[BUFFER_BYTES], input[4096] __attribute__((aligned(4096)));
 /* These bound the bytes of `input` that have come from the host and have not yet gone into the pipe. */
 static long input_start, input_end;
 
@@ -29,16 +30,21 @@ static void close_stream(int stream)
 	polled[stream].fd = -1;
 }
 
-static void relay_output(int stream)
+/* Returns whether there may be more. */
+static int relay_output(int stream)
 {
 	long operation = stream == STDOUT ? REQUEST_STDOUT : REQUEST_STDERR;
 	long count = read_into_output(polled[stream].fd);
 
 	if (count == -EAGAIN)
-		return;
-	/* If nobody reads the host's end any more, the command gets the SIGPIPE that it would get there. */
-	if (count <= 0 || request(operation, output, count) < 0)
-		close_stream(stream);
+		return 0;
+	if (count > 0 && request(operation, output, count) >= 0)
+		return 1;
+	/* If nobody reads the host's end any more, the command gets the SIGPIPE or the hangup that it would get there. */
+	close_stream(stream);
+	if (has_terminal())
+		close_stream(STDIN);
+	return 0;
 }
 
 /* Moves input until the host has none or the pipe is full. In the second case it asks to be told when there is room. */
@@ -84,13 +90,20 @@ static void relay_start(const int relay_ends[STREAM_COUNT])
 
 /*
  * Sleeps until a stream is ready or a signal comes that is not blocked, and then relays what is ready. Returns whether
- * the host wants the run to end. The host rings the doorbell for that, and when it has input: it types a newline.
+ * the host wants the run to end. The host rings the doorbell for that, and when it has input or a new window size:
+ * it types a newline.
  */
 static int relay_once(long blocked_signals)
 {
-	sys(ppoll, polled, POLLED_COUNT, 0, &blocked_signals, sizeof(blocked_signals));
-	if (polled[DOORBELL].revents)
+	struct timespec interval = { .seconds = 1 };
+	int input_has_ended = has_terminal() && polled[STDIN].fd < 0;
+
+	if (sys(ppoll, polled, POLLED_COUNT, input_has_ended ? &interval : 0, &blocked_signals, sizeof(blocked_signals)) == 0)
+		type_end_of_file(polled[STDOUT].fd);
+	if (polled[DOORBELL].revents) {
 		read_into_output(polled[DOORBELL].fd);
+		update_window_size();
+	}
 	/* Any other event means that the command has closed its input. */
 	if (polled[STDIN].revents & ~POLLOUT)
 		close_stream(STDIN);
@@ -102,13 +115,12 @@ static int relay_once(long blocked_signals)
 	return polled[DOORBELL].revents && request(REQUEST_MUST_END, 0, 0) > 0;
 }
 
-/* A pipe holds no more than this. The bound is for background jobs, which could write for ever. */
-#define MAX_PIPE_BYTES (1 << 20)
+/* This many reads empty any pipe or terminal. The bound is for background jobs, which could write for ever. */
+#define MAX_LAST_READS 64
 
 static void relay_remaining_output(void)
 {
-	for (unsigned round = 0; round < MAX_PIPE_BYTES / sizeof(output); round++)
-		for (int stream = STDOUT; stream <= STDERR; stream++)
-			if (polled[stream].fd >= 0)
-				relay_output(stream);
+	for (int stream = STDOUT; stream <= STDERR; stream++)
+		for (int reads = 0; reads < MAX_LAST_READS && polled[stream].fd >= 0 && relay_output(stream); reads++)
+			;
 }

@@ -4,13 +4,22 @@
 #include "abi.h"
 
 enum { STDIN, STDOUT, STDERR, STREAM_COUNT };
-enum { ENOENT = 2, ENOEXEC = 8, EAGAIN = 11 };
-enum { O_RDWR = 02, O_NOCTTY = 0400, O_NONBLOCK = 04000, O_CLOEXEC = 02000000, F_SETFL = 4 };
-enum { SIGKILL = 9, SIGPIPE = 13, SIGCHLD = 17, SIG_SETMASK = 2, WNOHANG = 1 };
+enum {
+	EPERM = 1, ENOENT = 2, ENOEXEC = 8, EAGAIN = 11, ENOMEM = 12, EACCES = 13, EBUSY = 16, EEXIST = 17, ENODEV = 19,
+	ENOTDIR = 20, EINVAL = 22, EROFS = 30, ENOSYS = 38, EKEYREJECTED = 129,
+};
+enum { O_RDWR = 02, O_NOCTTY = 0400, O_NONBLOCK = 04000, O_CLOEXEC = 02000000, F_SETFL = 4, F_DUPFD_CLOEXEC = 1030 };
+enum { X_OK = 1, PR_SET_NAME = 15, CLOCK_REALTIME = 0 };
+enum { PROT_READ = 1, PROT_WRITE = 2, MAP_PRIVATE = 2, MAP_ANONYMOUS = 0x20, MAP_NORESERVE = 0x4000 };
+enum { SIGINT = 2, SIGQUIT = 3, SIGKILL = 9, SIGPIPE = 13, SIGCHLD = 17, SIG_BLOCK = 0, SIG_SETMASK = 2, WNOHANG = 1 };
 enum { POLLIN = 1, POLLOUT = 4, SCHED_FIFO = 1, SCHED_RESET_ON_FORK = 0x40000000 };
-enum { MS_RDONLY = 1, MS_REMOUNT = 32, MS_BIND = 4096 };
+enum { MS_RDONLY = 1, MS_REMOUNT = 32, MS_MOVE = 8192 };
 enum { AF_INET = 2, SOCK_DGRAM = 2, SIOCSIFFLAGS = 0x8914, IFF_UP = 1 };
 enum { TCGETS = 0x5401, TCSETS = 0x5402, ECHO = 010, TIOCMBIS = 0x5416, TIOCMBIC = 0x5417, TIOCM_OUT1 = 0x2000 };
+enum { TIOCSCTTY = 0x540e, TIOCSWINSZ = 0x5414, TIOCINQ = 0x541b, TIOCSPTLCK = 0x40045431, TIOCGPTPEER = 0x5441 };
+enum { IUTF8 = 040000 };
+
+#define SIGNAL_BIT(signal) (1L << ((signal) - 1))
 
 struct iovec {
 	void *base;
@@ -27,6 +36,14 @@ struct termios {
 	char rest[20];
 };
 
+struct winsize {
+	unsigned short rows, columns, width, height;
+};
+
+struct timespec {
+	long seconds, nanoseconds;
+};
+
 struct ifreq {
 	char name[16];
 	short flags;
@@ -34,5 +51,6 @@ struct ifreq {
 };
 
 /* sys(NAME, ARGUMENT...) makes a system call. The arguments that are left out are 0. */
-#define sys(...) sys_padded(__VA_ARGS__, 0, 0, 0, 0, 0, 0)
-#define sys_padded(name, a, b, c, d, e, ...) syscall5(SYS_##name, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e))
+#define sys(...) sys_padded(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
+#define sys_padded(name, a, b, c, d, e, f, ...) \
+	syscall6(SYS_##name, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))

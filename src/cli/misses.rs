@@ -64,6 +64,7 @@ fn describe(miss: &Miss, found: &Misses, trace: &Trace) -> String {
             Some(span) => format!("-r selects nothing: the trace covers {}~{}", seconds(span.start), seconds(span.end)),
             None => "-r selects nothing, because the trace is empty".into(),
         },
+        Miss::OnlyRelay => "every such call was made by guestgraph's own init; --relay shows those".into(),
         Miss::EveryCall => "no call passes the filters".into(),
     }
 }

@@ -4,6 +4,7 @@ mod ctl;
 mod demo;
 mod doctor;
 mod dump;
+mod environment;
 mod generate;
 mod info;
 mod list;
@@ -17,9 +18,11 @@ mod record;
 mod replay;
 mod report;
 mod shared_args;
+mod shell;
 mod source;
 mod stacks;
 mod terminal;
+mod tty;
 mod values;
 mod vocabulary;
 
@@ -59,6 +62,9 @@ enum Command {
     /// Boot a kernel, and record its calls
     #[command(after_help = "Example: guestgraph record -k vmlinuz -g __x64_sys_mkdir -- mkdir /x")]
     Record(Box<record::Args>),
+    /// Boot a kernel into your own shell, where `trace CMD` records a command
+    #[command(after_help = "Example: guestgraph shell -k vmlinuz\nThen, in the guest: trace -g vfs_mkdir mkdir /tmp/x")]
+    Shell(Box<shell::Args>),
     /// Control a run that was started with --control
     #[command(after_help = "Example: guestgraph ctl run.sock attach --source step --vcpu 1")]
     Ctl(ctl::Args),
@@ -90,7 +96,8 @@ enum Command {
 /// Prints a message of guestgraph's own, on stderr.
 fn say(message: impl Display) {
     // Stderr may be closed, which is no reason to stop.
-    _ = SharedTerminal(Stream::Stderr).write_all(format!("guestgraph: {message}\n").as_bytes());
+    _ = SharedTerminal(Stream::Stderr)
+        .write_all(progress::with_line_ends(format!("guestgraph: {message}\n")).as_bytes());
 }
 
 /// Runs the command line, and returns its exit status.
@@ -109,9 +116,10 @@ fn run(command: Command) -> anyhow::Result<u8> {
     logging::init()?;
     tracing::debug!(version = env!("CARGO_PKG_VERSION"), "guestgraph has started");
     match command {
-        // These two exit with a status that depends on how the guest ended.
+        // These exit with a status that depends on how the guest ended.
         Command::Demo(args) => return demo::run(args),
         Command::Record(args) => return record::run(*args),
+        Command::Shell(args) => return shell::run(*args),
         Command::Doctor(args) => doctor::run(&args)?,
         Command::List(args) => list::run(&args)?,
         Command::Ctl(args) => ctl::run(args)?,

@@ -1,6 +1,7 @@
 //! The progress line: one line on the terminal that says how a run is going.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -26,6 +27,22 @@ enum CurrentLine {
 }
 
 static CURRENT_LINE: Mutex<CurrentLine> = Mutex::new(CurrentLine::Empty);
+
+/// Whether a command in the guest has the terminal, so that nothing may be drawn on it.
+static IS_YIELDED: AtomicBool = AtomicBool::new(false);
+/// Whether the terminal is in raw mode, in which a newline does not return the cursor.
+static IS_RAW: AtomicBool = AtomicBool::new(false);
+
+/// Ends the progress line for good, and notes which mode the terminal is in from now on.
+pub fn yield_terminal(is_raw: bool) {
+    IS_YIELDED.store(true, Ordering::Relaxed);
+    IS_RAW.store(is_raw, Ordering::Relaxed);
+}
+
+/// Returns a message of guestgraph's own with the line ends that its terminal needs.
+pub fn with_line_ends(message: String) -> String {
+    if IS_RAW.load(Ordering::Relaxed) && io::stderr().is_terminal() { message.replace('\n', "\r\n") } else { message }
+}
 
 /// Erases the progress line. It is not drawn again while the guard is held.
 fn erase() -> MutexGuard<'static, CurrentLine> {
@@ -107,7 +124,7 @@ fn redraw_until_stopped(progress: &Progress, stopped: &Receiver<()>) {
             ),
         };
         let mut line = erase();
-        if *line == CurrentLine::Empty {
+        if *line == CurrentLine::Empty && !IS_YIELDED.load(Ordering::Relaxed) {
             _ = Stream::Stderr.send(format!("{} s: {text}", started.elapsed().as_secs()).as_bytes());
             *line = CurrentLine::Progress;
         }

@@ -12,18 +12,20 @@ use guestgraph::control::{Control, Socket};
 use guestgraph::graph::End;
 use guestgraph::graph::replay::{Replay, Style};
 use guestgraph::script::Script;
-use guestgraph::{Copied, Disk, Outcome, Recording, Streams, TraceFile};
+use guestgraph::{Disk, Options, Outcome, Recording, Streams, TraceFile};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
+use super::environment::EnvironmentArgs;
 use super::outlet::{Outlet, Stream};
 use super::progress::{ProgressLine, SharedTerminal};
 use super::shared_args::TracingArgs;
 use super::terminal::{self, GuestInput};
+use super::tty::Tty;
 use super::{DEFAULT_TRACE, outcome, pager, say, values};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The kernel to boot: a bzImage, an ELF vmlinux, or builtin[:SCENARIO]
+    /// The kernel to boot: a bzImage, an ELF vmlinux, a build tree, or builtin[:SCENARIO]
     #[arg(short, long)]
     kernel: PathBuf,
     /// The guest's own initramfs
@@ -32,15 +34,14 @@ pub struct Args {
     /// Add these parameters to the kernel's command line
     #[arg(long, value_name = "PARAMETERS", allow_hyphen_values = true)]
     append: Vec<String>,
-    /// The guest's memory [default: 512M, or more if its files need it]
+    /// The guest's memory [default: 512M, or 1G with --root, or more if its files need it]
     #[arg(short, long, value_name = "SIZE", value_parser = values::size)]
     memory: Option<u64>,
     /// Give the guest a raw disk image; the first is /dev/vda
     #[arg(long, value_name = "FILE[:ro]", value_parser = values::disk())]
     disk: Vec<Disk>,
-    /// Copy a file or directory into the guest, to the same absolute path or to DST
-    #[arg(long, value_name = "SRC[:DST]", value_parser = values::copied())]
-    copy: Vec<Copied>,
+    #[command(flatten)]
+    environment: EnvironmentArgs,
     /// Write the trace to this file; an earlier trace is kept as FILE.old
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_TRACE)]
     output: PathBuf,
@@ -70,16 +71,27 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<u8> {
+    run_adjusted(args, |_| {})
+}
+
+/// Records with the options that `adjust` makes of `args`.
+pub fn run_adjusted(args: Args, adjust: impl FnOnce(&mut Options)) -> anyhow::Result<u8> {
     let mut options = args.tracing.into_options(args.kernel);
     options.initrd = args.initrd;
     options.append = args.append;
     options.memory = args.memory;
     options.disks = args.disk;
-    options.copies = args.copy;
+    args.environment.apply_to(&mut options);
     options.command = args.command;
     options.boot = args.boot;
     options.ring = args.ring.map(|bytes| bytes as usize);
     options.hold = args.hold;
+    adjust(&mut options);
+    if options.terminal
+        && let Some(term) = std::env::var_os("TERM")
+    {
+        options.env.insert(0, ("TERM".into(), term));
+    }
     let control = Control::new();
     if args.control.is_some() {
         options.control = Some(control.clone());
@@ -101,6 +113,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let is_console = options.command.is_empty();
     let GuestInput { reader, raw_mode } = terminal::guest_input(is_console);
     streams.stdin = reader;
+    let tty = options.terminal.then(|| Tty::connect(&mut streams)).transpose()?;
     streams.stdout = Box::new(SharedTerminal(Stream::Stdout));
     streams.stderr = Box::new(SharedTerminal(Stream::Stderr));
     Stream::Stdout.bound_by(recording.progress());
@@ -111,6 +124,7 @@ pub fn run(args: Args) -> anyhow::Result<u8> {
     let result = recording.run(streams);
     drop(progress_line);
     drop(raw_mode);
+    drop(tty);
 
     if let Some(socket) = socket {
         socket.close()?;

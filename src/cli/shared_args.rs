@@ -1,4 +1,4 @@
-//! The options that `record` shares with `demo` and `ctl filter`.
+//! The options that `record` shares with `demo`, `ctl filter` and the guest's `trace`.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -31,9 +31,9 @@ impl From<PatternArgs> for Filter {
     }
 }
 
-/// The options of both `record` and `demo`.
+/// The options of both `record` and the guest's `trace`.
 #[derive(clap::Args)]
-pub struct TracingArgs {
+pub struct SelectionArgs {
     #[command(flatten)]
     patterns: PatternArgs,
     /// Keep only calls whose depth is less than N
@@ -42,6 +42,21 @@ pub struct TracingArgs {
     /// Record the kernel's events too, such as sched:sched_switch or 'irq:*'
     #[arg(short, long, value_name = "EVENT", value_parser = values::patterns)]
     event: Vec<Vec<String>>,
+}
+
+impl SelectionArgs {
+    pub fn into_filter_and_events(self) -> (Filter, Vec<String>) {
+        let mut filter = Filter::from(self.patterns);
+        filter.depth = self.depth;
+        (filter, self.event.concat())
+    }
+}
+
+/// The options of both `record` and `demo`.
+#[derive(clap::Args)]
+pub struct TracingArgs {
+    #[command(flatten)]
+    selection: SelectionArgs,
     /// Record each call's arguments
     #[arg(long)]
     args: bool,
@@ -87,9 +102,7 @@ impl TracingArgs {
     /// Returns the options for recording `kernel` in this way.
     pub fn into_options(self, kernel: PathBuf) -> Options {
         let mut options = Options::new(kernel);
-        options.filter = self.patterns.into();
-        options.filter.depth = self.depth;
-        options.events = self.event.concat();
+        (options.filter, options.events) = self.selection.into_filter_and_events();
         options.args = self.args;
         options.retval = self.retval;
         options.engine = self.engine;

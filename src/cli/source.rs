@@ -36,6 +36,9 @@ pub struct TraceArgs {
     /// Only tasks with these names
     #[arg(long, value_name = "GLOB", value_parser = values::names)]
     comm: Vec<Vec<String>>,
+    /// Include guestgraph's own init, which relays the command's input and output
+    #[arg(long)]
+    relay: bool,
     /// Only calls entered on these vCPUs
     #[arg(long, value_parser = values::vcpus)]
     cpu: Vec<Vec<u16>>,
@@ -114,6 +117,7 @@ impl TraceArgs {
             no_irqs: self.no_irqs,
             pids: self.pid.concat(),
             comms: self.comm.concat(),
+            with_relay: self.relay,
             cpus: self.cpu.concat(),
             min_duration: self.time.unwrap_or_default().into(),
             max_depth: self.depth.map(usize::from),

@@ -7,7 +7,7 @@ use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCode
 
 /// Ctrl-C ends the run, so Ctrl-] stands in for it on the guest's console.
 const CTRL_C: u8 = 0x03;
-const CTRL_RIGHT_BRACKET: u8 = 0x1d;
+pub const CTRL_RIGHT_BRACKET: u8 = 0x1d;
 
 /// The input for a guest.
 pub struct GuestInput {
@@ -32,29 +32,34 @@ pub fn guest_input(is_console: bool) -> GuestInput {
     if is_in_foreground(io::stdin()) == Some(false) {
         return GuestInput { reader: Box::new(io::empty()), raw_mode: None };
     }
-    if is_console && let Ok(raw_mode) = RawMode::enter() {
+    if is_console && let Ok(raw_mode) = RawMode::enter(pass_on_all_but_ctrl_c) {
         return GuestInput { reader: Box::new(ConsoleKeys), raw_mode: Some(raw_mode) };
     }
     GuestInput { reader: Box::new(io::stdin()), raw_mode: None }
 }
 
-/// Keeps the terminal from echoing or interpreting any key but Ctrl-C, until it is dropped.
+/// Keeps the terminal from echoing or interpreting any key but Ctrl-C.
+fn pass_on_all_but_ctrl_c(modes: &mut Termios) {
+    modes.local_modes -= LocalModes::ICANON | LocalModes::ECHO | LocalModes::IEXTEN;
+    modes.input_modes -= InputModes::ICRNL | InputModes::IXON;
+    modes.special_codes[SpecialCodeIndex::VMIN] = 1;
+    modes.special_codes[SpecialCodeIndex::VTIME] = 0;
+    for key in [SpecialCodeIndex::VSUSP, SpecialCodeIndex::VQUIT] {
+        modes.special_codes[key] = libc::_POSIX_VDISABLE;
+    }
+}
+
+/// Has the terminal pass keys on as they are typed, until it is dropped.
 pub struct RawMode {
     original: Termios,
 }
 
 impl RawMode {
     /// Fails if standard input is not a terminal.
-    fn enter() -> io::Result<Self> {
+    pub fn enter(change: fn(&mut Termios)) -> io::Result<Self> {
         let original = termios::tcgetattr(io::stdin())?;
         let mut raw = original.clone();
-        raw.local_modes -= LocalModes::ICANON | LocalModes::ECHO | LocalModes::IEXTEN;
-        raw.input_modes -= InputModes::ICRNL | InputModes::IXON;
-        raw.special_codes[SpecialCodeIndex::VMIN] = 1;
-        raw.special_codes[SpecialCodeIndex::VTIME] = 0;
-        for key in [SpecialCodeIndex::VSUSP, SpecialCodeIndex::VQUIT] {
-            raw.special_codes[key] = libc::_POSIX_VDISABLE;
-        }
+        change(&mut raw);
         termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
         Ok(Self { original })
     }

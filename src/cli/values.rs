@@ -10,7 +10,7 @@ use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser}
 use guestgraph::bts::Source;
 use guestgraph::graph::Nanos;
 use guestgraph::graph::pattern::{split_list, split_patterns};
-use guestgraph::{Copied, Disk};
+use guestgraph::{Copied, Disk, Share};
 
 const MAX_SIZE: u64 = 1 << 40;
 /// Linux has no more pids than this.
@@ -141,20 +141,57 @@ pub fn disk() -> impl TypedValueParser<Value = Disk> {
 
 /// Parses `SRC` or `SRC:DST`. A file whose own name has a colon is taken whole.
 pub fn copied() -> impl TypedValueParser<Value = Copied> {
+    OsStringValueParser::new()
+        .try_map(|text: OsString| source_and_destination(text.as_bytes()).ok_or("expected SRC or SRC:DST"))
+}
+
+fn source_and_destination(text: &[u8]) -> Option<Copied> {
+    let (source, destination) = match text.iter().rposition(|&byte| byte == b':') {
+        Some(colon) if !path_from_bytes(text).exists() => (&text[..colon], Some(&text[colon + 1..])),
+        _ => (text, None),
+    };
+    let is_complete = !source.is_empty() && destination.is_none_or(|destination| !destination.is_empty());
+    is_complete.then(|| Copied { source: path_from_bytes(source), destination: destination.map(path_from_bytes) })
+}
+
+/// Parses what [`copied`] does, and then an optional `:ro` or `:rw`.
+pub fn share() -> impl TypedValueParser<Value = Share> {
+    OsStringValueParser::new()
+        .try_map(|text: OsString| parse_share(text.as_bytes()).ok_or("expected SRC, SRC:DST, SRC:ro or SRC:DST:ro"))
+}
+
+fn parse_share(text: &[u8]) -> Option<Share> {
+    let without = |mode: &[u8]| {
+        let (paths, end) = text.trim_ascii_end().split_last_chunk::<3>()?;
+        (end.eq_ignore_ascii_case(mode) && !path_from_bytes(text).exists()).then_some(paths)
+    };
+    let read_only = without(b":ro");
+    let Copied { source, destination } = source_and_destination(read_only.or(without(b":rw")).unwrap_or(text))?;
+    let mut share = Share::new(source);
+    share.destination = destination;
+    share.read_only = read_only.is_some();
+    Some(share)
+}
+
+/// An environment variable. One that has no value is to get the host's.
+#[derive(Clone)]
+pub struct Variable {
+    pub name: OsString,
+    pub value: Option<OsString>,
+}
+
+/// Parses `NAME` or `NAME=VALUE`. The value is taken as it is.
+pub fn variable() -> impl TypedValueParser<Value = Variable> {
     OsStringValueParser::new().try_map(|text: OsString| {
-        let bytes = text.as_bytes();
-        let copied = match bytes.iter().rposition(|&byte| byte == b':') {
-            Some(colon) if !Path::new(&text).exists() => Copied {
-                source: path_from_bytes(&bytes[..colon]),
-                destination: Some(path_from_bytes(&bytes[colon + 1..])),
-            },
-            _ => Copied { source: text.into(), destination: None },
-        };
-        let is_empty = |path: &PathBuf| path.as_os_str().is_empty();
-        if is_empty(&copied.source) || copied.destination.as_ref().is_some_and(is_empty) {
-            return Err("expected SRC or SRC:DST");
+        let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=');
+        let (name, value) = (parts.next().unwrap_or_default().trim_ascii_start(), parts.next());
+        let name = if value.is_none() { name.trim_ascii_end() } else { name };
+        if name.is_empty() || name.iter().any(|byte| byte.is_ascii_whitespace() || *byte == b',') {
+            return Err(
+                "expected NAME or NAME=VALUE, with no space or comma in NAME; give --env once for each variable",
+            );
         }
-        Ok(copied)
+        Ok(Variable { name: OsStr::from_bytes(name).into(), value: value.map(|value| OsStr::from_bytes(value).into()) })
     })
 }
 
@@ -183,6 +220,25 @@ mod tests {
         }
         for list in ["", ",", "a", "3-1", "1-", "-1", "0-4294967295"] {
             assert!(pids(list).is_err() && vcpus(list).is_err(), "{list:?}");
+        }
+    }
+
+    #[test]
+    fn shares_take_the_usual_spellings() {
+        let parse =
+            |text: &str| parse_share(text.as_bytes()).map(|share| (share.source, share.destination, share.read_only));
+        for (text, destination, read_only) in [
+            ("a b", None, false),
+            ("a b:rw", None, false),
+            ("a b:ro", None, true),
+            ("a b:/c", Some("/c"), false),
+            ("a b:/c:RO\r", Some("/c"), true),
+            ("a b:/ro:rw", Some("/ro"), false),
+        ] {
+            assert_eq!(parse(text), Some(("a b".into(), destination.map(Into::into), read_only)), "{text}");
+        }
+        for text in ["", ":ro", ":/c", "a:", "a::ro"] {
+            assert_eq!(parse(text), None, "{text}");
         }
     }
 

@@ -49,6 +49,35 @@ macro_rules! on_every_kernel {
 }
 pub(crate) use on_every_kernel;
 
+/// Makes a test of `job(kernel)` on the cloud kernels of Linux 6.1 and 6.12. Both are slow tests, unless one is named.
+macro_rules! on_cloud_kernels {
+    ($job:ident) => {
+        crate::kernels::on_cloud_kernels!(@both $job [ignore = "slow: scripts/test --slow runs it"] [ignore = "slow: scripts/test --slow runs it"]);
+    };
+    ($job:ident, quick on 6.1) => {
+        crate::kernels::on_cloud_kernels!(@both $job [] [ignore = "slow: scripts/test --slow runs it"]);
+    };
+    ($job:ident, quick on 6.12) => {
+        crate::kernels::on_cloud_kernels!(@both $job [ignore = "slow: scripts/test --slow runs it"] []);
+    };
+    (@both $job:ident [$($first:meta)?] [$($second:meta)?]) => {
+        mod $job {
+            #[test]
+            $(#[$first])?
+            fn cloud_6_1() {
+                super::$job(&crate::kernels::debian("6.1"));
+            }
+
+            #[test]
+            $(#[$second])?
+            fn cloud_6_12() {
+                super::$job(&crate::kernels::debian("6.12"));
+            }
+        }
+    };
+}
+pub(crate) use on_cloud_kernels;
+
 /// Returns the path of a file that `scripts/setup` has put in the user's cache.
 pub fn cached(name: &str) -> String {
     let cache = std::env::var("XDG_CACHE_HOME").unwrap_or_else(|_| std::env::var("HOME").unwrap() + "/.cache");

@@ -179,7 +179,7 @@ fn rust_files(directory: &Path) -> Vec<PathBuf> {
 fn no_message_below_the_command_line_names_a_flag() {
     let flags = command_line_flags();
     let mut faults = Vec::new();
-    for name in ["bts", "graph", "guest", "record", "rootfs", "tracer", "vmm"] {
+    for name in ["bts", "graph", "guest", "record", "rootfs", "shares", "tracer", "vmm"] {
         for path in rust_files(source(&format!("{name}/src")).as_ref()) {
             let is_test = path.iter().rev().take(2).any(|part| part == "tests" || part == "tests.rs");
             if is_test {

@@ -1,26 +1,40 @@
 //! A kernel such as developers build themselves: a small one, with no BTF, no return thunks and no ACPI.
 
 use std::process::Command;
+use std::sync::Mutex;
 
+use crate::environment::{check_on_the_native_host, check_root_and_shares};
 use crate::graph::{assert_times_nest, named};
 use crate::harness::{Desk, stay_on_this_machine};
 use crate::kernels::{assert_healthy, cached};
+use crate::shell::check_shell;
 
 const OPTIONS: &str = "64BIT SMP PRINTK PRINTK_TIME TTY SERIAL_8250 SERIAL_8250_CONSOLE BINFMT_ELF BINFMT_SCRIPT \
                        BLK_DEV_INITRD PROC_FS SYSFS DEVTMPFS SHMEM TMPFS KALLSYMS FTRACE FUNCTION_TRACER DYNAMIC_FTRACE \
                        HYPERVISOR_GUEST PARAVIRT KVM_GUEST X86_MPPARSE X86_IOPL_IOPERM MULTIUSER FUTEX POSIX_TIMERS \
                        MAGIC_SYSRQ BUG KERNEL_GZIP";
 
-/// Builds the kernel from Debian's `linux-source-6.12` unless that has been done, and returns its directory.
-fn build_kernel() -> String {
-    let directory = format!("{}/own-kernel", env!("CARGO_TARGET_TMPDIR"));
+/// These steps add 9p and two modules, and what the host's programs need. The kernel has neither FUSE nor overlayfs.
+const KVM_GUEST: &str = "for option in MODULES MODULE_UNLOAD UNIX98_PTYS FILE_LOCKING UNIX EPOLL PROC_SYSCTL; do
+                             scripts/config -e $option
+                         done
+                         make -s olddefconfig kvm_guest.config; scripts/config -m DUMMY -m VETH";
+
+/// Builds a kernel from Debian's `linux-source-6.12` unless that has been done, and returns its directory. `configure` is
+/// a line of shell that adds to [`OPTIONS`].
+fn build_kernel(name: &str, configure: &str) -> String {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _guard = ONE_AT_A_TIME.lock();
+    stay_on_this_machine();
+    let directory = format!("{}/{name}", env!("CARGO_TARGET_TMPDIR"));
     let source = cached("linux-source-6.12.tar.xz");
     let line = format!(
-        "mkdir -p '{directory}'; cd '{directory}'; [ -f arch/x86/boot/bzImage ] && exit
+        "mkdir -p '{directory}'; cd '{directory}'; [ -f built ] && exit
          tar --strip-components=1 -xf '{source}'; make -s tinyconfig
          for option in {OPTIONS}; do scripts/config -e $option; done
-         make -s olddefconfig; ! grep -E '^CONFIG_(ACPI|DEBUG_INFO_BTF|MITIGATION_RETHUNK)=y' .config
-         make -sj$(nproc) bzImage"
+         {configure}
+         make -s olddefconfig; [ -z \"$(grep -E '^CONFIG_(ACPI|DEBUG_INFO_BTF|MITIGATION_RETHUNK|FUSE_FS|OVERLAY_FS)=' .config)\" ]
+         make -sj$(nproc); touch built"
     );
     assert!(Command::new("sh").args(["-ec", &line]).status().unwrap().success());
     directory
@@ -29,8 +43,8 @@ fn build_kernel() -> String {
 #[test]
 #[ignore = "slow: scripts/test --slow runs it"]
 fn small_kernel_is_traced_from_its_boot_and_into_a_panic() {
-    stay_on_this_machine();
-    let (desk, directory) = (Desk::new(), build_kernel());
+    let (desk, directory) = (Desk::new(), build_kernel("own-kernel", ""));
+    desk.record(&directory, "--root / -- true").exits(125).says("CONFIG_VIRTIO_FS=y").says("kvm_guest.config");
     for image in ["arch/x86/boot/bzImage", "vmlinux"] {
         let options = "--cpus 2 --boot -g do_one_initcall,__x64_sys_mkdir,__x64_sys_write -D 3";
         desk.record_script(&format!("{directory}/{image}"), options, "mkdir /x; echo c >/proc/sysrq-trigger")
@@ -46,4 +60,38 @@ fn small_kernel_is_traced_from_its_boot_and_into_a_panic() {
         assert_eq!(named(&calls, "serial8250_init")[0].calling_function(), "do_one_initcall");
         assert!(named(&calls, "do_mkdirat").iter().any(|call| call.depth == 1));
     }
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn kvm_guest_tree_has_the_hosts_root_and_shares_and_its_own_modules() {
+    check_root_and_shares(&build_kernel("kvm-guest", KVM_GUEST), "v9fs_file_read_iter");
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn kvm_guest_tree_has_a_shell() {
+    check_shell(&build_kernel("kvm-guest", KVM_GUEST));
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn kvm_guest_tree_works_on_the_native_host() {
+    check_on_the_native_host(&build_kernel("kvm-guest", KVM_GUEST));
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn kvm_guest_tree_gives_the_symbols_of_its_vmlinux_unless_that_is_from_another_build() {
+    let (desk, tree) = (Desk::new(), build_kernel("kvm-guest", KVM_GUEST));
+    desk.shell(&format!(
+        "mkdir -p tree/arch/x86/boot; cp '{tree}/vmlinux' tree; cp '{tree}/arch/x86/boot/bzImage' tree/arch/x86/boot"
+    ));
+    let options = "--host emulated -l vfs_mkdir -- mkdir /x";
+    assert!(!desk.record("tree", options).exits(0).stderr.contains("was not made from"));
+    assert_eq!(desk.run("list -k tree").exits(0).stdout, desk.run("list -k tree/vmlinux").exits(0).stdout);
+
+    desk.shell("sed -i 's/Linux version 6/Linux version 7/g' tree/vmlinux");
+    desk.record("tree", options).exits(0).says("only the newer tree/vmlinux is used");
+    assert!(desk.ended("exit")["kernel_release"].as_str().unwrap().starts_with("7."));
 }

@@ -7,19 +7,19 @@ use std::process::Command;
 
 use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
-use rustix::termios::tcgetattr;
+use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
 use crate::harness::{Desk, Running, on_both_hosts, run, wait_for};
 
-struct Terminal {
+pub struct Terminal {
     master: File,
     slave: File,
     /// All that has been read from the master so far.
-    screen: String,
+    pub screen: String,
 }
 
 impl Terminal {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         pty::unlockpt(&master).unwrap();
         let name = pty::ptsname(&master, Vec::new()).unwrap();
@@ -29,7 +29,7 @@ impl Terminal {
     }
 
     /// Runs `command` in the foreground of this terminal.
-    fn start(&self, command: &mut Command) -> Running {
+    pub fn start(&self, command: &mut Command) -> Running {
         let slave = self.slave.try_clone().unwrap();
         let take_terminal = move || {
             rustix::process::setsid()?;
@@ -42,16 +42,29 @@ impl Terminal {
         })
     }
 
-    fn await_text(&mut self, text: &str) {
+    pub fn type_in(&mut self, keys: &str) {
+        self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    pub fn resize(&self, rows: u16, columns: u16) {
+        tcsetwinsize(&self.master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
+    }
+
+    pub fn await_text(&mut self, text: &str) {
+        self.await_text_after("", text);
+    }
+
+    /// Waits until the screen has `text` somewhere after `earlier`.
+    pub fn await_text_after(&mut self, earlier: &str, text: &str) {
         wait_for(text, || {
             let mut bytes = Vec::new();
             _ = self.master.read_to_end(&mut bytes);
             self.screen += &String::from_utf8_lossy(&bytes);
-            self.screen.contains(text).then_some(())
+            self.screen.split_once(earlier).is_some_and(|(_, rest)| rest.contains(text)).then_some(())
         });
     }
 
-    fn modes(&self) -> String {
+    pub fn modes(&self) -> String {
         format!("{:?}", tcgetattr(&self.slave).unwrap())
     }
 }

@@ -26,6 +26,15 @@ pub enum Mode {
     Inline,
 }
 
+/// Why nothing is being recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standby {
+    /// Recording has not begun. Only the hooks are armed, so that the modules which load meanwhile become known.
+    BeforeRecording,
+    /// The filter selects nothing until the next command is recorded. Tasks are still followed as they come and go.
+    BetweenCommands,
+}
+
 /// What the trap at a function's entry has to do before it is recorded.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum EntryTrap {
@@ -38,6 +47,7 @@ pub enum EntryTrap {
 }
 
 pub struct Arming {
+    pub standby: Option<Standby>,
     mode: Mode,
     /// Why a run that was to have inline probes goes on with traps.
     fallback_reason: Option<String>,
@@ -56,6 +66,7 @@ pub struct Arming {
 impl Arming {
     pub fn new(mode: Mode) -> Self {
         Self {
+            standby: None,
             mode,
             fallback_reason: None,
             is_stepping: false,
@@ -92,6 +103,9 @@ impl Arming {
     }
 
     fn should_be_armed(&self, probe: &Probe) -> bool {
+        if self.standby == Some(Standby::BeforeRecording) {
+            return matches!(probe.role, Role::Hook(..) | Role::ReturnStub);
+        }
         // An inline probe reads a task's name only when it has a reason to, so it must see every rename.
         let reports_rename = matches!(probe.role, Role::Exit { follows_rename: true, .. });
         if reports_rename && self.mode == Mode::Inline {

@@ -116,5 +116,5 @@ fn explain_unmatched(kernel: &Kernel, pattern: &Pattern, modules: &Modules) -> S
         return explanation;
     }
     let others = if loaded.is_empty() { String::new() } else { format!(", only {}", list(&loaded)) };
-    format!("no module {wanted} was loaded while recording{others}; it may be misspelt, built in, or loaded earlier")
+    format!("no module {wanted} was loaded{others}; it may be misspelt, or built in")
 }

@@ -110,7 +110,8 @@ impl Modules {
             self.names.insert(name.clone());
         }
 
-        if core.table.policy().wants_event(MODULE_LOAD)
+        if core.arming.standby.is_none()
+            && core.table.policy().wants_event(MODULE_LOAD)
             && let Some(at) = traps::place_record(core, vcpu, slot)
         {
             let occurrence = Occurrence::module_load(name.clone(), layout.taints(&cpu, address));
@@ -136,7 +137,9 @@ impl Modules {
         let modules = &mut core.recorder.code_mut().modules;
         modules.push(LoadedModule { address, module, first_function: FunctionId(function_count as u32), prototypes });
         let index = modules.len() - 1;
-        self.apply_spec(core, &pause, spec, index);
+        if core.arming.standby.is_none() {
+            self.apply_spec(core, &pause, spec, index);
+        }
         Ok(())
     }
 

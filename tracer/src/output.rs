@@ -76,6 +76,11 @@ impl Output {
         std::mem::take(&mut self.pending_costs[usize::from(cpu)])
     }
 
+    /// Forgets what tracing has cost so far, which lies in no call that will be recorded.
+    pub(crate) fn forget_costs(&mut self) {
+        self.pending_costs.fill(0);
+    }
+
     /// Counts calls that were written straight to the writer.
     #[inline(always)]
     pub(crate) fn count_calls(&mut self, calls: u64) {

@@ -148,6 +148,7 @@ impl Patching {
                 is_gap = true;
             }
         }
+        is_gap &= core.arming.standby.is_none();
         if is_gap {
             core.recorder.output().note_gap(gap_reason);
         }

@@ -70,6 +70,7 @@ impl Selection {
             core.recorder.graph.close_all_calls();
         }
 
+        core.recorder.graph.set_max_depth(spec.filter.depth);
         self.spec = spec;
         core.table.replace_plan(plan);
         arming::expect_traps(core).map_err(ControlError::Target)?;

@@ -13,7 +13,7 @@
 //!
 //! let kernel = std::fs::read("vmlinuz")?;
 //! let boot = Boot { kernel: &kernel, initrd: &[], cmdline: "console=ttyS0 panic=-1", cpus: 2, memory: 256 << 20 };
-//! let stop = Machine::new(&Host::open()?, &boot, Vec::new())?.run(&Console)?;
+//! let stop = Machine::new(&Host::open()?, &boot, Vec::new(), Vec::new())?.run(&Console)?;
 //! println!("{stop:?}");
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -43,11 +43,12 @@ pub use address::{PhysAddr, VirtAddr};
 pub use arch::clock::{HiddenWork, SlowClock};
 pub use arch::{RegisterWrite, Trap};
 pub use devices::virtio::block::Disk;
+pub use devices::virtio::share::{FileServer, Share, ShareKind};
 pub use error::Error;
 pub use gate::{Paused, Stop};
 pub use handle::{VcpuHandle, VcpuState};
 pub use host::{Host, Speed};
-pub use machine::{Boot, MAX_CPUS, MAX_DISKS, Machine};
+pub use machine::{Boot, MAX_CPUS, MAX_DISKS, MAX_SHARES, Machine};
 pub use monitor::{Monitor, Step};
 pub use space::AddressSpace;
 pub use tripwire::Tripwire;

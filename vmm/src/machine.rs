@@ -10,6 +10,7 @@ use crate::arch::{self, boot};
 use crate::devices::virtio::VirtioDevice;
 use crate::devices::virtio::block::{Block, Disk};
 use crate::devices::virtio::io_thread::IoThread;
+use crate::devices::virtio::share::{Share, ShareDevice};
 use crate::gate::Gate;
 use crate::memory::{MemorySlots, Ram};
 use crate::runner::Runner;
@@ -18,7 +19,9 @@ use crate::{Error, Host, Monitor, Stop, Vm};
 /// The most vCPUs that a machine can have.
 pub const MAX_CPUS: u16 = 8;
 /// The most disks that a machine can have.
-pub const MAX_DISKS: usize = arch::machine::MAX_VIRTIO_DEVICES;
+pub const MAX_DISKS: usize = 4;
+/// The most shares that a machine can have.
+pub const MAX_SHARES: usize = arch::machine::MAX_VIRTIO_DEVICES - MAX_DISKS;
 
 /// The guest to boot, and the size of its machine.
 #[derive(Clone, Copy)]
@@ -45,9 +48,10 @@ pub struct Machine {
 
 impl Machine {
     /// Builds the machine and loads the guest.
-    pub fn new(host: &Host, boot: &Boot<'_>, disks: Vec<Disk>) -> Result<Self, Error> {
-        if !(1..=MAX_CPUS).contains(&boot.cpus) || disks.len() > MAX_DISKS {
-            return Err(Error::load(format!("it can have from 1 to {MAX_CPUS} vCPUs, and {MAX_DISKS} disks")));
+    pub fn new(host: &Host, boot: &Boot<'_>, disks: Vec<Disk>, shares: Vec<Share>) -> Result<Self, Error> {
+        if !(1..=MAX_CPUS).contains(&boot.cpus) || disks.len() > MAX_DISKS || shares.len() > MAX_SHARES {
+            let limits = format!("it can have from 1 to {MAX_CPUS} vCPUs, {MAX_DISKS} disks and {MAX_SHARES} shares");
+            return Err(Error::load(limits));
         }
         let fd = Arc::new(host.kvm.create_vm().map_err(Error::system("create a VM"))?);
         let ram = Ram::new(boot.memory)?;
@@ -67,6 +71,9 @@ impl Machine {
         let disk_requests = Arc::default();
         for disk in disks {
             virtio_devices.push(Box::new(Block::new(disk, Arc::clone(&disk_requests))?));
+        }
+        for share in shares {
+            virtio_devices.push(Box::new(ShareDevice::new(share, Arc::clone(&disk_requests))));
         }
         boot::prepare(&ram, &vcpus[0], boot, virtio_devices.len())?;
         let (devices, queues) = arch::machine::attach_devices(&fd, &ram, virtio_devices)?;
@@ -97,8 +104,8 @@ impl Machine {
         &self.vm
     }
 
-    /// Runs each vCPU on a thread of its own, and the devices on one more, until the machine stops. Every disk request
-    /// that the guest has made is complete when this returns.
+    /// Runs each vCPU on a thread of its own, and the devices on one more, until the machine stops. Every request for a disk
+    /// or a share that the guest has made is complete when this returns.
     pub fn run(self, monitor: &impl Monitor) -> Result<Stop, Error> {
         let vm = &*self.vm;
         thread::scope(|scope| {

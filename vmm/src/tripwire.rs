@@ -1,7 +1,7 @@
 //! A trap that fires once.
 
 use crate::arch::trap::{self, TRIPWIRE};
-use crate::{Paused, PhysAddr, Trap, Vcpu, VirtAddr};
+use crate::{Paused, PhysAddr, Trap, Vcpu, VirtAddr, Vm};
 
 /// A byte that the tripwire replaced. Each has an address of its own, because the instruction may span two pages.
 #[derive(Clone, Copy)]
@@ -16,7 +16,7 @@ struct SavedByte {
 /// speed. The guest must therefore not patch this instruction.
 pub struct Tripwire {
     address: VirtAddr,
-    /// This is empty once the tripwire has fired.
+    /// This is empty once the tripwire has been removed.
     saved: Vec<SavedByte>,
 }
 
@@ -33,20 +33,22 @@ impl Tripwire {
         Some(Self { address, saved })
     }
 
-    /// If this tripwire made the trap, removes it and makes the vCPU run the real instruction. Returns whether this
-    /// vCPU was the first to trip it.
-    pub fn tripped(&mut self, vcpu: &mut Vcpu<'_>, trap: Trap) -> bool {
+    /// If this tripwire made the trap, makes the vCPU run the instruction again. Returns whether it did, and has still to
+    /// be removed: another vCPU may have been the first to trip it.
+    pub fn tripped(&self, vcpu: &mut Vcpu<'_>, trap: Trap) -> bool {
         if !trap::is_from_tripwire(trap, vcpu.instruction_pointer(), self.address) {
             return false;
         }
         vcpu.jump(self.address);
-        if self.saved.is_empty() {
-            return false;
+        !self.saved.is_empty()
+    }
+
+    /// Restores the instruction in RAM, and returns the bytes that this took. If the text has been guarded since the
+    /// tripwire was set, they have to be written to its shadow too.
+    pub fn remove(&mut self, vm: &Vm, _: &Paused<'_>) -> Vec<(PhysAddr, u8)> {
+        for byte in &self.saved {
+            vm.ram.write(byte.address, &[byte.value]);
         }
-        let _paused = vcpu.vm().pause();
-        for byte in self.saved.drain(..) {
-            vcpu.vm().ram.write(byte.address, &[byte.value]);
-        }
-        true
+        self.saved.drain(..).map(|byte| (byte.address, byte.value)).collect()
     }
 }

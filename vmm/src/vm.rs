@@ -110,7 +110,7 @@ impl Vm {
         self.devices.serial.send_break_and(key)
     }
 
-    /// The number of requests that the guest's disks have served.
+    /// The number of requests that the guest's disks and writable shares have served.
     pub fn disk_requests(&self) -> u64 {
         self.disk_requests.load(Ordering::Relaxed)
     }

@@ -101,6 +101,11 @@ impl Builder {
         Self { tasks: Tasks::default(), max_depth: max_depth.unwrap_or(usize::MAX), open_frames: 0 }
     }
 
+    /// Changes the limit that [`Self::new`] was given.
+    pub fn set_max_depth(&mut self, max_depth: Option<usize>) {
+        self.max_depth = max_depth.unwrap_or(usize::MAX);
+    }
+
     /// Handles an entry. Returns whether it opened a frame, in which case the builder needs to see the exit.
     #[inline(always)]
     pub fn enter(&mut self, entry: &Entry<'_>, sink: &mut impl Sink) -> bool {

@@ -170,7 +170,7 @@ impl Info {
     /// Reads all of `trace`. With `with_log`, the result includes the guest's log.
     pub fn of(trace: &Trace, with_log: bool) -> Result<Self, Error> {
         let mut counter = Counter { log: with_log.then(Vec::new), ..Counter::default() };
-        walk(trace, &Selection::default(), &mut counter)?;
+        walk(trace, &Selection::everything(), &mut counter)?;
         let mut header = trace.header().clone();
         if trace.summary().is_some_and(|summary| summary.engine_fallback.is_some()) {
             header.engine = "breakpoint".into();

@@ -73,7 +73,7 @@ impl Filter {
         self.is_root.extend(added.map(|symbol| self.selection.is_root(symbol)));
     }
 
-    /// Returns whether [`Self::judge_call`] would show every call, and so can be skipped.
+    /// Returns whether [`Self::judge_call`] would show every call of a selected task, and so can be skipped.
     #[inline(always)]
     pub fn shows_every_call(&self) -> bool {
         self.shows_every_call
@@ -157,7 +157,9 @@ impl Filter {
     }
 
     /// Returns whether to show an event or a patch. Neither has a duration or a depth, so the limits on those do not apply.
-    pub fn keeps_event(&self, task: &Task, cpu: u16) -> bool {
+    ///
+    /// One that `concerns_other_tasks`, as a context switch does, is shown even if it happens in the hidden relay.
+    pub fn keeps_event(&self, task: &Task, cpu: u16, concerns_other_tasks: bool) -> bool {
         let is_in_kept_call = match task.frames.last() {
             Some(top) => {
                 top.verdict.in_root
@@ -166,7 +168,9 @@ impl Filter {
             }
             None => self.selection.roots.is_empty(),
         };
-        is_in_kept_call && task.is_selected && self.selection.keeps_cpu(cpu) && !self.selection.errors_only
+        let names_no_task = self.selection.pids.is_empty() && self.selection.comms.is_empty();
+        let is_in_kept_task = task.is_selected || (concerns_other_tasks && names_no_task);
+        is_in_kept_call && is_in_kept_task && self.selection.keeps_cpu(cpu) && !self.selection.errors_only
     }
 
     pub fn keeps_branch(&self, seen: &Seen, task: &Task, cpu: u16) -> bool {

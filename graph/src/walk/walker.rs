@@ -163,14 +163,15 @@ impl Walker {
             Kind::On => visit_note(visitor, time, Note::On(&self.context_switch(stamp, false)))?,
             Kind::Event(event) => {
                 let moment = self.moment(stamp);
-                if is_wanted_time && self.filter.keeps_event(&self.tasks.current, cpu) {
+                if is_wanted_time && self.filter.keeps_event(&self.tasks.current, cpu, event.name.starts_with("sched:"))
+                {
                     self.show_enclosing_calls(visitor)?;
                     visit_note(visitor, time, Note::Event(&moment, &event))?;
                 }
             }
             Kind::Patch(patch) => {
                 let moment = self.moment(stamp);
-                if is_wanted_time && self.filter.keeps_event(&self.tasks.current, cpu) {
+                if is_wanted_time && self.filter.keeps_event(&self.tasks.current, cpu, true) {
                     visit_note(visitor, time, Note::Patch(&moment, &patch))?;
                 }
             }
@@ -280,7 +281,7 @@ impl Walker {
         let open_calls = self.tasks.current.frames.len();
         let mut depth = open_calls;
         let mut verdict = Verdict::SHOWN;
-        if !self.filter.shows_every_call() {
+        if !(self.filter.shows_every_call() && self.tasks.current.is_selected) {
             depth = self.tasks.current.shown_depth();
             let candidate = Candidate { index, function: callee.function, irq: callee.irq, cpu: stamp.cpu, depth };
             verdict = self.filter.judge_call(candidate, &self.tasks.current);

@@ -55,6 +55,8 @@ struct Guest {
     cpu: u16,
     task: u32,
     comm: &'static [u8],
+    /// By default a task's pid is 100 more than its number.
+    pid: Option<u32>,
     stack: Stack,
     irq: bool,
     origin: Origin,
@@ -85,6 +87,7 @@ impl Guest {
             cpu: 0,
             task: 1,
             comm: b"sh",
+            pid: None,
             stack: Stack::Own,
             irq: false,
             origin: Origin::Probe,
@@ -121,7 +124,7 @@ impl Guest {
     }
 
     fn identity(&self) -> Option<Identity> {
-        Some(Identity { pid: 100 + self.task, comm: Comm::new(self.comm) })
+        Some(Identity { pid: self.pid.unwrap_or(100 + self.task), comm: Comm::new(self.comm) })
     }
 
     fn is_root(&self, name: &str) -> bool {

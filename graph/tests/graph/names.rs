@@ -123,3 +123,21 @@ fn each_part_of_a_selection_that_selects_nothing_is_found() {
         [Miss::Function(Pattern::new("copy")), Miss::Event("sched:*".into())]
     );
 }
+
+#[test]
+fn relay_is_hidden_unless_it_is_asked_for() {
+    let mut guest = Guest::new();
+    for (task, pid, comm, function) in
+        [(1, 1, "swapper/0", "boot"), (1, 1, "guestgraph-init", "relay"), (2, 70, "guestgraph-init", "namesake")]
+    {
+        (guest.task, guest.pid, guest.comm) = (task, Some(pid), comm.as_bytes());
+        guest.leaf(function, 0x100);
+    }
+    let saved = guest.finish();
+    let shown = |selection| saved.outline_of(&selection);
+    assert_eq!(shown(Selection::default()), "boot namesake");
+    assert_eq!(shown(Selection { with_relay: true, ..Selection::default() }), "boot relay namesake");
+    assert_eq!(shown(Selection { pids: vec![1], ..Selection::default() }), "boot relay");
+    assert_eq!(shown(Selection { comms: vec!["guestgraph*".into()], ..Selection::default() }), "relay namesake");
+    assert_eq!(guestgraph_graph::info::Info::of(&saved.open(), false).unwrap().counts.calls, 3);
+}

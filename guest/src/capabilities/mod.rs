@@ -36,6 +36,7 @@ pub struct Capabilities {
     pub(crate) spare_text: Result<u64, Missing>,
     pub(crate) boot_start: Result<u64, Missing>,
     pub(crate) before_init: Result<u64, Missing>,
+    pub(crate) before_module: Result<u64, Missing>,
     pub(crate) btf: Result<Btf, Missing>,
     pub(crate) tasks: tasks::Layout,
     pub(crate) modules: Result<ModuleLayout, Missing>,
@@ -78,6 +79,7 @@ impl Capabilities {
             spare_text: Err(not_recordable.clone()),
             boot_start: Err(not_recordable.clone()),
             before_init: Err(not_recordable.clone()),
+            before_module: Err(not_recordable.clone()),
             tasks: tasks::Layout::read(finder, &btf),
             modules: ModuleLayout::read(model, &btf),
             log: Log::read(model, finder.symbols, &btf),
@@ -103,6 +105,7 @@ impl Capabilities {
         });
         self.boot_start = start_of_first(finder, &[linux::FIRST_FUNCTION]);
         self.before_init = start_of_first(finder, linux::BEFORE_INIT);
+        self.before_module = start_of_first(finder, linux::BEFORE_MODULE);
         self.hooks = Hooks::find(finder);
     }
 
@@ -119,6 +122,7 @@ impl Capabilities {
             spare_text: Err(missing.clone()),
             boot_start: Err(missing.clone()),
             before_init: Err(missing.clone()),
+            before_module: Err(missing.clone()),
             btf: Btf::read(vmlinux, &SymbolTable(Vec::new())),
             tasks: tasks::Layout::unknown(vmlinux.arch().data_model(), missing.clone()),
             modules: Err(missing.clone()),

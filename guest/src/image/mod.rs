@@ -90,6 +90,20 @@ impl Image {
         Ok(())
     }
 
+    /// Takes the contents of the `vmlinux` that this bzImage was made from. It has the symbols that the build strips from the bzImage,
+    /// and the bzImage is still what boots. Returns false, and changes nothing, if the two are from different builds.
+    pub fn adopt_vmlinux(&mut self, vmlinux: &mut Self) -> bool {
+        fn loaded_bytes(image: &Image) -> Option<Vec<&[u8]>> {
+            let vmlinux = image.vmlinux().ok()?;
+            Some(vmlinux.segments.iter().map(|segment| segment.bytes).collect())
+        }
+        let is_same_build = self.bzimage.is_some() && loaded_bytes(self) == loaded_bytes(vmlinux);
+        if is_same_build {
+            std::mem::swap(&mut self.contents, &mut vmlinux.contents);
+        }
+        is_same_build
+    }
+
     /// The architecture that the kernel is built for.
     pub fn arch(&self) -> &'static dyn Arch {
         self.architecture.get()

@@ -8,6 +8,7 @@ use uapi_version::strverscmp;
 
 use crate::Error;
 use crate::kernel_file::KernelFile;
+use crate::paths::{cache_directory, path_variable};
 
 /// The drivers of the serial port to the outside, and KVM for QEMU's emulated CPU. Only an x86 kernel has the last, so
 /// the other architectures' kernels in the cache are never chosen.
@@ -62,10 +63,10 @@ impl HostKernel {
 
     /// The error says why the kernel cannot serve.
     fn open(path: PathBuf, extra_modules: &[&str]) -> Result<Self, String> {
-        let image = KernelFile::open(&path).map_err(|error| error.to_string())?.image;
+        let KernelFile { image, image_path, .. } = KernelFile::open(&path).map_err(|error| error.to_string())?;
         let name = path.display();
         let release = image.release().ok_or_else(|| format!("{name}: it is not Linux"))?;
-        let modules = Modules::of(&path, &release)
+        let modules = Modules::of(&image_path, &release)
             .and_then(|modules| modules.in_load_order(&[&MODULES, extra_modules].concat()))
             .map_err(|error| format!("{name}: {error}"))?;
         let image = image
@@ -77,12 +78,7 @@ impl HostKernel {
 
 /// The directory that `scripts/setup` unpacks kernels in, each in a directory named for its version.
 pub fn kernel_cache() -> Option<PathBuf> {
-    let cache = path_variable("XDG_CACHE_HOME").or_else(|| Some(path_variable("HOME")?.join(".cache")))?;
-    Some(cache.join("guestgraph/kernels"))
-}
-
-fn path_variable(name: &str) -> Option<PathBuf> {
-    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    Some(cache_directory()?.join("kernels"))
 }
 
 /// The places that may hold a kernel.

@@ -6,39 +6,48 @@ use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::Instant;
 use std::{fs, thread};
 
 use rustix::mount::{MountFlags, mount};
 use rustix::system::RebootCommand;
+use rustix::time::{ClockId, clock_settime};
 use tracing::debug;
 
 use super::link::{FromInner, FromOuter, Stream};
 use super::logging::Forwarder;
-use super::port::{Port, PortReader, PortWriter};
+use super::port::{Port, PortReader, PortWriter, open_channel};
 use super::{LOG_LEVEL_PATH, MODULES_PATH, PLAN_PATH, injection};
-use crate::Streams;
 use crate::backlog::Backlog;
 use crate::control::Control;
 use crate::control::protocol::Request;
 use crate::error::Failure;
 use crate::native::NativeHost;
 use crate::plan::Plan;
+use crate::services::Channels;
+use crate::{Streams, Terminal};
 
 /// The environment variable that tells pid 1 that it is in the emulated host.
 pub const MARK: &str = "GUESTGRAPH_EMULATED_HOST";
 
 static SERVED: AtomicBool = AtomicBool::new(false);
 
-/// Returns whether this program calls [`serve_emulated_host`], and so can be the emulated host's init.
-pub fn is_served() -> bool {
-    SERVED.load(Ordering::Relaxed)
+/// Fails unless this program calls [`serve_emulated_host`], without which it cannot do what `purpose` says.
+pub fn check_is_served(purpose: &str) -> Result<(), crate::Error> {
+    if SERVED.load(Ordering::Relaxed) {
+        return Ok(());
+    }
+    let fix = "call guestgraph::serve_emulated_host() at the start of its main";
+    Err(crate::Error::lacking(format!("this program cannot {purpose}"), fix))
 }
 
-/// Makes the emulated host available. Call this at the start of `main`, before a `tracing` subscriber is installed.
+/// Makes the emulated host and the host's folders available. Call this at the start of `main`, before a `tracing`
+/// subscriber is installed.
 ///
-/// The emulated host runs the calling program as its init. There this function takes over and never returns; anywhere
-/// else it returns at once.
+/// The calling program is run again as the emulated host's init, and as the server of each folder. There this function
+/// takes over and never returns; anywhere else it returns at once.
 pub fn serve_emulated_host() {
+    guestgraph_shares::serve_if_asked();
     SERVED.store(true, Ordering::Relaxed);
     if std::process::id() == 1 && std::env::var_os(MARK).is_some() {
         let Err(error) = run_as_init();
@@ -55,7 +64,12 @@ fn run_as_init() -> Result<Infallible, Box<dyn Error>> {
     let port = Arc::new(Port::open()?);
     let plan = read_plan()?;
     // This write waits until the other end is connected. Before that, a read would find the end of the file.
+    let asked_at = Instant::now();
     port.send(&FromInner::Ready)?;
+    if let FromOuter::Time(since_epoch) = port.receive()? {
+        // Counting the whole round trip keeps this clock from being behind that of the host's files.
+        clock_settime(ClockId::Realtime, (since_epoch + asked_at.elapsed()).try_into()?)?;
+    }
     forward_log_events(port.clone())?;
     debug!(release = ?rustix::system::uname().release(), "running inside the emulated host");
 
@@ -70,13 +84,21 @@ fn run_as_init() -> Result<Infallible, Box<dyn Error>> {
     }
 
     let (input_sender, input) = channel();
+    let channels =
+        (0..plan.shares.len() + usize::from(plan.has_questions)).map(open_channel).collect::<Result<_, _>>()?;
     let streams = Streams {
+        channels: Channels::from_list(channels, plan.shares.len()),
         stdout: Box::new(writer(Stream::Stdout)),
         stderr: Box::new(writer(Stream::Stderr)),
         notices: Box::new(writer(Stream::Notices)),
         stdin: Box::new(PortReader { port: port.clone(), input }),
         ..Streams::new(io::sink())
     };
+    streams.terminal.on_open({
+        let port = port.clone();
+        // If the link has failed, the run fails at its next write.
+        move || _ = port.send(&FromInner::TerminalIsOpen)
+    });
     let control = Control::new();
     let inbox = control.take_inbox()?;
     // A request can take a while, and input and Ctrl-C must not wait for it, so requests have a thread of their own.
@@ -89,10 +111,11 @@ fn run_as_init() -> Result<Infallible, Box<dyn Error>> {
         let port = port.clone();
         let interrupt = streams.interrupt.clone();
         let backlog = streams.backlog.clone();
-        move || dispatch_incoming(&port, &input_sender, &request_sender, &interrupt, &backlog)
+        let terminal = streams.terminal.clone();
+        move || dispatch_incoming(&port, &input_sender, &request_sender, &interrupt, &backlog, &terminal)
     });
 
-    let inbox = plan.is_live().then_some(&inbox);
+    let inbox = plan.has_control.then_some(&inbox);
     let result = NativeHost::open().and_then(|host| host.run(&plan, writer(Stream::Trace), streams, inbox));
     port.send(&FromInner::Done(result.map(Box::new).map_err(Failure::from)))?;
     // The outer process ends QEMU once it has read everything.
@@ -151,6 +174,7 @@ fn dispatch_incoming(
     requests: &Sender<Request>,
     interrupt: &AtomicBool,
     backlog: &Backlog,
+    terminal: &Terminal,
 ) {
     for message in port.incoming() {
         match message {
@@ -163,7 +187,8 @@ fn dispatch_incoming(
             FromOuter::Closed(stream) => port.close(stream),
             FromOuter::Interrupt => interrupt.store(true, Ordering::Relaxed),
             FromOuter::BacklogIsFull(is_full) => backlog.set_full(is_full),
-            FromOuter::Heartbeat => {}
+            FromOuter::WindowSize(size) => terminal.set_packed_size(size),
+            FromOuter::Time(_) | FromOuter::Heartbeat => {}
         }
     }
 }

@@ -3,6 +3,7 @@
 //! Each is a little-endian `u32` length followed by postcard. Both ends are the same binary, so there is no version.
 
 use std::io::{self, Read, Write};
+use std::time::Duration;
 
 use guestgraph_graph::Chunk;
 use serde::de::DeserializeOwned;
@@ -39,6 +40,8 @@ pub enum FromInner {
     Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Asks for up to this many bytes. Input is sent only on demand, so it never holds up [`FromOuter::Interrupt`].
     WantInput(usize),
+    /// The command's terminal has been opened.
+    TerminalIsOpen,
     /// Answers the latest [`FromOuter::Request`].
     Answer(#[serde(with = "as_json")] Answer),
     Log(LogEvent),
@@ -57,6 +60,10 @@ pub enum FromOuter {
     /// Whether so much output is unread that the guest has to wait.
     BacklogIsFull(bool),
     Request(Request),
+    /// The size of the command's terminal, as [`Terminal::packed_size`](crate::Terminal::packed_size) gives it.
+    WindowSize(u32),
+    /// Answers [`FromInner::Ready`] with the time since 1970, because QEMU's clock has only whole seconds.
+    Time(Duration),
     /// This message says nothing. It is sent for the interrupt that its arrival raises in the emulated host.
     Heartbeat,
 }

@@ -23,7 +23,7 @@ use tracing::debug;
 use tracing::level_filters::LevelFilter;
 
 pub use self::host_kernel::HostKernel;
-pub use self::inner::serve_emulated_host;
+pub use self::inner::{check_is_served, serve_emulated_host};
 use self::qemu::Qemu;
 pub use self::qemu::find_qemu;
 use crate::control::Inbox;
@@ -61,15 +61,18 @@ impl EmulatedHost {
     /// Finds QEMU, and a kernel for it. `given` is the user's choice of kernel, and `guest` is the guest's kernel,
     /// which may serve as well.
     pub fn find(given: Option<&Path>, guest: Option<&Path>, has_disks: bool) -> Result<Self, Error> {
-        if !inner::is_served() {
-            let fix = "call guestgraph::serve_emulated_host() at the start of its main";
-            return Err(Error::lacking("this program cannot run inside the emulated host", fix));
-        }
+        check_is_served("run inside the emulated host")?;
         Ok(Self { qemu: find_qemu()?, kernel: HostKernel::find(given, guest, has_disks)? })
     }
 
     /// Starts QEMU, and runs `plan` inside it to its end. The trace goes to `store`.
-    pub fn run(self, plan: Plan, store: impl Store, streams: Streams, inbox: Option<&Inbox>) -> Result<Outcome, Error> {
+    pub fn run(
+        self,
+        plan: Plan,
+        store: impl Store,
+        mut streams: Streams,
+        inbox: Option<&Inbox>,
+    ) -> Result<Outcome, Error> {
         let HostRoot { initramfs, library_path } =
             self.build_root(&plan).map_err(|error| Error::Emulated(error.to_string()))?;
         let memory = memory_needed(&plan, &initramfs);
@@ -85,8 +88,15 @@ impl EmulatedHost {
             initramfs_kib = initramfs.len() >> 10,
             "starting the emulated host"
         );
-        let machine =
-            qemu::Machine { kernel: &self.kernel.image, initramfs: &initramfs, library_path, memory, disks: &disks };
+        let channels = std::mem::take(&mut streams.channels).into_list();
+        let machine = qemu::Machine {
+            kernel: &self.kernel.image,
+            initramfs: &initramfs,
+            library_path,
+            memory,
+            disks: &disks,
+            channels: &channels,
+        };
         let (qemu, link) = Qemu::start(&self.qemu, &machine)?;
 
         // QEMU has its own copies of these, which are large.

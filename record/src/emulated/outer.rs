@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel, sync_channel};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use guestgraph_graph::{Chunk, End, Store};
 use tracing::{debug, info};
@@ -104,7 +104,12 @@ impl<S: Store> Relay<S> {
         let mut last_heartbeat = Instant::now();
         let mut interrupt_sent = false;
         let mut backlog_is_full = false;
+        let mut window_size = None;
         loop {
+            let size = self.streams.terminal.packed_size();
+            if self.has_booted && window_size.replace(size) != Some(size) {
+                self.outbox.send(FromOuter::WindowSize(size));
+            }
             if self.has_booted && self.streams.backlog.is_full() != backlog_is_full {
                 backlog_is_full = !backlog_is_full;
                 self.outbox.send(FromOuter::BacklogIsFull(backlog_is_full));
@@ -147,6 +152,7 @@ impl<S: Store> Relay<S> {
             FromInner::Ready => {
                 info!("the emulated host has booted");
                 self.has_booted = true;
+                self.outbox.send(FromOuter::Time(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()));
                 self.ready.send(()).ok();
                 self.deadline =
                     self.timeout.and_then(|timeout| Instant::now().checked_add(timeout.saturating_add(GRACE_PERIOD)));
@@ -159,6 +165,7 @@ impl<S: Store> Relay<S> {
                 self.write_output(stream, &bytes);
                 self.extend_deadline();
             }
+            FromInner::TerminalIsOpen => self.streams.terminal.open(),
             FromInner::Log(event) => event.emit(),
             FromInner::Answer(answer) => {
                 self.answers.send(answer).ok();

@@ -11,11 +11,32 @@ use std::time::{Duration, Instant};
 use guestgraph_graph::{Chunk, Store};
 
 use super::link::{self, FromInner, FromOuter, Stream};
+use super::qemu::{FIRST_CHANNEL_PORT, LINK_PORT};
 use crate::sync::lock;
 
 /// The driver finds its ports in the background, so the device is looked for at this interval.
 const OPEN_POLL_INTERVAL: Duration = Duration::from_millis(10);
 const OPEN_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Waits for the serial port with this number to appear, and opens it.
+fn open_device(number: usize) -> io::Result<File> {
+    let started = Instant::now();
+    while started.elapsed() < OPEN_TIMEOUT {
+        for entry in fs::read_dir("/dev")?.flatten() {
+            let name = entry.file_name();
+            if name.to_str().is_some_and(|name| name.starts_with("vport") && name.ends_with(&format!("p{number}"))) {
+                return File::options().read(true).write(true).open(entry.path());
+            }
+        }
+        thread::sleep(OPEN_POLL_INTERVAL);
+    }
+    Err(io::Error::other("a serial port to the outside did not appear"))
+}
+
+/// Opens the serial port for the one of [`Machine::channels`](super::qemu::Machine::channels) with this index.
+pub fn open_channel(index: usize) -> io::Result<File> {
+    open_device(FIRST_CHANNEL_PORT + index)
+}
 
 /// The virtio serial port that leads to the outer process.
 pub struct Port {
@@ -29,23 +50,18 @@ pub struct Port {
 impl Port {
     /// Waits for the device to appear, and opens it.
     pub fn open() -> io::Result<Self> {
-        let started = Instant::now();
-        while started.elapsed() < OPEN_TIMEOUT {
-            for entry in fs::read_dir("/dev")?.flatten() {
-                if entry.file_name().to_string_lossy().starts_with("vport") {
-                    let device = File::options().read(true).write(true).open(entry.path())?;
-                    return Ok(Self { device, send_lock: Mutex::default(), closed: Default::default() });
-                }
-            }
-            thread::sleep(OPEN_POLL_INTERVAL);
-        }
-        Err(io::Error::other("the serial port to the outside did not appear"))
+        Ok(Self { device: open_device(LINK_PORT)?, send_lock: Mutex::default(), closed: Default::default() })
     }
 
     /// Sends `message`. Log events are sent this way too, so this must never log.
     pub fn send(&self, message: &FromInner) -> io::Result<()> {
         let _guard = lock(&self.send_lock);
         link::send(&self.device, message)
+    }
+
+    /// Waits for one message, and reads no further.
+    pub fn receive(&self) -> io::Result<FromOuter> {
+        link::receive(&self.device)
     }
 
     /// Returns the messages from the outer process, until the link fails. Only one thread may read them.

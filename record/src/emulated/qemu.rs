@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use std::process::{Child, Command};
 use guestgraph_graph::text::printable;
 use guestgraph_rootfs::find_program;
 use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
 use super::{arch, inner};
@@ -22,8 +23,13 @@ const PROGRAM: &str = "qemu-system-x86_64";
 ///
 /// - `mitigations=off`: QEMU does not speculate. The guest's own mitigations are not affected.
 /// - `no_timer_check`: the kernel's own measurement fails when QEMU is short of CPU.
+/// - The rest skip work at boot, or hardening, that a kernel with one process and no network has no use for.
 const CMDLINE: &str = "console=ttyS0 quiet panic=-1 reboot=t mitigations=off no_timer_check nowatchdog \
-                       cryptomgr.notests";
+                       cryptomgr.notests init_on_alloc=0 randomize_kstack_offset=off rodata=off audit=0 ipv6.disable=1 \
+                       lsm=landlock noreplace-smp";
+/// The numbers of the virtio serial ports. Port 0 can only be a console.
+pub const LINK_PORT: usize = 1;
+pub const FIRST_CHANNEL_PORT: usize = 2;
 /// How many lines from the end of each log an error shows.
 const LOG_LINES: usize = 25;
 
@@ -49,6 +55,8 @@ pub struct Machine<'a> {
     pub memory: u64,
     /// Each disk image, with whether it is read-only.
     pub disks: &'a [(File, bool)],
+    /// Sockets, each of which becomes a further serial port.
+    pub channels: &'a [File],
 }
 
 /// A running QEMU. It is killed when this is dropped, or when the thread that started it ends.
@@ -110,8 +118,13 @@ impl Qemu {
             .args(["-smp", "1", "-m", &format!("{}M", machine.memory >> 20)])
             .args(["-kernel", &proc_path(&kernel), "-initrd", &proc_path(&initramfs), "-append", &cmdline])
             .args(["-serial", &format!("file:{}", proc_path(&console))])
-            .args(["-chardev", "stdio,id=link,signal=off", "-device", "virtio-serial-pci"])
-            .args(["-device", "virtserialport,chardev=link"])
+            .args(["-device", &format!("virtio-serial-pci,max_ports={}", FIRST_CHANNEL_PORT + machine.channels.len())])
+            .args([
+                "-chardev",
+                "stdio,id=link,signal=off",
+                "-device",
+                &format!("virtserialport,chardev=link,nr={LINK_PORT}"),
+            ])
             .args(arguments)
             .stdin(OwnedFd::from(their_port.try_clone()?))
             .stdout(OwnedFd::from(their_port))
@@ -125,8 +138,18 @@ impl Qemu {
                 &format!("file={},format=raw,if=virtio,readonly={read_only},werror=report", proc_path(file)),
             ]);
         }
-        // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
-        unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+        let channels: Vec<OwnedFd> =
+            machine.channels.iter().map(|socket| socket.as_fd().try_clone_to_owned()).collect::<Result<_, _>>()?;
+        for (number, socket) in (FIRST_CHANNEL_PORT..).zip(&channels) {
+            command.args(["-chardev", &format!("socket,id=channel{number},fd={}", socket.as_raw_fd())]);
+            command.args(["-device", &format!("virtserialport,chardev=channel{number},nr={number}")]);
+        }
+        let prepare = move || {
+            channels.iter().try_for_each(|socket| fcntl_setfd(socket, FdFlags::empty()))?;
+            Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        };
+        // SAFETY: the closure only makes system calls, and neither allocates nor takes a lock.
+        unsafe { command.pre_exec(prepare) };
         let child = command.spawn()?;
         tracing::debug!(pid = child.id(), ?command, "started QEMU");
         Ok((Self { child, stderr, console, _kernel: kernel, _initramfs: initramfs }, our_port))

@@ -68,7 +68,7 @@ pub enum CommandErrorKind {
     NotFound,
     /// The program exists, but is not an executable file.
     NotExecutable,
-    /// A file that is to be copied into the guest cannot be read.
+    /// A file that is to be copied into the guest cannot be read, or a folder that it is to mount.
     Unreadable,
     /// A file cannot be put at its destination in the guest.
     BadDestination,
@@ -76,6 +76,8 @@ pub enum CommandErrorKind {
     MissingDependency,
     /// The failure has no kind of its own. A later release may give it one.
     Other,
+    /// The user or the group that is to run the program is unknown.
+    NoSuchUser,
 }
 
 impl From<command::Error> for CommandError {
@@ -84,9 +86,10 @@ impl From<command::Error> for CommandError {
         let kind = match error {
             Error::NotFound { .. } => CommandErrorKind::NotFound,
             Error::NotExecutable { .. } => CommandErrorKind::NotExecutable,
-            Error::Initramfs(initramfs::Error::Read { .. }) => CommandErrorKind::Unreadable,
+            Error::Initramfs(initramfs::Error::Read { .. }) | Error::Folder { .. } => CommandErrorKind::Unreadable,
             Error::Initramfs(initramfs::Error::Place { .. }) => CommandErrorKind::BadDestination,
             Error::Initramfs(initramfs::Error::Missing { .. }) => CommandErrorKind::MissingDependency,
+            Error::NoSuchUser { .. } => CommandErrorKind::NoSuchUser,
             _ => CommandErrorKind::Other,
         };
         Self { kind, message: error.to_string() }

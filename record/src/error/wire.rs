@@ -153,7 +153,7 @@ mod tests {
             Error::Read { path: "huge".into(), cause: io::Error::other("it is larger than 2 GiB") },
             Error::kernel(not_utf8(), guestgraph_guest::Error::NoSymbols),
             Error::TooLittleMemory { given: 64 << 20, needed: 100 << 20 },
-            command::Error::NotFound(not_utf8()).into(),
+            command::Error::NotFound { name: not_utf8(), root: None }.into(),
             command::Error::NotExecutable("data".into()).into(),
             Error::lacking("there is no KVM", "load it"),
             guestgraph_vmm::Error::System { what: "make a vCPU", cause: errno(libc::ENOMEM) }.into(),

@@ -30,16 +30,23 @@ impl<'a> KvmTracer<'a> {
     pub fn start(&mut self, hides_time: bool) -> Result<(), Error> {
         let vm = self.tracer.target().vm();
         let pause = vm.pause();
-        if !hides_time {
-            return self.tracer.start();
+        let work = hides_time.then(|| self.tracer.target_mut().clock.begin_hidden_work(vm, &pause)).transpose()?;
+        if self.tracer.is_on_standby() {
+            self.tracer.leave_standby();
+        } else {
+            self.tracer.start()?;
         }
-        let work = self.tracer.target_mut().clock.begin_hidden_work(vm, &pause)?;
-        self.tracer.start()?;
-        self.tracer.target_mut().clock.end_hidden_work(vm, &pause, work)
+        work.map_or(Ok(()), |work| self.tracer.target_mut().clock.end_hidden_work(vm, &pause, work))
+    }
+
+    /// Writes a byte of guarded text on the host's own behalf, so that nothing is recorded of it.
+    pub fn restore_text(&mut self, address: PhysAddr, byte: u8) {
+        let target = self.tracer.target_mut();
+        target.probes.guest_write(target.vm(), address, &[byte]);
     }
 
     fn count_exit(&mut self) {
-        if !self.tracer.is_stopped() {
+        if !self.tracer.is_stopped() && !self.tracer.is_on_standby() {
             self.tracer.target_mut().vm_exits += 1;
         }
     }

@@ -51,9 +51,28 @@ fn check_command(options: &Options, is_linux: bool) -> Result<(), Error> {
         let problem = reword("is not Linux, so it can run neither `Options::command` nor an `Options::initrd`");
         return Err(Error::Usage(format!("{} {problem}", options.kernel.display())));
     }
+    let for_command = [
+        (!options.copies.is_empty(), reword("`Options::copies` adds files for")),
+        (options.root.is_some(), reword("`Options::root` is the root of")),
+        (!options.shares.is_empty(), reword("`Options::shares` mounts a folder for")),
+        (!options.modules.is_empty(), reword("`Options::modules` has modules for")),
+        (!options.env.is_empty(), reword("`Options::env` sets a variable for")),
+        (options.user.is_some(), reword("`Options::user` names the user of")),
+        (options.terminal, reword("`Options::terminal` makes a terminal for")),
+        (options.trace_command.is_some(), reword("`Options::trace_command` is for use by")),
+    ];
+    if let Some((_, purpose)) = for_command.into_iter().find(|&(is_given, _)| is_given && options.command.is_empty()) {
+        return Err(Error::Usage(format!("{purpose} a command; {}", reword("give one in `Options::command`"))));
+    }
+    for (name, value) in &options.env {
+        let (name_bytes, value_bytes) = (name.as_encoded_bytes(), value.as_encoded_bytes());
+        let is_wrong =
+            name.is_empty() || name_bytes.contains(&b'=') || name_bytes.contains(&0) || value_bytes.contains(&0);
+        refuse_if(is_wrong, format!("{name:?} cannot be set to {value:?} in an environment"))?;
+    }
     refuse_if(
-        options.command.is_empty() && !options.copies.is_empty(),
-        reword("`Options::copies` adds files for a command; give one in `Options::command`"),
+        options.trace_command.is_some() && (options.boot || options.engine == Engine::None),
+        reword("recording waits for `trace` in the guest, so neither `Options::boot` nor `Engine::None` can be used"),
     )
 }
 

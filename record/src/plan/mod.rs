@@ -1,8 +1,11 @@
 //! A run, worked out in full before anything boots.
 //!
-//! A plan holds every byte that the run needs, except those of the disks. So it can be sent to the emulated host as it is.
+//! A plan holds every byte that the run needs, except those of the disks and of the host's [`Services`]. So it can be sent
+//! to the emulated host as it is.
 
 mod check;
+pub mod drivers;
+mod environment;
 mod tracing;
 
 use std::time::Duration;
@@ -14,12 +17,17 @@ use guestgraph_rootfs::command;
 use guestgraph_tracer::filter_words;
 use serde::{Deserialize, Serialize};
 
+use self::environment::Environment;
+pub use self::environment::ShareDevice;
 pub use self::tracing::{TracingPlan, without_inline};
 use crate::kernel_file::{KernelFile, read_file};
+use crate::services::Services;
 use crate::{Branches, Disk, Engine, Error, Options};
 
 const MIB: u64 = 1 << 20;
 const DEFAULT_MEMORY: u64 = 512 * MIB;
+/// A guest with the host's root runs compilers and the like, and keeps what they write in its memory.
+const DEFAULT_MEMORY_WITH_ROOT: u64 = 1024 * MIB;
 /// What Linux needs beyond its image and its files in order to reach a first process.
 const LINUX_HEADROOM: u64 = 32 * MIB;
 /// An archive and the files from it are in memory together, and the files may take only half of what is free.
@@ -43,6 +51,14 @@ pub struct Plan {
     /// The guest's memory in bytes.
     pub memory: u64,
     pub disks: Vec<Disk>,
+    pub shares: Vec<ShareDevice>,
+    /// Whether the services answer the guest's `modprobe` and `trace`.
+    pub has_questions: bool,
+    /// Whether recording waits for the guest's `trace` command.
+    pub has_trace_command: bool,
+    /// These are started where the plan was made, before it is run.
+    #[serde(skip)]
+    pub services: Services,
     pub timeout: Option<Duration>,
     pub verbose: bool,
     /// `None` if there are no probes, and can be no branch tracers.
@@ -51,20 +67,22 @@ pub struct Plan {
     pub branches: Option<Branches>,
     /// The size of each branch tracer's buffer in bytes.
     pub branch_buffer: usize,
+    /// Whether a controller can change the run while it goes on.
+    pub has_control: bool,
     pub hold: bool,
     pub confine: bool,
     /// Whether the trace is a flight recorder's window.
     pub has_ring: bool,
     /// Whether consumers are waiting for the records.
     pub has_consumers: bool,
-    /// Tells the user why the inline engine was not chosen.
-    pub notice: Option<String>,
+    /// What the user should know about the plan, such as why the inline engine was not chosen.
+    pub notices: Vec<String>,
 }
 
 impl Plan {
     /// Checks `options`, and reads every file that they name. The caller fills in the header's host.
     pub fn new(options: &Options) -> Result<Self, Error> {
-        let file = KernelFile::open(&options.kernel)?;
+        let mut file = KernelFile::open(&options.kernel)?;
         let cpus = options.cpus.unwrap_or(if file.scenario.is_some() { BUILTIN_CPUS } else { 1 });
         check::check_options(options, cpus, file.image.release().is_some())?;
 
@@ -76,7 +94,13 @@ impl Plan {
         for disk in &options.disks {
             disk.open()?;
         }
-        let initrd = build_initrd(options)?;
+        let header = trace_header(options, &file, tracing.as_ref(), cpus);
+        let mut environment =
+            Environment::new(options, &file, tracing.as_ref().map(|tracing| &tracing.kernel), &header.cmdline)?;
+        let notices = file.notice.take().into_iter().chain(notice).chain(environment.notices.drain(..)).collect();
+        let initrd = build_initrd(options, &environment.archive)?;
+        let memory = choose_memory(options, &file, &initrd)?;
+        let (shares, services) = environment.into_services(memory);
 
         let mut branches = options.branches.clone();
         if let Some(Branches { vcpus, .. }) = &mut branches {
@@ -84,22 +108,27 @@ impl Plan {
             vcpus.dedup();
         }
         Ok(Self {
-            header: trace_header(options, &file, tracing.as_ref(), cpus),
+            header,
             architecture: file.image.arch().name().into(),
-            memory: choose_memory(options, &file, &initrd)?,
+            memory,
             image: file.image.into_bootable(),
             initrd,
             disks: options.disks.clone(),
+            shares,
+            has_questions: services.answerer.is_some(),
+            has_trace_command: options.trace_command.is_some(),
+            services,
             timeout: options.timeout,
             verbose: options.verbose,
             tracing,
             branches,
             branch_buffer: options.branch_buffer,
+            has_control: options.control.is_some(),
             hold: options.hold,
             confine: options.confine,
             has_ring: options.ring.is_some(),
             has_consumers: !options.consumers.is_empty(),
-            notice,
+            notices,
         })
     }
 
@@ -111,11 +140,6 @@ impl Plan {
     pub fn may_have_breakpoints(&self) -> bool {
         let inline = self.tracing.as_ref().and_then(|tracing| tracing.inline);
         self.has_probes() && !inline.is_some_and(|request| request.is_required)
-    }
-
-    /// Says whether a controller can change the run while it goes on.
-    pub fn is_live(&self) -> bool {
-        self.tracing.as_ref().is_some_and(|tracing| tracing.settings.is_live)
     }
 
     /// Says whether branch tracers may be attached, at the start or later.
@@ -139,20 +163,35 @@ fn choose_memory(options: &Options, file: &KernelFile, initrd: &[u8]) -> Result<
         needed += LINUX_HEADROOM;
     }
     needed = needed.next_multiple_of(MIB);
-    let given = options.memory.unwrap_or(DEFAULT_MEMORY.max(2 * needed)) / MIB * MIB;
+    let default = if options.root.is_some() { DEFAULT_MEMORY_WITH_ROOT } else { DEFAULT_MEMORY };
+    let given = options.memory.unwrap_or(default.max(2 * needed)) / MIB * MIB;
     if given < needed { Err(Error::TooLittleMemory { given, needed }) } else { Ok(given) }
 }
 
+/// Whether a guest with a command boots without the self-tests of its built-in cryptographic algorithms, which take a
+/// sixth of a distribution kernel's boot. They stay if the user watches the boot, or has something to say about them.
+fn skips_crypto_tests(options: &Options) -> bool {
+    !options.verbose && !options.boot && !options.append.iter().any(|words| words.contains("cryptomgr."))
+}
+
 /// Returns the kernel's command line. The user's parameters come last, so that they override ours.
-fn kernel_cmdline(options: &Options, file: &KernelFile) -> String {
+fn kernel_cmdline(options: &Options, file: &KernelFile, tracing: Option<&TracingPlan>) -> String {
     let mut parameters: Vec<String> = Vec::new();
     if file.image.release().is_some() {
         parameters.push(file.image.arch().boot_parameters().into());
-        if options.disks.is_empty() {
+        if !options.has_devices() {
             parameters.push(linux::NO_PCI.into());
         }
         if !options.command.is_empty() {
             parameters.push(command::CMDLINE.into());
+            // Each byte on the console costs two VM exits, which together can take as long as the rest of the boot.
+            // Nobody is watching it, and the trace has the whole log anyway if that can be read from the kernel's ring.
+            if !options.verbose && tracing.is_some_and(|tracing| tracing.kernel.log().is_some()) {
+                parameters.push(linux::QUIET.into());
+            }
+            if skips_crypto_tests(options) {
+                parameters.push(linux::NO_CRYPTO_TESTS.into());
+            }
         }
     }
     if let Some(scenario) = file.scenario {
@@ -180,7 +219,7 @@ fn trace_header(options: &Options, file: &KernelFile, tracing: Option<&TracingPl
         host: String::new(),
         kernel: options.kernel.display().to_string(),
         kernel_release: file.image.release(),
-        cmdline: kernel_cmdline(options, file),
+        cmdline: kernel_cmdline(options, file, tracing),
         command: options.command.iter().map(|word| word.to_string_lossy().into()).collect(),
         filter,
         args: options.args,
@@ -191,17 +230,14 @@ fn trace_header(options: &Options, file: &KernelFile, tracing: Option<&TracingPl
 }
 
 /// Returns the user's initramfs followed by the command's. Linux unpacks the second over the first.
-fn build_initrd(options: &Options) -> Result<Vec<u8>, Error> {
+fn build_initrd(options: &Options, for_command: &[u8]) -> Result<Vec<u8>, Error> {
     let mut initrd = match &options.initrd {
         Some(path) => read_file(path)?,
         None => Vec::new(),
     };
-    if !options.command.is_empty() {
-        let directory = std::env::current_dir().map_err(|cause| Error::Read { path: ".".into(), cause })?;
-        if !initrd.is_empty() {
-            initrd.resize(initrd.len().next_multiple_of(ARCHIVE_ALIGNMENT) + ARCHIVE_PADDING, 0);
-        }
-        initrd.extend(command::initramfs(&options.command, &options.copies, &directory)?);
+    if !initrd.is_empty() && !for_command.is_empty() {
+        initrd.resize(initrd.len().next_multiple_of(ARCHIVE_ALIGNMENT) + ARCHIVE_PADDING, 0);
     }
+    initrd.extend_from_slice(for_command);
     Ok(initrd)
 }

@@ -7,7 +7,7 @@ use guestgraph_wording::reword;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel_file::KernelFile;
-use crate::{Engine, Error, Options};
+use crate::{Engine, Error, Filter, Options};
 
 /// Asks for the inline engine, if the host allows it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -40,8 +40,8 @@ impl TracingPlan {
     /// Returns `None` if the run has no probes, and can have no branch tracers.
     pub fn new(file: &KernelFile, options: &Options) -> Result<Option<Self>, Error> {
         let has_probes = options.engine != Engine::None;
-        let is_live = options.control.is_some();
-        let may_branch = options.branches.is_some() || is_live;
+        let is_live = options.control.is_some() || options.trace_command.is_some();
+        let may_branch = options.branches.is_some() || options.control.is_some();
         if !has_probes && !may_branch {
             return Ok(None);
         }
@@ -95,6 +95,16 @@ impl TracingPlan {
             return Ok(None);
         };
         without_inline(&obstacle, is_required).map(Some)
+    }
+
+    /// Returns what to record of a command that the guest's `trace` runs with this filter and these further events.
+    pub fn spec_for_command(&self, mut filter: Filter, events: Vec<String>) -> TraceSpec {
+        let depth = filter.depth.take().or(self.spec.filter.depth);
+        if filter == Filter::default() {
+            filter = self.spec.filter.clone();
+        }
+        filter.depth = depth;
+        TraceSpec { filter, events: [self.spec.events.clone(), events].concat(), ..self.spec.clone() }
     }
 
     /// Returns what the tracer needs for a kernel that KASLR has moved by `slide`.

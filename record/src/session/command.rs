@@ -10,6 +10,7 @@ use guestgraph_rootfs::command::{Buffer, Request};
 use guestgraph_vmm::{Vcpu, VirtAddr, Vm};
 
 use super::console::read_in_background;
+use crate::Terminal;
 use crate::sync::lock;
 
 /// An output stream that several threads write to. Each write comes out whole, and at once.
@@ -55,10 +56,19 @@ pub struct CommandStreams {
     stdin: Mutex<Input>,
     /// Whether the guest has found no input, and must be woken by the doorbell when there is some.
     guest_is_waiting: Arc<AtomicBool>,
+    terminal: Terminal,
+    /// The size that the guest has last been given or been rung for, once it has opened the terminal.
+    announced_size: Mutex<Option<u32>>,
 }
 
 impl CommandStreams {
-    pub fn new(vm: &Arc<Vm>, stdin: Box<dyn Read + Send>, stdout: SharedOutput, stderr: SharedOutput) -> Self {
+    pub fn new(
+        vm: &Arc<Vm>,
+        stdin: Box<dyn Read + Send>,
+        stdout: SharedOutput,
+        stderr: SharedOutput,
+        terminal: Terminal,
+    ) -> Self {
         let (sender, chunks) = sync_channel(1);
         let guest_is_waiting = Arc::new(AtomicBool::new(false));
         let needs_doorbell = guest_is_waiting.clone();
@@ -72,7 +82,30 @@ impl CommandStreams {
             }
             is_sent
         });
-        Self { stdout, stderr, stdin: Mutex::new(Input { chunks, unread: VecDeque::new() }), guest_is_waiting }
+        Self {
+            stdout,
+            stderr,
+            stdin: Mutex::new(Input { chunks, unread: VecDeque::new() }),
+            guest_is_waiting,
+            terminal,
+            announced_size: Mutex::default(),
+        }
+    }
+
+    /// Returns the size of the terminal. The first call says that the guest has opened it.
+    pub fn window_size(&self) -> u32 {
+        self.terminal.open();
+        *lock(&self.announced_size).insert(self.terminal.packed_size())
+    }
+
+    /// Rings the doorbell if the terminal has a new size.
+    pub fn announce_resize(&self, vm: &Vm) {
+        let size = self.terminal.packed_size();
+        if let Some(announced) = &mut *lock(&self.announced_size)
+            && std::mem::replace(announced, size) != size
+        {
+            vm.send_console_input(&[Request::DOORBELL]);
+        }
     }
 
     /// Fills a buffer of the guest's with the input that is ready, and returns how many bytes that is. Returns `None` at

@@ -21,6 +21,8 @@ const ALWAYS: &[c_long] = &[
     SYS_readlink, SYS_readlinkat, SYS_getcwd, SYS_getdents64,
     // The devices' I/O thread. Its epoll set is made before the filter goes on.
     SYS_epoll_wait, SYS_epoll_pwait,
+    // Ending the file servers, and the process that looks after a control socket.
+    SYS_shutdown, SYS_wait4,
     // Memory.
     SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_madvise, SYS_brk,
     // Threads, signals and time.
@@ -34,8 +36,7 @@ const FOR_FILES: &[c_long] = &[
     SYS_open, SYS_openat, SYS_access, SYS_faccessat, SYS_faccessat2, SYS_rename, SYS_link, SYS_linkat, SYS_unlink,
     SYS_flock, SYS_lstat,
 ];
-const FOR_CONTROL: &[c_long] =
-    &[SYS_bind, SYS_listen, SYS_accept4, SYS_setsockopt, SYS_recvfrom, SYS_sendto, SYS_shutdown, SYS_wait4];
+const FOR_CONTROL: &[c_long] = &[SYS_bind, SYS_listen, SYS_accept4, SYS_setsockopt, SYS_recvfrom, SYS_sendto];
 
 // An ioctl's type is the second byte of its number.
 const IOCTL_TYPE_MASK: u64 = 0xff00;
@@ -69,7 +70,8 @@ fn filter(needs: Needs) -> Result<BpfProgram, seccompiler::BackendError> {
     ]);
     // A terminal's settings can be read and changed, but TIOCSTI, which types on it, is not allowed.
     let types = [KVM_IOCTLS, PERF_IOCTLS].map(|kind| when(1, masked(IOCTL_TYPE_MASK), kind));
-    let terminal = [TCGETS, TCSETS, TCGETS2, TCSETS2, TIOCGPGRP].map(|request| when(1, SeccompCmpOp::Eq, request));
+    let terminal =
+        [TCGETS, TCSETS, TCGETS2, TCSETS2, TIOCGPGRP, TIOCGWINSZ].map(|request| when(1, SeccompCmpOp::Eq, request));
     rules.insert(SYS_ioctl, types.into_iter().chain(terminal).collect::<Result<_, _>>()?);
     let lists =
         [(true, ALWAYS), (needs.branches, FOR_BRANCHES), (needs.control, FOR_CONTROL), (needs.files, FOR_FILES)];

@@ -6,18 +6,22 @@ use std::time::{Duration, Instant};
 
 use guestgraph_graph::{End, Nanos, Summary, Writer};
 use guestgraph_guest::printk::LastRecord;
-use guestgraph_tracer::{KernelLog, KernelMemory, Output, Tracer};
-use guestgraph_vmm::{self as vmm, AddressSpace, PhysAddr, RegisterWrite, Speed, Trap, Tripwire, Vcpu, VirtAddr, Vm};
+use guestgraph_tracer::{ControlError, Counts, KernelLog, KernelMemory, Output, Tracer};
+use guestgraph_vmm::{self as vmm, AddressSpace, PhysAddr, RegisterWrite, Speed, Trap, Vcpu, VirtAddr, Vm};
 use tracing::debug;
 
+use super::tripwires::{Purpose, Tripwires};
 use crate::kvm::{InlineEngine, KernelSpace, KvmSetup, KvmTarget, KvmTracer, Placement};
 use crate::plan::{Plan, TracingPlan};
-use crate::{Error, Outcome};
+use crate::{Error, Filter, Outcome};
 
 /// How often the trace is flushed, which bounds what a killed process can lose.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 /// How often the trace is flushed while consumers are waiting for its records.
 const CONSUMER_FLUSH_INTERVAL: Duration = Duration::from_millis(40);
+
+/// Why a command of the guest's `trace` cannot be recorded.
+type CommandError = ControlError<vmm::Error, guestgraph_bts::Error>;
 
 /// The machine that a plan runs on.
 #[derive(Clone, Copy)]
@@ -32,7 +36,7 @@ pub struct Guest<'a> {
 /// Who holds the trace and the guest's log.
 #[expect(clippy::large_enum_variant, reason = "a run has only one")]
 enum Stage<'a> {
-    /// Recording has not begun, or there is nothing to trace. Only the log goes into the trace.
+    /// The tracer has not been started, or there is nothing to trace. Only the log goes into the trace.
     Untraced(Output, KernelLog),
     Traced(KvmTracer<'a>),
     /// They are being handed to the tracer. Only a panic can leave this stage behind.
@@ -45,8 +49,9 @@ pub struct Lifecycle<'a> {
     /// Where the kernel is, once that is known.
     placement: Option<Placement>,
     kernel_space: KernelSpace,
-    /// Begins the recording of a boot, or of a guest that has no command.
-    tripwire: Option<Tripwire>,
+    tripwires: Tripwires,
+    /// The counts at which the command under `trace` began, while there is one.
+    command_began: Option<Counts>,
     began_at: Option<Nanos>,
     ended_at: Option<Nanos>,
     flushed_at: Instant,
@@ -70,7 +75,8 @@ impl<'a> Lifecycle<'a> {
             stage: Stage::Untraced(Output::new(open_trace()?, vm.cpus()), KernelLog::default()),
             placement: None,
             kernel_space: KernelSpace::default(),
-            tripwire: None,
+            tripwires: Tripwires::default(),
+            command_began: None,
             began_at: None,
             ended_at: None,
             flushed_at: Instant::now(),
@@ -88,7 +94,7 @@ impl<'a> Lifecycle<'a> {
         Ok(lifecycle)
     }
 
-    /// Returns the tracer, if recording has begun and there is anything to trace.
+    /// Returns the tracer, once it has been started.
     pub fn tracer(&mut self) -> Option<&mut KvmTracer<'a>> {
         match &mut self.stage {
             Stage::Traced(tracer) => Some(tracer),
@@ -131,7 +137,7 @@ impl<'a> Lifecycle<'a> {
     /// Checks whether `vcpu` can see Linux where KASLR has put it, and if so prepares for recording to begin.
     fn look_for_kernel(&mut self, vcpu: &Vcpu<'_>) -> Result<(), vmm::Error> {
         let plan = self.guest.plan;
-        let (Some(TracingPlan { kernel, settings, .. }), None) = (&plan.tracing, self.placement) else { return Ok(()) };
+        let (Some(tracing @ TracingPlan { kernel, .. }), None) = (&plan.tracing, self.placement) else { return Ok(()) };
         let read = |address, into: &mut [u8]| vcpu.read(VirtAddr(address), into).is_some();
         let Some(slide) = kernel.banner().and_then(|banner| banner.find_slide(read)) else { return Ok(()) };
         // The physical slide has nothing to do with the virtual one.
@@ -146,46 +152,107 @@ impl<'a> Lifecycle<'a> {
         let (_, log) = self.output_and_log();
         log.use_printk_ring(kernel, memory, slide);
 
-        let begins_at = if settings.has_init_text {
-            kernel.boot_start()
-        } else if plan.has_command() {
-            // The guest's init says when the command starts.
-            None
-        } else {
-            kernel.before_init()
-        };
-        if let Some(address) = begins_at {
-            self.tripwire = Tripwire::set(vcpu, &vcpu.vm().pause(), VirtAddr(address) + slide);
-        }
+        self.tripwires = Tripwires::set(vcpu, plan, tracing, slide);
         vcpu.vm().watch_kernel_start(false)
     }
 
     /// Handles a trap that reached the VMM at `began`.
     pub fn trap(&mut self, vcpu: &mut Vcpu<'_>, trap: Trap, began: Instant) -> Result<(), vmm::Error> {
-        if self.tripwire.as_mut().is_some_and(|tripwire| tripwire.tripped(vcpu, trap)) {
-            return self.begin();
+        match self.tripwires.tripped(vcpu, trap) {
+            Some(Purpose::Begin) => self.begin(),
+            Some(Purpose::FirstModule) => self.stand_by(),
+            None => self.tracer().map_or(Ok(()), |tracer| tracer.trap(vcpu, trap, began)),
         }
-        self.tracer().map_or(Ok(()), |tracer| tracer.trap(vcpu, trap, began))
+    }
+
+    /// Starts the tracer without recording anything, unless it has started or the run is ending.
+    fn stand_by(&mut self) -> Result<(), vmm::Error> {
+        self.tripwires.remove(self.guest.vm, Purpose::FirstModule);
+        match &self.guest.plan.tracing {
+            Some(tracing) if self.tracer().is_none() && self.ended_at.is_none() => {
+                let _pause = self.guest.vm.pause();
+                self.make_tracer(tracing)?.tracer.start_on_standby()
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The guest's init is about to run the command.
+    pub fn command_starts(&mut self) -> Result<(), vmm::Error> {
+        if self.guest.plan.has_trace_command { Ok(()) } else { self.begin() }
     }
 
     /// Begins recording, unless it has begun already.
-    pub fn begin(&mut self) -> Result<(), vmm::Error> {
-        if self.began_at.is_some() || self.ended_at.is_some() || self.tracer().is_some() {
+    fn begin(&mut self) -> Result<(), vmm::Error> {
+        let Guest { plan, vm, inline, .. } = self.guest;
+        let _pause = vm.pause();
+        self.tripwires.remove(vm, Purpose::FirstModule);
+        for (address, byte) in self.tripwires.remove(vm, Purpose::Begin) {
+            self.tracer().into_iter().for_each(|tracer| tracer.restore_text(address, byte));
+        }
+        if self.began_at.is_some() || self.ended_at.is_some() {
             return Ok(());
         }
-        if let Some(tracing) = &self.guest.plan.tracing {
-            self.start_tracer(tracing)?;
+        if let Some(tracing @ TracingPlan { settings, .. }) = &plan.tracing {
+            // Taking the clock over is slow the first time, and would bring a timer tick into the first call. But the guest
+            // can be told that it was held only while KVM has the clock, and a kernel that is just starting has no clock.
+            let hides_time = settings.has_probes && inline.is_none() && !settings.is_live && !settings.has_init_text;
+            match self.tracer() {
+                Some(kvm) if kvm.tracer.is_stopped() => return Ok(()),
+                Some(kvm) => kvm.start(hides_time)?,
+                None => self.make_tracer(tracing)?.start(hides_time)?,
+            }
         }
-        self.began_at = Some(self.output().now());
+        self.note_beginning();
+        Ok(())
+    }
+
+    /// Records a command that the guest's `trace` is about to run, and notes `description` in the trace.
+    pub fn begin_command(
+        &mut self,
+        filter: Filter,
+        events: Vec<String>,
+        description: &str,
+    ) -> Result<(), CommandError> {
+        self.stand_by().map_err(ControlError::Target)?;
+        let spec = self.guest.plan.tracing.as_ref().map(|tracing| tracing.spec_for_command(filter, events));
+        let (Some(kvm), Some(spec)) = (self.tracer(), spec) else {
+            return Err(guestgraph_tracer::Error::Control("recording has ended".into()).into());
+        };
+        kvm.tracer.begin_command(spec, description)?;
+        self.command_began = Some(self.output().counts());
+        self.note_beginning();
+        Ok(())
+    }
+
+    /// Stops recording that command, and returns what to tell the user about it.
+    pub fn end_command(&mut self) -> Result<Vec<String>, vmm::Error> {
+        let (Some(began), Some(kvm)) = (self.command_began.take(), self.tracer()) else { return Ok(Vec::new()) };
+        let mut lines = kvm.tracer.misses();
+        // The only other failure is that recording has ended for good.
+        if let Err(ControlError::Target(error)) = kvm.tracer.end_command() {
+            return Err(error);
+        }
+        let output = self.output();
+        // The trace can be read from the host as soon as the user sees this.
+        output.writer().sync();
+        let (calls, events) = (output.counts().calls - began.calls, output.counts().events - began.events);
+        let events = if events > 0 { format!(" and {events} events") } else { String::new() };
+        lines.push(format!("recorded {calls} calls{events}"));
+        Ok(lines)
+    }
+
+    fn note_beginning(&mut self) {
+        self.began_at = self.began_at.or(Some(self.output().now()));
         if let Some(on_begin) = self.on_begin.take() {
             self.guest.vm.hold();
             // The receiver is gone only if the run is ending.
             _ = on_begin.send(());
         }
-        Ok(())
     }
 
-    fn start_tracer(&mut self, tracing: &'a TracingPlan) -> Result<(), vmm::Error> {
+    /// Hands the trace and the log over to a new tracer, which has still to be started.
+    fn make_tracer(&mut self, tracing: &'a TracingPlan) -> Result<&mut KvmTracer<'a>, vmm::Error> {
         let Guest { vm, speed, inline, .. } = self.guest;
         let settings = tracing.settings;
         let placement = self.placement.ok_or(vmm::Error::TextOutsideRam)?;
@@ -206,13 +273,8 @@ impl<'a> Lifecycle<'a> {
             unreachable!("the tracer is started only once");
         };
         let setup = tracing.tracer_setup(placement.slide, inline.is_some());
-        let mut tracer = KvmTracer::new(Tracer::new(target, setup, output, log));
-        // Taking the clock over is slow the first time, and would bring a timer tick into the first call. But the guest
-        // can be told that it was held only while KVM has the clock, and a kernel that is just starting has no clock.
-        let hides_time = settings.has_probes && inline.is_none() && !settings.is_live && !settings.has_init_text;
-        let started = tracer.start(hides_time);
-        self.stage = Stage::Traced(tracer);
-        started
+        self.stage = Stage::Traced(KvmTracer::new(Tracer::new(target, setup, output, log)));
+        Ok(self.tracer().expect("it has just been made"))
     }
 
     /// Tells whoever waits for recording to begin that it will not, because the machine has stopped.
@@ -287,7 +349,7 @@ impl<'a> Lifecycle<'a> {
             Stage::Untraced(output, log) => (output, log, None, Vec::new()),
             Stage::Traced(mut kvm) => {
                 kvm.drain_for_good();
-                let misses = kvm.tracer.misses();
+                let misses = if kvm.tracer.is_on_standby() { Vec::new() } else { kvm.tracer.misses() };
                 let (output, log, summary) = kvm.tracer.finish();
                 (output, log, Some(summary), misses)
             }

@@ -6,7 +6,9 @@ mod console;
 mod controller;
 mod lifecycle;
 mod monitor;
+mod questions;
 mod sources;
+mod tripwires;
 mod write_back;
 
 use std::fs::File;
@@ -19,9 +21,10 @@ use std::thread;
 
 use guestgraph_bts::Source;
 use guestgraph_graph::{Architecture, End, Store, Summary, Writer};
+use guestgraph_shares::{Connection, Protocol};
 use guestgraph_tracer::hardware_needs_traps;
 use guestgraph_vmm::inline::Costs;
-use guestgraph_vmm::{self as vmm, Boot, Host, Machine, Speed, Stop, Vm};
+use guestgraph_vmm::{self as vmm, Boot, FileServer, Host, Machine, ShareKind, Speed, Stop, Vm};
 use tracing::debug;
 
 use self::command::{CommandStreams, SharedOutput};
@@ -53,7 +56,7 @@ pub fn run(
     streams: Streams,
     inbox: Option<&Inbox>,
 ) -> Result<Outcome, Error> {
-    let Streams { trace: _, stdout, stderr, mut notices, stdin, interrupt, backlog } = streams;
+    let Streams { trace: _, stdout, stderr, mut notices, stdin, interrupt, terminal, backlog, channels } = streams;
     let mut sources = Sources::new(plan, host.check_source);
     let launch_source = sources.choose_for_launch(&mut notices)?;
     let inline = try_inline_engine(plan, host.kvm, launch_source, &mut notices)?;
@@ -63,7 +66,7 @@ pub fn run(
     }
     debug!(engine = header.engine, cpus = header.cpus, cmdline = header.cmdline, "booting the guest");
 
-    let (machine, writable_disks) = build_machine(plan, host.kvm)?;
+    let (machine, writable_disks) = build_machine(plan, host.kvm, channels.shares)?;
     let vm = &machine.vm().clone();
     let (on_begin, has_begun) = channel();
     let open_trace =
@@ -75,7 +78,7 @@ pub fn run(
     if plan.has_command() {
         let stderr = SharedOutput::new(stderr);
         console = if plan.verbose { Console::copying_lines_to(stderr.clone()) } else { Console::default() };
-        command = Some(CommandStreams::new(vm, stdin, SharedOutput::new(stdout), stderr));
+        command = Some(CommandStreams::new(vm, stdin, SharedOutput::new(stdout), stderr, terminal));
     } else {
         console = Console::interactive(vm, plan.is_linux(), stdin, stdout);
         command = None;
@@ -85,18 +88,20 @@ pub fn run(
         lifecycle: Mutex::new(lifecycle),
         console: Mutex::new(console),
         command,
+        questions: channels.questions.map(|stream| Mutex::new(Connection::new(stream))),
         interrupt,
         ending: OnceLock::new(),
         backlog,
         throttled_at: Mutex::default(),
         has_writable_disks: plan.is_linux() && !writable_disks.is_empty(),
+        has_writable_shares: plan.shares.iter().any(|share| share.is_writable),
         write_back: Mutex::default(),
         disks_are_clean: AtomicBool::new(plan.has_command()),
     };
 
     if plan.confine {
-        let is_live = plan.is_live();
-        confine(Needs { branches: plan.may_branch(), control: is_live, files: is_live || plan.has_ring })?;
+        let control = plan.has_control;
+        confine(Needs { branches: plan.may_branch(), control, files: control || plan.has_ring })?;
     }
     let controller = Controller { session: &session, plan, vm, sources, launch_source, is_held: plan.hold };
     let stop = run_with_controller(machine, controller, has_begun, inbox);
@@ -139,8 +144,17 @@ fn notify(notices: &mut dyn Write, line: &str) {
     _ = notices.write_all(format!("{line}\n").as_bytes());
 }
 
+/// A file server in another process.
+struct RemoteServer(Connection);
+
+impl FileServer for RemoteServer {
+    fn answer(&mut self, request: &[u8]) -> std::io::Result<&[u8]> {
+        self.0.exchange(request)
+    }
+}
+
 /// Returns the machine, and the image of each disk that it may write to.
-fn build_machine(plan: &Plan, kvm: &Host) -> Result<(Machine, Vec<File>), Error> {
+fn build_machine(plan: &Plan, kvm: &Host, servers: Vec<File>) -> Result<(Machine, Vec<File>), Error> {
     let mut disks = Vec::new();
     let mut writable_disks = Vec::new();
     for disk in &plan.disks {
@@ -157,7 +171,13 @@ fn build_machine(plan: &Plan, kvm: &Host) -> Result<(Machine, Vec<File>), Error>
         cpus: plan.header.cpus,
         memory: plan.memory,
     };
-    let machine = Machine::new(kvm, &boot, disks)?;
+    let shares = plan.shares.iter().zip(servers).map(|(share, stream)| vmm::Share {
+        kind: if share.protocol == Protocol::Fuse { ShareKind::VirtioFs } else { ShareKind::NineP },
+        tag: share.tag.clone(),
+        is_writable: share.is_writable,
+        server: Box::new(RemoteServer(Connection::new(stream))),
+    });
+    let machine = Machine::new(kvm, &boot, disks, shares.collect())?;
     if plan.may_branch() {
         machine.enable_branch_records(kvm);
     }
@@ -197,7 +217,8 @@ fn run_with_controller(
 
 /// Ends the trace, even if the run has failed.
 fn finish(session: Session<'_>, vm: &Vm, stop: Result<Stop, Error>) -> Result<Outcome, Error> {
-    let may_have_dirty_data = session.may_have_dirty_data(vm);
+    // A share has each write at once, so only a disk can have lost any.
+    let may_have_dirty_data = session.has_writable_disks && session.may_have_dirty_data(vm);
     let mut lifecycle = session.lifecycle.into_inner().unwrap_or_else(PoisonError::into_inner);
     if let Some(line) = lock(&session.console).end_line() {
         lifecycle.console_line(line);

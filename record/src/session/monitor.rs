@@ -2,15 +2,17 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use guestgraph_graph::End;
 use guestgraph_rootfs::command::{Mailbox, REQUEST_PORT, Request};
+use guestgraph_shares::Connection;
 use guestgraph_vmm::{Error, Monitor, PhysAddr, RegisterWrite, Step, Trap, Vcpu, VirtAddr, Vm};
 
 use super::command::CommandStreams;
 use super::console::Console;
 use super::lifecycle::Lifecycle;
+use super::questions;
 use super::write_back::{Status, WriteBack};
 use crate::backlog::{self, Backlog};
 use crate::sync::lock;
@@ -40,6 +42,8 @@ pub struct Session<'a> {
     pub console: Mutex<Console>,
     /// `None` if the guest runs no command of the user's.
     pub command: Option<CommandStreams>,
+    /// Leads to the service that answers the guest's `modprobe` and `trace`, if it has either.
+    pub questions: Option<Mutex<Connection>>,
     pub deadline: Option<Instant>,
     /// Set when the user interrupts the run.
     pub interrupt: Arc<AtomicBool>,
@@ -50,6 +54,8 @@ pub struct Session<'a> {
     pub throttled_at: Mutex<Option<Instant>>,
     /// Whether the guest is a Linux that may hold data for a disk in its memory.
     pub has_writable_disks: bool,
+    /// Whether it may hold data for a share, as it does for a file that is mapped.
+    pub has_writable_shares: bool,
     pub write_back: Mutex<Option<WriteBack>>,
     /// Set before a command starts, and once the guest has written that data back at our request.
     pub disks_are_clean: AtomicBool,
@@ -68,7 +74,11 @@ impl Session<'_> {
 
     /// A guest that has not read from a disk has mounted none.
     pub fn may_have_dirty_data(&self, vm: &Vm) -> bool {
-        self.has_writable_disks && vm.disk_requests() > 0 && !self.disks_are_clean.load(Ordering::Relaxed)
+        self.must_write_back() && vm.disk_requests() > 0 && !self.disks_are_clean.load(Ordering::Relaxed)
+    }
+
+    fn must_write_back(&self) -> bool {
+        self.has_writable_disks || self.has_writable_shares
     }
 
     /// Stops recording, and stops the machine once the guest has written to its disks or has failed to.
@@ -102,12 +112,12 @@ impl Session<'_> {
         let answer = match request {
             Some(Request::Start) => {
                 self.disks_are_clean.store(false, Ordering::Relaxed);
-                lock(&self.lifecycle).begin()?;
+                lock(&self.lifecycle).command_starts()?;
                 None
             }
             Some(Request::Stop) => {
                 lock(&self.lifecycle).end()?;
-                Some(self.has_writable_disks.into())
+                Some(self.must_write_back().into())
             }
             Some(Request::Exit(status)) => {
                 self.disks_are_clean.store(true, Ordering::Relaxed);
@@ -118,6 +128,12 @@ impl Session<'_> {
             Some(Request::Stdout(buffer)) => command.stdout.write_from_guest(vcpu, buffer),
             Some(Request::Stderr(buffer)) => command.stderr.write_from_guest(vcpu, buffer),
             Some(Request::Stdin(buffer)) => command.read_into_guest(vcpu, buffer),
+            Some(Request::WindowSize) => Some(command.window_size() as usize),
+            Some(Request::Time) => SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_nanos() as usize),
+            Some(Request::Ask(question, buffer)) => match &self.questions {
+                Some(services) => questions::answer(services, &self.lifecycle, vcpu, question, buffer)?,
+                None => None,
+            },
             None => None,
         };
         Ok(answer.map_or(NO_RESULT, |number| number as u64))
@@ -188,6 +204,9 @@ impl Monitor for Session<'_> {
             } else if is_out_of_time {
                 self.end(vm, End::Timeout.into());
             }
+        }
+        if let Some(command) = &self.command {
+            command.announce_resize(vm);
         }
         let mut lifecycle = lock(&self.lifecycle);
         if lifecycle.log().panic_is_over() {

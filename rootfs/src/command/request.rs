@@ -1,6 +1,9 @@
 //! What the generated init asks of the host. `rootfs/init/request.h` is the other end.
 
-const MAX_BUFFER_BYTES: u64 = 64 << 10;
+use serde::{Deserialize, Serialize};
+
+/// The longest buffer. An answer that replaces a question can always be this long.
+pub const MAX_BUFFER_BYTES: usize = 64 << 10;
 
 // These follow the enum in request.h.
 const START: u64 = 0;
@@ -10,6 +13,13 @@ const STDERR: u64 = 3;
 const STDIN: u64 = 4;
 const EXIT: u64 = 5;
 const MUST_END: u64 = 6;
+const WINDOW_SIZE: u64 = 7;
+const FIND_MODULE: u64 = 8;
+const READ_MODULE: u64 = 9;
+const PARSE_TRACE: u64 = 10;
+const BEGIN_TRACE: u64 = 11;
+const END_TRACE: u64 = 12;
+const TIME: u64 = 13;
 
 /// A buffer in init's memory.
 #[derive(Clone, Copy, Debug)]
@@ -38,16 +48,56 @@ pub enum Request {
     Exit(u8),
     /// Init has heard the doorbell. A positive answer makes it go on as if the command had exited.
     MustEnd,
+    /// Init wants the size of the command's terminal. The answer has its rows above its 16 bits of columns.
+    WindowSize,
+    /// Init wants the time, in nanoseconds since 1970.
+    Time,
+    /// The guest's `modprobe` or `trace` asks what is in this buffer. The answer replaces that, and is its own length.
+    Ask(Question, Buffer),
+}
+
+/// What the guest's `modprobe` and `trace` ask.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Question {
+    /// Which modules a name or an alias needs. The answer has the name and the parameters of each, in the order to load
+    /// them in, and a NUL after each of those. It is empty for a module that is built in, and negative for an unknown one.
+    FindModule,
+    /// The bytes of a module. The question is an offset, a space and the module's name.
+    ReadModule,
+    /// How many of these words, each with a NUL after it, are the command. The answer is a [`TraceAnswer`].
+    ParseTrace,
+    /// Recording is to begin, as the options among those same words say. The answer is a [`TraceAnswer`].
+    BeginTrace,
+    /// Recording is to end. The answer is a [`TraceAnswer`], with what to tell the user.
+    EndTrace,
+}
+
+/// What the guest's `trace` is to do with a text.
+#[derive(Clone, Copy)]
+pub enum TraceAnswer {
+    /// It goes on.
+    GoOn,
+    /// It prints the text, and succeeds.
+    Help,
+    /// It prints the text as an error, and fails.
+    Refusal,
+}
+
+impl TraceAnswer {
+    /// Returns the bytes of the answer that has this text.
+    pub fn with_text(self, text: &str) -> Vec<u8> {
+        [&[self as u8], text.as_bytes()].concat()
+    }
 }
 
 impl Request {
     /// The byte to type on the console once there is input after [`Self::Stdin`] was answered with zero, or to make
-    /// init ask [`Self::MustEnd`].
+    /// init ask [`Self::MustEnd`] and [`Self::WindowSize`].
     pub const DOORBELL: u8 = b'\n';
 
     /// Decodes the three values that init passes. Returns `None` if they are not a valid request.
     pub fn decode(operation: u64, address: u64, number: u64) -> Option<Self> {
-        let buffer = (number <= MAX_BUFFER_BYTES).then_some(Buffer { address, len: number as usize });
+        let buffer = (number <= MAX_BUFFER_BYTES as u64).then_some(Buffer { address, len: number as usize });
         match operation {
             START => Some(Self::Start),
             STOP => Some(Self::Stop),
@@ -56,6 +106,13 @@ impl Request {
             STDIN => Some(Self::Stdin(buffer?)),
             EXIT => Some(Self::Exit(number.try_into().ok()?)),
             MUST_END => Some(Self::MustEnd),
+            WINDOW_SIZE => Some(Self::WindowSize),
+            FIND_MODULE => Some(Self::Ask(Question::FindModule, buffer?)),
+            READ_MODULE => Some(Self::Ask(Question::ReadModule, buffer?)),
+            PARSE_TRACE => Some(Self::Ask(Question::ParseTrace, buffer?)),
+            BEGIN_TRACE => Some(Self::Ask(Question::BeginTrace, buffer?)),
+            END_TRACE => Some(Self::Ask(Question::EndTrace, buffer?)),
+            TIME => Some(Self::Time),
             _ => None,
         }
     }

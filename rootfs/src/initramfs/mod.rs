@@ -14,6 +14,8 @@ use std::path::{Component, Path, PathBuf};
 
 use guestgraph_wording::reword;
 
+pub(crate) use self::script::convert_from_windows;
+
 // These are the parts of a file's mode.
 const PERMISSION_BITS: u32 = 0o7777;
 const DIRECTORY: u32 = 0o040_000;

@@ -53,6 +53,7 @@ impl EmulatedHost {
             initramfs: &initramfs.into_archive(),
             memory: MEMORY,
             disks: &[],
+            channels: &[],
         };
         let share = format!("local,path=/,mount_tag={SHARE_TAG},readonly=on,security_model=none,multidevs=remap");
         let (qemu, port) = Qemu::start_with_arguments(&find_qemu()?, &machine, &["-virtfs", &share])?;

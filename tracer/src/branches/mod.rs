@@ -191,6 +191,15 @@ impl Branches {
         Ok(())
     }
 
+    /// Pauses or resumes the tracers of every vCPU that can have any.
+    pub fn set_all_paused<T: Target>(&mut self, core: &mut Core<'_, T>, paused: bool) -> Result<(), T::Error> {
+        for cpu in traceable_cpus(core) {
+            self.collect(core, cpu, CollectReason::Poll, None)?;
+            self.set_paused(core, cpu, paused)?;
+        }
+        Ok(())
+    }
+
     /// Empties every source that has a ring of its own. If there is one, says how soon this should be done again.
     pub fn poll<T: Target>(&mut self, core: &mut Core<'_, T>) -> Result<Option<Duration>, T::Error> {
         let mut next_poll = None;

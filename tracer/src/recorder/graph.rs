@@ -106,6 +106,11 @@ impl<'k> Graph<'k> {
         }
     }
 
+    pub fn set_max_depth(&mut self, max_depth: Option<usize>) {
+        self.builder.set_max_depth(max_depth);
+        self.has_depth_limit = max_depth.is_some();
+    }
+
     #[inline(always)]
     pub fn cpu(&self, cpu: u16) -> &CpuState {
         &self.cpus[usize::from(cpu)]

@@ -15,5 +15,6 @@ mod patching;
 mod plans;
 mod programs;
 mod script;
+mod standby;
 mod subtrees;
 mod tasks;

@@ -80,7 +80,7 @@ fn patterns_that_selected_nothing_are_named_with_a_likely_cause() {
     let messages = guest.tracer.misses();
     let starts = [
         "'absent[dm_mod]' never matched: dm_mod was loaded, but has no such function",
-        "'*[nbd]' never matched: no module nbd was loaded while recording, only 'dm_mod'",
+        "'*[nbd]' never matched: no module nbd was loaded, only 'dm_mod'",
         "'c[ext4]' never matched: ext4 may be built into this kernel, where a function has no module; try 'c'",
         "no call of 'b' was recorded",
         "no event 'sched_process_fork' occurred",

@@ -58,7 +58,7 @@ impl Lookahead {
         let mut lookahead = Self::default();
         if selection.errors_only {
             // An error can start in a call that is too deep, too short or in some other way not shown.
-            let inside_roots = Selection { roots: selection.roots.clone(), ..Selection::default() };
+            let inside_roots = Selection { roots: selection.roots.clone(), ..Selection::everything() };
             let mut finder = FailureFinder::new(trace.symbols());
             walk_with_lookahead(trace, &inside_roots, lookahead.clone(), &mut finder)?;
             lookahead.failures = Some(finder.found);

@@ -7,18 +7,24 @@ enum {
 	SYS_execve = 59, SYS_exit = 60, SYS_wait4 = 61, SYS_kill = 62, SYS_fcntl = 72, SYS_chdir = 80,
 	SYS_mkdir = 83, SYS_symlink = 88, SYS_chmod = 90, SYS_setsid = 112, SYS_sched_setscheduler = 144,
 	SYS_sync = 162, SYS_mount = 165, SYS_umount2 = 166, SYS_ioperm = 173, SYS_ppoll = 271, SYS_pipe2 = 293,
+	SYS_mmap = 9, SYS_access = 21, SYS_sched_yield = 24, SYS_unlink = 87, SYS_chown = 92, SYS_fchown = 93,
+	SYS_umask = 95, SYS_setuid = 105, SYS_setgid = 106, SYS_setgroups = 116, SYS_mknod = 133, SYS_prctl = 157,
+	SYS_chroot = 161, SYS_sethostname = 170, SYS_init_module = 175, SYS_delete_module = 176,
+	SYS_clock_settime = 227, SYS_finit_module = 313,
 };
 
-static inline long syscall5(long number, long a, long b, long c, long d, long e)
+static inline long syscall6(long number, long a, long b, long c, long d, long e, long f)
 {
-	register long r10 asm("r10") = d, r8 asm("r8") = e;
+	register long r10 asm("r10") = d, r8 asm("r8") = e, r9 asm("r9") = f;
 
-	asm volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8) : "rcx", "r11", "memory");
+	asm volatile("syscall" : "+a"(number) : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+		     : "rcx", "r11", "memory");
 	return number;
 }
 
-/* The kernel starts a program with the stack aligned differently than a call would leave it. */
-#define ENTRY_POINT __attribute__((force_align_arg_pointer))
+/* The kernel starts a program with argc on top of its stack, and then argv and the environment. */
+asm(".globl _start\n"
+    "_start: movq %rsp, %rdi; call start");
 
 enum { SA_RESTORER = 0x04000000 };
 
@@ -42,7 +48,7 @@ asm("on_child: ret\n"
 /* Gives this process the right to use that port, or takes it away. Returns a negative error number on failure. */
 static inline long allow_direct_requests(int allowed)
 {
-	return syscall5(SYS_ioperm, REQUEST_PORT, 1, allowed, 0, 0);
+	return syscall6(SYS_ioperm, REQUEST_PORT, 1, allowed, 0, 0, 0);
 }
 
 static long request_directly(long operation, void *buffer, long number)

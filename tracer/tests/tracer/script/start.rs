@@ -46,6 +46,7 @@ pub struct Start {
     pub spec: TraceSpec,
     pub settings: RunSettings,
     pub engine: Engine,
+    is_on_standby: bool,
 }
 
 impl Start {
@@ -66,7 +67,7 @@ impl Start {
             has_init_text: false,
             values: ValueCapture::default(),
         };
-        Self { kernel, spec: TraceSpec::default(), settings, engine }
+        Self { kernel, spec: TraceSpec::default(), settings, engine, is_on_standby: false }
     }
 
     pub fn roots(mut self, list: &str) -> Self {
@@ -96,6 +97,11 @@ impl Start {
 
     pub fn live(mut self) -> Self {
         self.settings.is_live = true;
+        self
+    }
+
+    pub fn on_standby(mut self) -> Self {
+        self.is_on_standby = true;
         self
     }
 
@@ -130,7 +136,7 @@ impl Start {
         };
         let mut tracer =
             Tracer::new(ScriptedTarget::new(memory, CPU_COUNT), setup, Output::new(writer, CPU_COUNT), log);
-        tracer.start().unwrap();
+        if self.is_on_standby { tracer.start_on_standby() } else { tracer.start() }.unwrap();
         Guest::new(kernel, tracer, file)
     }
 }

@@ -23,7 +23,7 @@ const BOOT_ARCH: u16 = 1 << 2 | 1 << 5;
 fn describe_pci_bus(pci_devices: usize, dsdt: &mut Sdt) {
     const ANY_FUNCTION: u32 = 0xffff;
     let mut routes = aml::PackageBuilder::new();
-    for (device, irq) in (1u32..).zip(&layout::PCI_IRQS[..pci_devices]) {
+    for (device, irq) in (1u32..).zip(layout::PCI_IRQS.iter().cycle()).take(pci_devices) {
         routes.add_element(&aml::Package::new(vec![&(device << 16 | ANY_FUNCTION), &aml::ZERO, &aml::ZERO, irq]));
     }
     let buses = aml::AddressSpace::new_bus_number(0u16, 0);

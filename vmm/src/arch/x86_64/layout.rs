@@ -70,10 +70,12 @@ pub const SCI_IRQ: u16 = 9;
 
 pub const PCI_ADDRESS: u16 = 0xcf8;
 pub const PCI_DATA: u16 = 0xcfc;
-/// One interrupt line for each device that the PCI bus can have. No other device uses these.
+/// The most devices that the PCI bus can have besides its bridge.
+pub const PCI_DEVICES: usize = 31;
+/// The interrupt lines that those devices take in turn. No other device uses these.
 pub const PCI_IRQS: [u32; 4] = [10, 11, 5, 7];
 pub const PCI_PORTS_EACH: u16 = 64;
-pub const PCI_PORTS: Range<u16> = 0xc000..0xc000 + PCI_IRQS.len() as u16 * PCI_PORTS_EACH;
+pub const PCI_PORTS: Range<u16> = 0xc000..0xc000 + PCI_DEVICES as u16 * PCI_PORTS_EACH;
 
 // A trap's port must fit in its instruction's one-byte operand. No PC device is at these.
 pub const RING_FULL_PORT: u8 = 0xe1;

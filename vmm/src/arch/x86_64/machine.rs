@@ -8,8 +8,8 @@ pub use super::ports::attach_devices;
 use super::{layout, msr};
 use crate::Error;
 
-/// The most virtio devices that a machine can have, since each needs an interrupt line.
-pub const MAX_VIRTIO_DEVICES: usize = layout::PCI_IRQS.len();
+/// The most virtio devices that a machine can have.
+pub const MAX_VIRTIO_DEVICES: usize = layout::PCI_DEVICES;
 
 /// The capabilities that the host's KVM must have.
 pub const REQUIRED_CAPABILITIES: &[Cap] =

@@ -9,7 +9,7 @@ use kvm_ioctls::VmFd;
 use super::layout;
 use crate::devices::Devices;
 use crate::devices::bus::{Bus, BusDevice, Effect, NO_DEVICE};
-use crate::devices::interrupt::KvmInterruptLine;
+use crate::devices::interrupt::{KvmInterruptLine, SharedLine};
 use crate::devices::pci::PciBus;
 use crate::devices::serial::SerialPort;
 use crate::devices::virtio::VirtioDevice;
@@ -57,9 +57,10 @@ pub fn attach_devices(
     let mut pci = PciBus::default();
     let mut queues = Vec::new();
     let mut first_port = layout::PCI_PORTS.start;
-    for (device, irq) in virtio_devices.into_iter().zip(layout::PCI_IRQS) {
-        let line = Box::new(KvmInterruptLine { vm: vm.clone(), irq });
-        let transport = LegacyPci::new(device, ram.for_devices(), line)?;
+    let lines = layout::PCI_IRQS.map(|irq| (irq, SharedLine::new(KvmInterruptLine { vm: vm.clone(), irq })));
+    for (number, device) in virtio_devices.into_iter().enumerate() {
+        let (irq, ref line) = lines[number % lines.len()];
+        let transport = LegacyPci::new(device, ram.for_devices(), Box::new(line.for_device(number)))?;
         pci.add(transport.identity(), first_port..first_port + layout::PCI_PORTS_EACH, irq);
         queues.push(transport.queues());
         bus.insert(ports(first_port, layout::PCI_PORTS_EACH), Arc::new(transport));

@@ -120,10 +120,10 @@ impl VirtioDevice for Block {
         config
     }
 
-    fn serve(&mut self, _: usize, request: Request<'_>) -> u32 {
+    fn serve(&mut self, _: usize, request: Request<'_>) -> Result<u32, Error> {
         let written = self.try_serve(request).unwrap_or(0);
         self.requests.fetch_add(1, Ordering::Relaxed);
-        written
+        Ok(written)
     }
 }
 

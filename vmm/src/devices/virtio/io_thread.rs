@@ -5,6 +5,7 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
@@ -12,9 +13,10 @@ use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 use super::queues::Queues;
 use crate::Error;
 
+/// An event only has to end the wait. [`IoThread::run`] then sees to it, and can report a failure.
 enum Subscriber {
-    Device(Arc<Queues>),
-    /// The stop event only has to end the wait. [`IoThread::run`] reads it.
+    /// Sends the device's index when its driver has announced requests.
+    Device(usize, Sender<usize>),
     Stop,
 }
 
@@ -23,8 +25,8 @@ impl MutEventSubscriber for Subscriber {
     fn init(&mut self, _: &mut EventOps) {}
 
     fn process(&mut self, _: Events, _: &mut EventOps) {
-        if let Self::Device(queues) = self {
-            queues.serve_announced();
+        if let Self::Device(index, announcements) = self {
+            announcements.send(*index).expect("the receiver lives as long as the subscribers");
         }
     }
 }
@@ -33,6 +35,7 @@ impl MutEventSubscriber for Subscriber {
 pub struct IoThread {
     events: EventManager<Subscriber>,
     devices: Vec<Arc<Queues>>,
+    announcements: Receiver<usize>,
     stop: Arc<EventFd>,
 }
 
@@ -59,10 +62,11 @@ impl IoThread {
             events.event_ops(id)?.add(Events::new(event, EventSet::IN))
         };
         subscribe(Subscriber::Stop, &stop).map_err(failed)?;
-        for queues in &devices {
-            subscribe(Subscriber::Device(queues.clone()), queues.notification()).map_err(failed)?;
+        let (sender, announcements) = channel();
+        for (index, queues) in devices.iter().enumerate() {
+            subscribe(Subscriber::Device(index, sender.clone()), queues.notification()).map_err(failed)?;
         }
-        Ok(Self { events, devices, stop: Arc::new(stop) })
+        Ok(Self { events, devices, announcements, stop: Arc::new(stop) })
     }
 
     pub fn stopper(&self) -> IoStopper {
@@ -73,17 +77,14 @@ impl IoThread {
     pub fn run(mut self) -> Result<(), Error> {
         while self.stop.read().is_err() {
             self.events.run().map_err(failed)?;
+            self.announcements.try_iter().try_for_each(|index| self.devices[index].serve_announced())?;
         }
-        for queues in &self.devices {
-            queues.serve_announced();
-        }
-        Ok(())
+        self.devices.iter().try_for_each(|queues| queues.serve_announced())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::sync::mpsc::channel;
     use std::thread;
 
     use super::super::mock::{Driver, MockDevice};

@@ -171,7 +171,7 @@ mod tests {
         assert!(driver.completed(1).is_empty());
         assert!(!driver.take_interrupt());
 
-        driver.queues().serve_announced();
+        driver.queues().serve_announced().unwrap();
         assert_eq!(driver.completed(1), [5]);
         assert_eq!(driver.reply(&request), b"hello\0\0\0");
         assert!(driver.take_interrupt());
@@ -184,7 +184,7 @@ mod tests {
         driver.call(b"one", 3);
         let dropped = driver.submit(0, b"two", 3);
         driver.transport.write(STATUS, 0);
-        driver.queues().serve_announced();
+        driver.queues().serve_announced().unwrap();
         assert_eq!(driver.reply(&dropped), [0; 3]);
         assert_eq!(driver.transport.read(QUEUE_PAGE), 0);
         assert!(!driver.take_interrupt());
@@ -205,7 +205,7 @@ mod tests {
         let driver = Driver::new(MockDevice::calling(|| panic!("there is no request")));
         driver.transport.write(QUEUE_PAGE, u32::MAX);
         driver.transport.write(QUEUE_NOTIFY, 0);
-        driver.queues().serve_announced();
+        driver.queues().serve_announced().unwrap();
         assert!(!driver.take_interrupt());
     }
 }

@@ -11,6 +11,7 @@ use vm_memory::{Address, Bytes, GuestAddress, GuestMemoryMmap};
 use super::legacy_pci::{self, DESCRIPTOR_SIZE, LegacyPci, queue_addresses};
 use super::queues::{QueueAddresses, Queues};
 use super::{Request, VirtioDevice};
+use crate::Error;
 use crate::devices::bus::BusDevice;
 use crate::devices::interrupt::InterruptLine;
 
@@ -53,11 +54,11 @@ impl VirtioDevice for MockDevice {
         vec![1, 2, 3, 4, 5]
     }
 
-    fn serve(&mut self, _: usize, mut request: Request<'_>) -> u32 {
+    fn serve(&mut self, _: usize, mut request: Request<'_>) -> Result<u32, Error> {
         if let Some(hook) = &mut self.before_serving {
             hook();
         }
-        io::copy(&mut request.from_guest, &mut request.to_guest).unwrap_or(0) as u32
+        Ok(io::copy(&mut request.from_guest, &mut request.to_guest).unwrap_or(0) as u32)
     }
 }
 
@@ -157,7 +158,7 @@ impl Driver {
     /// Submits a request to queue 0, serves it on this thread, and returns the reply.
     pub fn call(&mut self, request: &[u8], reply_len: usize) -> Vec<u8> {
         let reply = self.submit(0, request, reply_len);
-        self.queues().serve_announced();
+        self.queues().serve_announced().unwrap();
         self.reply(&reply)
     }
 

@@ -10,8 +10,11 @@ pub mod legacy_pci;
 #[cfg(test)]
 mod mock;
 pub mod queues;
+pub mod share;
 
 use virtio_queue::{Reader, Writer};
+
+use crate::Error;
 
 /// The buffers of one descriptor chain. They are known to be in guest memory, but their sizes and contents are
 /// untrusted, and the guest can change the contents at any time.
@@ -36,8 +39,9 @@ pub trait VirtioDevice: Send {
     /// The device-specific configuration space.
     fn config(&self) -> Vec<u8>;
 
-    /// Serves one request from queue number `queue`, and returns how many bytes it wrote for the guest.
+    /// Serves one request from queue number `queue`, and returns how many bytes it wrote for the guest. An error
+    /// stops the machine, so a request that is merely wrong is none.
     ///
     /// This runs on the I/O thread, under the process's seccomp filter. It may block, which delays the other devices.
-    fn serve(&mut self, queue: usize, request: Request<'_>) -> u32;
+    fn serve(&mut self, queue: usize, request: Request<'_>) -> Result<u32, Error>;
 }

@@ -94,26 +94,27 @@ impl Queues {
     }
 
     /// Serves the requests that have been announced since the last call, if any have.
-    pub fn serve_announced(&self) {
+    pub fn serve_announced(&self) -> Result<(), Error> {
         // The event is cleared first, so that an announcement during the work below is not lost.
         if self.notification.read().is_err() {
-            return;
+            return Ok(());
         }
         let mut state = lock(&self.state);
         let State { device, queues } = &mut *state;
         for (index, queue) in queues.iter_mut().enumerate() {
-            if self.serve_queue(device.as_mut(), index, queue) {
+            if self.serve_queue(device.as_mut(), index, queue)? {
                 self.raise_interrupt();
             }
         }
+        Ok(())
     }
 
     /// Returns whether any request was completed. It serves at most one queue's worth, so that a guest that keeps on
     /// adding requests cannot hold the thread. The guest announces those again.
-    fn serve_queue(&self, device: &mut dyn VirtioDevice, index: usize, queue: &mut Queue) -> bool {
+    fn serve_queue(&self, device: &mut dyn VirtioDevice, index: usize, queue: &mut Queue) -> Result<bool, Error> {
         let memory = &self.memory;
         if !queue.is_valid(memory) {
-            return false;
+            return Ok(false);
         }
         let mut completed = 0;
         while completed < queue.size()
@@ -121,7 +122,7 @@ impl Queues {
         {
             let head = chain.head_index();
             let written = match (chain.clone().reader(memory), chain.writer(memory)) {
-                (Ok(from_guest), Ok(to_guest)) => device.serve(index, Request { from_guest, to_guest }),
+                (Ok(from_guest), Ok(to_guest)) => device.serve(index, Request { from_guest, to_guest })?,
                 // A chain that points outside memory is given back unused.
                 _ => 0,
             };
@@ -129,6 +130,6 @@ impl Queues {
             _ = queue.add_used(memory, head, written);
             completed += 1;
         }
-        completed > 0
+        Ok(completed > 0)
     }
 }
