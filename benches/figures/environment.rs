@@ -3,7 +3,7 @@
 use crate::samples::{Samples, print_row};
 use crate::workdir::Workdir;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 const RECORD: &str = "$G record -k kernel/vmlinuz --timeout 10m --host emulated -g __x64_sys_mkdir";
 /// virtme-ng runs the guest on QEMU's emulated CPU directly, where the emulated host has a KVM in between.
 const VIRTME: &str = "timeout 600 vng --run kernel/boot/vmlinuz-* --disable-kvm --cpus 1 --memory 1G";

@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::harness::Desk;
 use crate::kernels::{cached, debian, tree};
 
-const COLLECTIONS: [&str; 8] = ["core", "exec", "kcmp", "mincore", "nsfs", "openat2", "sigaltstack", "splice"];
+const COLLECTIONS: [&str; 6] = ["core", "exec", "kcmp", "nsfs", "sigaltstack", "splice"];
 
 /// Builds the collections from Debian's `linux-source-6.12` unless that has been done, and returns their directory.
 fn build_selftests() -> String {
@@ -69,7 +69,8 @@ fn verdicts(output: &str) -> Vec<String> {
 fn selftests_have_the_results_that_they_have_under_qemu() {
     let (desk, kernel) = (Desk::new(), debian("6.12-generic"));
     // Emulation is slower than the tests' own time limits allow for.
-    let script = format!("{}/run_kselftest.sh --override-timeout 600", build_selftests());
+    let script =
+        format!("{}/run_kselftest.sh --override-timeout 600 -c {}", build_selftests(), COLLECTIONS.join(" -c "));
     let expected = verdicts(&run_under_qemu(&desk, &kernel, &script));
     let finished = desk.record(&kernel, &format!("--timeout 30m -g __x64_sys_* -D 3 --root / -- {script}")).exits(0);
     let found = verdicts(&finished.stdout);

@@ -6,10 +6,10 @@
 
 mod buffers;
 
-use std::collections::HashMap;
-use std::ffi::CStr;
+use std::collections::{HashMap, VecDeque};
+use std::ffi::{CStr, CString};
 use std::io::Result;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use fuse_backend_rs::abi::fuse_abi::CreateIn;
 use fuse_backend_rs::api::filesystem::{Context, Entry, FileSystem, SetattrValid};
@@ -17,6 +17,7 @@ use fuse_backend_rs::passthrough::{Config, PassthroughFs};
 use libc::{stat64, statvfs64};
 use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
+use rustix::path::Arg;
 
 use self::buffers::{ReadInto, WriteFrom};
 use crate::hidden::{Hidden, is_kernel_file_system, is_socket_or_device};
@@ -33,6 +34,14 @@ const OPEN_FLAGS: u32 = (libc::O_ACCMODE | libc::O_TRUNC | libc::O_SYNC | libc::
 const OPEN_TO_CHANGE: u32 = (libc::O_ACCMODE | libc::O_TRUNC).cast_unsigned();
 const PERMISSION_BITS: u32 = 0o7777;
 const SET_ID_BITS: u32 = libc::S_ISUID | libc::S_ISGID;
+/// A guest looks a file up just before it links it, so this need only cover what its other tasks do in between.
+const MAX_RECENT_NAMES: usize = 1024;
+
+struct RecentName {
+    node: Node,
+    parent: Node,
+    name: CString,
+}
 
 pub struct Folder {
     files: PassthroughFs,
@@ -40,6 +49,8 @@ pub struct Folder {
     hidden: Hidden,
     /// Whether each file system that has been met shows the host kernel's own state.
     is_kernel_state: HashMap<u64, bool>,
+    /// The latest lookups, oldest first.
+    recent_names: VecDeque<RecentName>,
     root_device: u64,
     host_user: Owner,
     shown_owner: Option<Owner>,
@@ -69,6 +80,7 @@ impl Folder {
             is_writable: export.writes == Writes::ToHost,
             hidden: Hidden::new(&export.private_files),
             is_kernel_state: HashMap::new(),
+            recent_names: VecDeque::new(),
             host_user: Owner { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() },
             shown_owner: export.owner,
         })
@@ -81,8 +93,22 @@ impl Folder {
     /// Gives a descriptor for a file, which the passthrough keeps to itself. The file's path could lead elsewhere by
     /// now, so what it leads to is checked.
     fn descriptor(&self, node: Node) -> Result<OwnedFd> {
-        let path = self.files.readlinkat_proc_file(node)?;
-        let file = rustix::fs::openat(CWD, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
+        self.descriptor_at(CWD, self.files.readlinkat_proc_file(node)?, node)
+    }
+
+    /// Does the same for a file that may have lost the name by which the passthrough found it, but has another.
+    fn descriptor_by_any_name(&self, node: Node) -> Result<OwnedFd> {
+        self.descriptor(node).or_else(|error| {
+            let mut names = self.recent_names.iter().rev().filter(|named| named.node == node);
+            let open =
+                |named: &RecentName| self.descriptor_at(self.descriptor(named.parent).ok()?, &named.name, node).ok();
+            names.find_map(open).ok_or(error)
+        })
+    }
+
+    fn descriptor_at(&self, directory: impl AsFd, path: impl Arg, node: Node) -> Result<OwnedFd> {
+        let file =
+            rustix::fs::openat(directory, path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
         let (found, wanted) = (rustix::fs::fstat(&file)?, self.host_stat(node)?);
         require((found.st_dev, found.st_ino) == (wanted.st_dev, wanted.st_ino), Errno::STALE)?;
         Ok(file)
@@ -158,7 +184,12 @@ impl Folder {
 impl Tree for Folder {
     fn lookup(&mut self, parent: Node, name: &CStr) -> Result<Found> {
         self.check_place(parent, name, Errno::NOENT)?;
-        self.reveal(self.files.lookup(CALLER, parent, name)?)
+        let found = self.reveal(self.files.lookup(CALLER, parent, name)?)?;
+        if self.is_writable && !is_directory(&found.stat) {
+            self.recent_names.drain(..self.recent_names.len().saturating_sub(MAX_RECENT_NAMES));
+            self.recent_names.push_back(RecentName { node: found.node, parent, name: name.into() });
+        }
+        Ok(found)
     }
 
     fn forget(&mut self, node: Node, references: u64) {
@@ -253,7 +284,7 @@ impl Tree for Folder {
     fn link(&mut self, node: Node, parent: Node, name: &CStr) -> Result<Found> {
         self.check_new_name(parent, name)?;
         require(self.host_stat(node)?.st_mode & SET_ID_BITS == 0, Errno::PERM)?;
-        let file = self.descriptor(node)?;
+        let file = self.descriptor_by_any_name(node)?;
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         rustix::fs::linkat(CWD, path, self.descriptor(parent)?, name, AtFlags::SYMLINK_FOLLOW)?;
         self.lookup(parent, name)

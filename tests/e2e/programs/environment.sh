@@ -21,7 +21,10 @@ mkdir -p made/sub
 head -c 3000000 /dev/urandom >made/large
 md5sum made/large >made/sum
 ln -s ../large made/sub/link
-ln made/sum made/sub/hard
+ln made/sum made/first
+rm made/sum
+ln made/first made/sum
+mv made/first made/sub/hard
 mv made/sub made/renamed
 echo 0123456789 >made/cut
 truncate -s 4 made/cut
