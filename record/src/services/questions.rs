@@ -4,6 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use guestgraph_rootfs::command::{MAX_BUFFER_BYTES, Question};
@@ -34,7 +35,7 @@ pub enum TraceWords {
     Mistake(String),
 }
 
-type Parser = dyn Fn(&[OsString]) -> TraceWords + Send + Sync;
+type Parser = dyn Fn(&[OsString]) -> TraceWords + Send + Sync + RefUnwindSafe;
 
 /// Gives the guest a `trace` command. Recording is then off, except while a command runs under that.
 #[derive(Clone)]
@@ -42,7 +43,7 @@ pub struct TraceCommand(Arc<Parser>);
 
 impl TraceCommand {
     /// Takes the function that reads the words after `trace`. It runs on a thread of its own, while the guest waits.
-    pub fn new(parse: impl Fn(&[OsString]) -> TraceWords + Send + Sync + 'static) -> Self {
+    pub fn new(parse: impl Fn(&[OsString]) -> TraceWords + Send + Sync + RefUnwindSafe + 'static) -> Self {
         Self(Arc::new(parse))
     }
 }
@@ -102,12 +103,11 @@ impl Answerer {
                 let words =
                     text.split_inclusive(|&byte| byte == 0).map(|word| word.strip_suffix(b"\0").unwrap_or(word));
                 let words: Vec<OsString> = words.map(|word| OsStr::from_bytes(word).into()).collect();
-                let parsed = self.trace_command.as_ref()?.0(&words);
-                let has_no_command = matches!(parsed, TraceWords::Record { command_len, .. } if !(1..=words.len()).contains(&command_len));
-                Some(Answer::Trace(if has_no_command {
-                    TraceWords::Mistake("trace: give a command\n".into())
-                } else {
-                    parsed
+                Some(Answer::Trace(match self.trace_command.as_ref()?.0(&words) {
+                    TraceWords::Record { command_len, .. } if !(1..=words.len()).contains(&command_len) => {
+                        TraceWords::Mistake("trace: give a command\n".into())
+                    }
+                    parsed => parsed,
                 }))
             }
             Question::EndTrace => None,

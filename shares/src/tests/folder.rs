@@ -85,7 +85,11 @@ fn directory_that_keeps_turning_into_a_link_gives_nothing_from_outside() {
     let swap = || renameat_with(CWD, site.path("inside/sub"), CWD, site.path("inside/other"), RenameFlags::EXCHANGE);
     let mut leaks = 0;
     std::thread::scope(|scope| {
-        scope.spawn(|| while !is_over.load(Ordering::Relaxed) && swap().is_ok() {});
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                swap().unwrap();
+            }
+        });
         for _ in 0..2000 {
             let Ok(sub) = find(folder, "sub") else { continue };
             let is_listed = folder.list(sub).is_ok_and(|entries| entries.iter().any(|entry| *entry.name == *c"secret"));

@@ -25,7 +25,7 @@ fn writable_server_cannot_make_set_id_files_or_devices_or_reach_anything_else() 
     fs::set_permissions(&set_id, Permissions::from_mode(0o4755)).unwrap();
     confined(&inside, true, |has_landlock| {
         assert!(chmodat(CWD, &file, Mode::from(0o4755), AtFlags::empty()).is_err());
-        assert!(File::options().write(true).create(true).mode(0o2755).open(&new).is_err());
+        assert!(File::options().write(true).create_new(true).mode(0o2755).open(&new).is_err());
         assert!(mknodat(CWD, &new, FileType::CharacterDevice, Mode::from(0o666), 0).is_err());
         assert!(renameat_with(CWD, &file, CWD, &new, RenameFlags::WHITEOUT).is_err());
         assert!(Command::new("true").status().is_err() && UnixDatagram::unbound().is_err());
