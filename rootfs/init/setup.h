@@ -51,6 +51,20 @@ static long write_file(const char *path, const char *text)
 	return result;
 }
 
+/* A file system's readahead is a setting of its backing device, which sysfs names by its device numbers. */
+static long set_readahead(const char *mount_point, const char *kibibytes)
+{
+	struct statx found;
+	char path[64];
+	long result = sys(statx, AT_FDCWD, mount_point, 0, 0, &found), count;
+
+	if (result < 0)
+		return result;
+	count = join(path, sizeof(path), "/sys/class/bdi/", format_number(found.device_major), ":");
+	join(path + count, sizeof(path) - count, format_number(found.device_minor), "/read_ahead_kb");
+	return write_file(path, kibibytes);
+}
+
 static long take_step(const char *operation, char **argument)
 {
 	if (equal(operation, "mount"))
@@ -69,6 +83,8 @@ static long take_step(const char *operation, char **argument)
 		return sys(unlink, argument[0]);
 	if (equal(operation, "write"))
 		return write_file(argument[0], argument[1]);
+	if (equal(operation, "readahead"))
+		return set_readahead(argument[0], argument[1]);
 	if (equal(operation, "insmod"))
 		return load_module_file(argument[0], argument[1]);
 	if (equal(operation, "switch_root"))

@@ -9,7 +9,7 @@ enum {
 	ENOTDIR = 20, EINVAL = 22, EROFS = 30, ENOSYS = 38, EKEYREJECTED = 129,
 };
 enum { O_RDWR = 02, O_NOCTTY = 0400, O_NONBLOCK = 04000, O_CLOEXEC = 02000000, F_SETFL = 4, F_DUPFD_CLOEXEC = 1030 };
-enum { X_OK = 1, PR_SET_NAME = 15, CLOCK_REALTIME = 0 };
+enum { AT_FDCWD = -100, X_OK = 1, PR_SET_NAME = 15, CLOCK_REALTIME = 0 };
 enum { PROT_READ = 1, PROT_WRITE = 2, MAP_PRIVATE = 2, MAP_ANONYMOUS = 0x20, MAP_NORESERVE = 0x4000 };
 enum { SIGINT = 2, SIGQUIT = 3, SIGKILL = 9, SIGPIPE = 13, SIGCHLD = 17, SIG_BLOCK = 0, SIG_SETMASK = 2, WNOHANG = 1 };
 enum { POLLIN = 1, POLLOUT = 4, SCHED_FIFO = 1, SCHED_RESET_ON_FORK = 0x40000000 };
@@ -42,6 +42,12 @@ struct winsize {
 
 struct timespec {
 	long seconds, nanoseconds;
+};
+
+struct statx {
+	unsigned char unused_before[136];
+	unsigned int device_major, device_minor;
+	unsigned long unused_after[112 / sizeof(long)];
 };
 
 struct ifreq {

@@ -94,6 +94,11 @@ impl Steps {
         self.add("write", &[path.as_ref(), text.as_ref()])
     }
 
+    /// Sets the readahead of the file system that is mounted at `path`. This needs sysfs.
+    pub fn set_readahead(&mut self, path: &Path, kibibytes: u32) -> &mut Self {
+        self.add("readahead", &[path.as_ref(), &text(kibibytes)])
+    }
+
     /// Loads the module in a file, and removes the file.
     pub fn load_module(&mut self, path: &Path, parameters: &str) -> &mut Self {
         self.add("insmod", &[path.as_ref(), parameters.as_ref()])

@@ -16,6 +16,9 @@ const LOWER: &str = "/.guestgraph/lower";
 const UPPER: &str = "/.guestgraph/upper";
 /// `cache=mmap` allows writable mappings, and keeps nothing else, so the guest sees the host's changes.
 const NINE_P_OPTIONS: &str = "trans=virtio,version=9p2000.L,cache=mmap,msize=512000";
+/// This is FUSE's largest request, and a request costs more than its bytes do. The root keeps the kernel's 128 KiB, because
+/// programs that are being loaded use only parts of their files.
+const SHARE_READAHEAD_KIB: u32 = 1024;
 /// The kernel runs the first of these, or on some distributions the second. Shells may find any of them first.
 const MODPROBE_PATHS: [&str; 4] = ["/sbin/modprobe", "/usr/sbin/modprobe", "/bin/modprobe", "/usr/bin/modprobe"];
 /// Opening one of these devices makes the kernel load its module. Each has its module, permissions and numbers.
@@ -77,6 +80,7 @@ impl System<'_> {
         for (index, share) in self.spec.mounts.all().iter().enumerate().filter(|(_, mount)| !mount.is_root()) {
             steps.make_directories(&share.target);
             self.mount(&mut steps, index, &share.target, share.read_only);
+            steps.set_readahead(&share.target, SHARE_READAHEAD_KIB);
         }
         Ok(steps)
     }

@@ -34,6 +34,7 @@ mkfifo made/pipe
 /usr/bin/python3 -c 'import mmap; file = open("made/mapped", "w+b", 0); file.write(b"......"); mmap.mmap(file.fileno(), 6)[:] = b"mapped"'
 many=(many/*)
 [[ ${#many[@]} == 1000 ]]
+[[ $(stat -f -c %T .) == v9fs || $(cat "/sys/class/bdi/$(mountpoint -d .)/read_ahead_kb") == 1024 ]]
 
 # It takes nothing dangerous, and neither a link nor the guest's own mount table gets past its edge.
 fails chmod u+s made/cut

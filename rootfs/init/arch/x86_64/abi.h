@@ -10,7 +10,7 @@ enum {
 	SYS_mmap = 9, SYS_access = 21, SYS_sched_yield = 24, SYS_unlink = 87, SYS_chown = 92, SYS_fchown = 93,
 	SYS_umask = 95, SYS_setuid = 105, SYS_setgid = 106, SYS_setgroups = 116, SYS_mknod = 133, SYS_prctl = 157,
 	SYS_chroot = 161, SYS_sethostname = 170, SYS_init_module = 175, SYS_delete_module = 176,
-	SYS_clock_settime = 227, SYS_finit_module = 313,
+	SYS_clock_settime = 227, SYS_finit_module = 313, SYS_statx = 332,
 };
 
 static inline long syscall6(long number, long a, long b, long c, long d, long e, long f)
