@@ -71,7 +71,7 @@ fn no_emulated_host() {
     );
     refuses(
         &desk,
-        recorder("").env("XDG_CACHE_HOME", "/absent").env("GUESTGRAPH_HOST_ROOT", "/absent"),
+        recorder("").env("XDG_CACHE_HOME", desk.path("cache")).env("GUESTGRAPH_HOST_ROOT", "/absent"),
         125,
         &["no kernel for the emulated host", "scripts/setup"],
     );

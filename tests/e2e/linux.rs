@@ -70,7 +70,8 @@ fn linux_6_12_sleeping_and_migrating_calls_balance() {
 }
 
 /// The failing `mount` makes the kernel start a thread for `modprobe`, which exits since there is no such program.
-const FORKING: &str = "ls / >/dev/null; mount -t absent none /tmp 2>/dev/null; sleep 0.2; mkdir /x; true";
+const FORKING: &str = "echo /absent >/proc/sys/kernel/modprobe
+                       ls / >/dev/null; mount -t absent none /tmp 2>/dev/null; sleep 0.2; mkdir /x; true";
 
 /// Checks that timer interrupts do not crowd out the guest's work.
 ///
@@ -237,7 +238,7 @@ fn cpu_that_comes_online_under_a_slowed_clock_shares_the_guests_time() {
 fn guest_kernel_serves_as_the_host_kernel_when_none_is_cached() {
     let desk = Desk::new();
     let mut recorder = desk.recorder(&debian("6.12"), "--host emulated -g __x64_sys_getpid -- sh -c true");
-    run(recorder.env("XDG_CACHE_HOME", "/absent")).exits(0);
+    run(recorder.env("XDG_CACHE_HOME", desk.path("cache"))).exits(0);
     // The pattern names an alias, and the trace has the name that the kernel itself shows.
     assert_eq!(desk.calls()[0].name, "__do_sys_getpid");
 }

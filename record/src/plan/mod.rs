@@ -168,10 +168,21 @@ fn choose_memory(options: &Options, file: &KernelFile, initrd: &[u8]) -> Result<
     if given < needed { Err(Error::TooLittleMemory { given, needed }) } else { Ok(given) }
 }
 
-/// Whether a guest with a command boots without the self-tests of its built-in cryptographic algorithms, which take a
-/// sixth of a distribution kernel's boot. They stay if the user watches the boot, or has something to say about them.
+/// Whether a part of the boot may be left out to save time. It stays if the user watches or records the boot, or has a kernel
+/// parameter with one of `names` in it.
+fn may_skip(options: &Options, names: &[&str]) -> bool {
+    let is_named = |name| options.append.iter().any(|words| words.contains(name));
+    !options.verbose && !options.boot && !names.iter().any(is_named)
+}
+
+/// The self-tests of the built-in cryptographic algorithms take a sixth of a distribution kernel's boot.
 fn skips_crypto_tests(options: &Options) -> bool {
-    !options.verbose && !options.boot && !options.append.iter().any(|words| words.contains("cryptomgr."))
+    may_skip(options, &["cryptomgr."])
+}
+
+/// Each byte on the console costs two VM exits, which together can take as long as the rest of the boot.
+fn skips_console_messages(options: &Options) -> bool {
+    may_skip(options, &["console", "earlycon", "earlyprintk"])
 }
 
 /// Returns the kernel's command line. The user's parameters come last, so that they override ours.
@@ -184,9 +195,8 @@ fn kernel_cmdline(options: &Options, file: &KernelFile, tracing: Option<&Tracing
         }
         if !options.command.is_empty() {
             parameters.push(command::CMDLINE.into());
-            // Each byte on the console costs two VM exits, which together can take as long as the rest of the boot.
-            // Nobody is watching it, and the trace has the whole log anyway if that can be read from the kernel's ring.
-            if !options.verbose && tracing.is_some_and(|tracing| tracing.kernel.log().is_some()) {
+            // The trace has the whole log anyway, if that can be read from the kernel's ring.
+            if skips_console_messages(options) && tracing.is_some_and(|tracing| tracing.kernel.log().is_some()) {
                 parameters.push(linux::QUIET.into());
             }
             if skips_crypto_tests(options) {
@@ -240,4 +250,23 @@ fn build_initrd(options: &Options, for_command: &[u8]) -> Result<Vec<u8>, Error>
     }
     initrd.extend_from_slice(for_command);
     Ok(initrd)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn boot_is_cut_short_only_where_the_user_is_not_looking() {
+        let skipped = |change: fn(&mut Options)| {
+            let mut options = Options::new("vmlinuz");
+            change(&mut options);
+            (skips_console_messages(&options), skips_crypto_tests(&options))
+        };
+        assert_eq!(skipped(|options| options.append.push("nokaslr".into())), (true, true));
+        assert_eq!(skipped(|options| options.append.push("nokaslr earlycon=uart8250,io,0x5fb".into())), (false, true));
+        assert_eq!(skipped(|options| options.append.push("cryptomgr.panic_on_fail".into())), (true, false));
+        assert_eq!(skipped(|options| options.boot = true), (false, false));
+        assert_eq!(skipped(|options| options.verbose = true), (false, false));
+    }
 }
