@@ -21,7 +21,10 @@ fn logged_initcall(line: &str) -> Option<&str> {
 fn every_initcall_with_a_site_is_named_and_timed(kernel: &str, engine: &str) {
     let desk = Desk::new();
     let options = "--cpus 2 --boot -g do_one_initcall,cpu_startup_entry -D 2 --append initcall_debug";
-    desk.record(kernel, &format!("--engine {engine} {options} --append log_buf_len=1M -- true")).exits(0);
+    // The generic kernels' check for W+X pages makes millions of calls without a pause. Whether the guest's watchdogs take
+    // that for a lockup depends on the machine's speed.
+    let patient = "--append nosoftlockup --append rcupdate.rcu_cpu_stall_suppress=1";
+    desk.record(kernel, &format!("--engine {engine} {options} {patient} --append log_buf_len=1M -- true")).exits(0);
     let (calls, info) = (desk.calls(), desk.ended("exit"));
     let listed = listed(&desk, kernel);
     assert_healthy(&info);
