@@ -84,7 +84,7 @@ fn errors_can_be_matched_by_kind_and_name_the_librarys_settings() {
     let message = refusal(&options).to_string();
     assert!(message.contains("; use `Options::memory` of "), "{message}");
 
-    let message = TraceFile::new("/absent/trace".as_ref()).err().unwrap().to_string();
+    let message = TraceFile::new(&Desk::new().path("absent/trace")).err().unwrap().to_string();
     assert!(message.ends_with("; choose another place for the `TraceFile`"), "{message}");
 }
 
