@@ -93,6 +93,7 @@ pub fn build_trace(calls: u64) {
             alone: false,
             origin: Origin::Probe,
             arguments: None,
+            has_values: false,
         };
         builder.enter(&entry, &mut sink);
         depth += 1;

@@ -1,9 +1,11 @@
 //! Fuzzes the reader of BTF, through everything that a kernel's types are asked for.
 
 use std::hint::black_box;
+use std::sync::{Arc, LazyLock};
 
 use guestgraph_guest::testing::KernelBuilder;
 use guestgraph_rootfs::builtin::IMAGE;
+use guestgraph_values::{Reads, Request, Scope};
 
 /// Looking up only this many names keeps each run short.
 const MAX_NAMES: usize = 300;
@@ -11,15 +13,23 @@ const MAX_NAMES: usize = 300;
 const HEADER_START: &[u8] = b"\x9f\xeb\x01\0\x18\0\0\0";
 const HEADER_BYTES: usize = 24;
 
+/// This makes whole structures be described.
+static REQUEST: LazyLock<Request> = LazyLock::new(|| Request::parse("*:arg1,*arg1,*retval,*current").unwrap());
+
 /// Reads `section` as a kernel's BTF, and then as that of a module on top of it.
 pub fn read(section: &[u8]) -> bool {
     let kernel = KernelBuilder::linux().with_btf(section).build();
     black_box(kernel.capabilities().findings());
     // The section ends with its strings, among which are the names of its functions.
     let names = section.rsplit(|&byte| byte == 0).filter_map(|name| str::from_utf8(name).ok()).take(MAX_NAMES);
-    for prototypes in [kernel.prototypes(), kernel.module_prototypes(section)].into_iter().flatten() {
+    let own = kernel.type_index().map(Arc::new);
+    let of_module = own.as_ref().and_then(|types| types.for_module(section));
+    for types in own.as_deref().into_iter().chain(&of_module) {
+        let scope = Scope { kernel: &kernel, types: Some(types), module_variables: None };
         for name in names.clone() {
-            black_box(prototypes.of(name));
+            if let Some(prototype) = types.of(name) {
+                black_box(scope.call_values(name, Some(&prototype), None, true, &[&REQUEST], &mut Reads::new(0)));
+            }
         }
     }
     kernel.btf().is_some()

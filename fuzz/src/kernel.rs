@@ -12,7 +12,7 @@ const MAX_FUNCTIONS: usize = 200;
 
 pub fn read_image(bytes: &[u8]) -> bool {
     let Ok(kernel) = Image::parse(bytes.into()).and_then(|image| Kernel::read(&image)) else { return false };
-    let prototypes = kernel.prototypes();
+    let prototypes = kernel.type_index();
     for (id, function) in kernel.functions().iter().take(MAX_FUNCTIONS) {
         if let Some(prototypes) = &prototypes {
             black_box(prototypes.of(function.name()));

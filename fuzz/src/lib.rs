@@ -5,6 +5,7 @@
 mod arch;
 mod btf;
 mod control;
+mod expression;
 mod kernel;
 mod rings;
 mod trace;
@@ -20,7 +21,7 @@ pub struct Target {
 }
 
 /// Every target.
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: [Target; 9] = [
     Target { name: "image", run: kernel::read_image, seeds: kernel::image_seeds },
     Target { name: "kallsyms", run: kernel::read_kallsyms, seeds: kernel::kallsyms_seeds },
     Target { name: "btf", run: btf::read, seeds: btf::seeds },
@@ -29,6 +30,7 @@ pub const TARGETS: [Target; 8] = [
     Target { name: "chunks", run: trace::read_chunks, seeds: trace::chunk_seeds },
     Target { name: "pt", run: arch::pt::decode, seeds: arch::pt::seeds },
     Target { name: "control", run: control::send_request, seeds: control::seeds },
+    Target { name: "expression", run: expression::fetch, seeds: expression::seeds },
 ];
 
 /// The address of the text of the kernels that the targets make up.

@@ -167,9 +167,9 @@ fn distance(typed: &str, name: &str) -> Option<Distance> {
 }
 
 /// Returns whether `pattern` names the event `SYSTEM:NAME`, with its system or without. Like perf and tracefs, a pattern
-/// may have a colon or a slash after the system.
+/// may have a colon or a slash after the system. A `[MODULE]` at its end is ignored.
 pub fn names_event(pattern: &str, event: &str) -> bool {
-    let pattern = pattern.trim();
+    let pattern = pattern.split('[').next().unwrap_or_default().trim();
     match (pattern.split_once([':', '/']), event.split_once(':')) {
         (Some((wanted_system, wanted_name)), Some((system, name))) => {
             glob(wanted_system, system) && glob(wanted_name, name)

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::branch::{Seen, Source};
 use crate::pattern::glob;
+use crate::value::{SchemaId, Value};
 use crate::{Location, SymbolId};
 
 /// Real time on the host: an instant counted from the guest's first instruction, or a span.
@@ -134,16 +135,36 @@ pub enum Field {
     Number(i64),
     /// Text, which may come from the guest.
     Text(String),
+    /// A number that is too large for [`Self::Number`], such as a kernel address.
+    Unsigned(u64),
+    /// A C `bool`.
+    Bool(bool),
+    /// What could not be read, or is behind a pointer that is NULL.
+    Null,
+    /// The elements of an array.
+    List(Vec<Field>),
+    /// The name and value of each member of a structure.
+    Record(#[serde(serialize_with = "serialize_as_map")] Vec<(String, Field)>),
 }
 
-/// A kernel event, with the name and format of the kernel's own tracepoint.
+impl Field {
+    pub(crate) fn unsigned(number: u64) -> Self {
+        number.try_into().map_or(Self::Unsigned(number), Self::Number)
+    }
+}
+
+fn serialize_as_map<S: serde::Serializer>(members: &[(String, Field)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(members.iter().map(|(name, field)| (name, field)))
+}
+
+/// A kernel event, with the name of the kernel's own tracepoint.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
     /// The subsystem and the name, such as `sched:sched_switch`.
     pub name: String,
     /// The name and value of each field.
     pub fields: Vec<(String, Field)>,
-    /// The fields as ftrace prints them.
+    /// The fields as text.
     pub text: String,
 }
 
@@ -234,7 +255,15 @@ pub enum Kind {
     Arguments(Arc<[u64]>),
     /// The raw result of the next call that the task leaves.
     Result(u64),
-    /// A kernel event.
+    /// What was read from memory at the entry of the task's next call.
+    Values(Arc<[Value]>),
+    /// What was read at the return of the next call that the task leaves.
+    ReturnValues(Arc<[Value]>),
+    /// The instruction through which the task leaves its next call.
+    ExitSite(Location),
+    /// A kernel event, and the values that its schema describes.
+    Occurrence(SchemaId, Box<[Value]>),
+    /// A kernel event in a trace of format 1, which was formatted as it was recorded.
     Event(Box<Event>),
     /// The guest wrote to its text.
     Patch(Box<Patch>),
@@ -244,6 +273,7 @@ impl Kind {
     /// Returns whether the record is a point on its task's corrected time line, and so carries a [`Record::cost`].
     #[inline(always)]
     pub fn is_timed(&self) -> bool {
-        matches!(self, Self::Enter { .. } | Self::Leave(_) | Self::Off | Self::On | Self::Event(_) | Self::Patch(_))
+        matches!(self, Self::Enter { .. } | Self::Leave(_) | Self::Off | Self::On | Self::Patch(_))
+            || matches!(self, Self::Occurrence(..) | Self::Event(_))
     }
 }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Architecture;
-use crate::value::Signature;
+use crate::value::{Column, Schema, SchemaId, Signature, Syscall};
 
 const PAGE_SIZE: u64 = 4096;
 
@@ -36,6 +36,12 @@ pub struct Symbol {
     /// The function's prototype, if values were recorded and the guest describes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signature: Option<Signature>,
+    /// What each call has besides its raw arguments and result. [`Symbols::values`] puts them together.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<Column>,
+    /// The system call that the function serves, if its arguments were recorded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub syscall: Option<Syscall>,
 }
 
 impl Symbol {
@@ -78,6 +84,7 @@ pub struct Location {
 #[derive(Clone, Debug, Default)]
 pub struct Symbols {
     list: Arc<Vec<Symbol>>,
+    schemas: Arc<Vec<Schema>>,
     /// For each full name that has a sympos: that number, or `None` if the list has more than one of those functions.
     sole_sympos: Arc<FxHashMap<String, Option<u32>>>,
     /// Whether the numbers count only the functions in this trace, because the recorder gave none.
@@ -92,6 +99,22 @@ impl Symbols {
         all.resize_with(first, || Symbol { name: "<lost symbol>".into(), ..Symbol::default() });
         all.extend(symbols);
         self.find_shared_names(first);
+    }
+
+    /// Does the same for the schemas of events.
+    pub(crate) fn define_schemas_from(&mut self, first: usize, schemas: Vec<Schema>) {
+        let all = Arc::make_mut(&mut self.schemas);
+        all.resize_with(first, Schema::lost);
+        all.extend(schemas);
+    }
+
+    /// Returns the schema of each event that the trace holds, indexed by [`SchemaId`].
+    pub fn schemas(&self) -> &[Schema] {
+        &self.schemas
+    }
+
+    pub(crate) fn schema(&self, id: SchemaId) -> Option<&Schema> {
+        self.schemas.get(id.0 as usize)
     }
 
     fn find_shared_names(&mut self, first: usize) {

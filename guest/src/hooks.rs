@@ -13,6 +13,8 @@ pub enum HookKind {
     TextPoke,
     /// It compares every mcount site with what ftrace last put there, and rewrites the site.
     FtraceReplaceCode,
+    /// It checks the static branch of the `struct jump_entry` in its first argument, and patches it or queues a patch.
+    JumpLabel,
     /// It copies the instructions at the address of the `struct kprobe` that its first argument points to.
     PrepareKprobe,
     /// It copies the instructions that follow kprobes that were prepared earlier.
@@ -86,6 +88,17 @@ pub(crate) const HOOKS: &[HookSpec] = &[
         name: "ftrace_replace_code",
         functions: &["ftrace_replace_code"],
         config: FTRACE,
+    },
+    // The last of these is only in older releases, which rewrite every static branch as they boot.
+    HookSpec {
+        kind: HookKind::JumpLabel,
+        name: "jump_label",
+        functions: &[
+            "arch_jump_label_transform_queue",
+            "arch_jump_label_transform",
+            "arch_jump_label_transform_static",
+        ],
+        config: Some("CONFIG_JUMP_LABEL=y"),
     },
     HookSpec {
         kind: HookKind::PrepareKprobe,

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use guestgraph_fetch::Operand;
 use serde::{Deserialize, Serialize};
 
-use crate::btf::{Btf, Prototypes};
-use crate::events::{EventId, MODULE_LOAD, Source};
+use crate::btf::{Btf, TypeIndex};
+use crate::events::{Syscalls, Tracepoints};
 use crate::image::Vmlinux;
 use crate::linux::{self, Banner};
 use crate::loaded::ModuleLayout;
@@ -14,8 +15,8 @@ use crate::printk::Log;
 use crate::sites::{EntrySites, SiteFinder};
 use crate::symbols::SymbolTable;
 use crate::{
-    Arch, Capabilities, Capability, Error, Exits, FunctionId, Functions, Hook, Image, Missing, Prologue, Site,
-    SpecialCode, special_code, tasks,
+    Arch, Capabilities, Error, Exits, FlagNames, FunctionId, Functions, Hook, Image, Missing, Prologue, Site,
+    SpecialCode, Variables, special_code, tasks, variables,
 };
 
 /// What a tracer needs to know about a kernel. Of the image's bytes it keeps only the BTF.
@@ -37,6 +38,11 @@ pub struct Kernel {
     prologue: Prologue,
     return_hooks: Vec<u64>,
     page_tables: Option<u64>,
+    direct_map_variable: Option<u64>,
+    per_cpu_base: Option<u64>,
+    variables: Variables,
+    gfp_names: FlagNames,
+    vm_flag_names: FlagNames,
     /// The module names of the built-in code that has an initcall.
     built_in_modules: BTreeSet<String>,
     capabilities: Capabilities,
@@ -75,7 +81,12 @@ impl Kernel {
         let text =
             find_text(vmlinux, symbols).ok_or_else(|| Error::damaged("its text is not where its symbols say"))?;
         let init_text = symbols.range(linux::INIT_TEXT);
-        let functions = Functions::new(symbols, &[text.clone(), init_text.clone().unwrap_or_default()]);
+        let all_text = [text.clone(), init_text.clone().unwrap_or_default()];
+        let functions = Functions::new(symbols, &all_text);
+        let flag_names = |table| match symbols.address(table) {
+            Some(address) => variables::read_flag_names(vmlinux, arch.data_model(), address),
+            None => Vec::new(),
+        };
         let special_code = special_code::classify(arch, symbols, &functions);
         let finder = SiteFinder {
             arch,
@@ -96,6 +107,11 @@ impl Kernel {
             text_physical: vmlinux.physical(text.start).unwrap_or_default(),
             return_hooks: linux::RETURN_HOOKS.iter().filter_map(|name| symbols.address(name)).collect(),
             page_tables: symbols.address(arch.conventions().page_tables),
+            direct_map_variable: arch.conventions().direct_map.and_then(|name| symbols.address(name)),
+            per_cpu_base: arch.conventions().per_cpu_base.and_then(|name| symbols.address(name)),
+            variables: Variables::new(symbols, &all_text),
+            gfp_names: flag_names(linux::GFP_NAMES),
+            vm_flag_names: flag_names(linux::VM_FLAG_NAMES),
             built_in_modules: symbols
                 .0
                 .iter()
@@ -239,6 +255,36 @@ impl Kernel {
         self.page_tables
     }
 
+    /// The variable that says where the kernel maps all of RAM, if it has one.
+    pub fn direct_map_variable(&self) -> Option<u64> {
+        self.direct_map_variable
+    }
+
+    /// How a probe finds the address that its CPU's variables count from.
+    pub fn per_cpu_base(&self) -> Option<Operand> {
+        self.per_cpu_base.map(|offset| Operand::LinkedPerCpu(offset as i32))
+    }
+
+    /// The kernel's global variables. Without `CONFIG_KALLSYMS_ALL`, only a vmlinux names them.
+    pub fn variables(&self) -> &Variables {
+        &self.variables
+    }
+
+    /// Drops [`Self::variables`], which are large and which most runs do not need.
+    pub fn forget_variables(&mut self) {
+        self.variables = Variables::default();
+    }
+
+    /// The kernel's names for the bits of `gfp_t`. There are none if its variables have no symbols.
+    pub fn gfp_names(&self) -> &FlagNames {
+        &self.gfp_names
+    }
+
+    /// The same for the bits of `vm_flags_t`.
+    pub fn vm_flag_names(&self) -> &FlagNames {
+        &self.vm_flag_names
+    }
+
     /// The names that the kernel's built-in parts would have as modules, as far as its symbols tell.
     pub fn built_in_modules(&self) -> impl Iterator<Item = &str> {
         self.built_in_modules.iter().map(String::as_str)
@@ -249,15 +295,9 @@ impl Kernel {
         self.capabilities.btf.as_ref().ok()
     }
 
-    /// Indexes the prototypes of the kernel's functions.
-    pub fn prototypes(&self) -> Option<Prototypes> {
-        Some(Prototypes::index(self.btf()?.clone(), None, self.arch()))
-    }
-
-    /// Indexes the prototypes in a module's BTF section. Returns `None` if that is damaged, or the kernel has no BTF.
-    pub fn module_prototypes(&self, section: &[u8]) -> Option<Prototypes> {
-        let base = self.btf()?;
-        Some(Prototypes::index(base.extended_by(section).ok()?, Some(base), self.arch()))
+    /// Indexes the kernel's types and the prototypes of its functions.
+    pub fn type_index(&self) -> Option<TypeIndex> {
+        Some(TypeIndex::new(self.btf()?.clone(), None, self.arch()))
     }
 
     /// How to read the kernel's loaded modules.
@@ -275,29 +315,14 @@ impl Kernel {
         &self.capabilities.tasks
     }
 
-    /// The probes that give events, in the order of their [`EventId`]s.
-    pub fn events(&self) -> &[Source] {
-        &self.capabilities.events.sources
+    /// The kernel's own tracepoints.
+    pub fn tracepoints(&self) -> Option<&Tracepoints> {
+        self.capabilities.tracepoints.as_ref().ok()
     }
 
-    /// Like [`Self::events`], with the id of each source.
-    pub fn events_with_ids(&self) -> impl Iterator<Item = (EventId, &Source)> {
-        (0..).map(EventId).zip(self.events())
-    }
-
-    /// The source with this id. The id may come from the guest, so it is checked.
-    #[inline]
-    pub fn event(&self, id: EventId) -> Option<&Source> {
-        self.capabilities.events.sources.get(id.index())
-    }
-
-    /// The sorted names of the events that the kernel can give.
-    pub fn event_names(&self) -> Vec<&'static str> {
-        let mut names = self.capabilities.events.names();
-        if self.capabilities.check(Capability::Event(MODULE_LOAD)).is_ok() {
-            names.insert(MODULE_LOAD);
-        }
-        names.into_iter().collect()
+    /// The kernel's system calls.
+    pub fn syscalls(&self) -> Option<&Syscalls> {
+        self.capabilities.syscalls.as_ref().ok()
     }
 }
 

@@ -38,6 +38,7 @@ mod kernel;
 pub mod linux;
 pub mod loaded;
 mod memory;
+mod module_file;
 pub mod printk;
 mod sites;
 mod special_code;
@@ -46,6 +47,7 @@ pub mod tasks;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 mod types;
+mod variables;
 
 pub use arch::Arch;
 pub use capabilities::{Capabilities, Capability, Finding, Missing};
@@ -58,6 +60,8 @@ pub use image::Image;
 pub use image::decompress::decompress;
 pub use kernel::Kernel;
 pub use memory::{Memory, MemoryReader};
+pub use module_file::ModuleFile;
 pub use sites::{Exits, Prologue, Site};
 pub use special_code::SpecialCode;
 pub use types::{TypeError, Types};
+pub use variables::{FlagNames, Variables};

@@ -11,6 +11,13 @@ pub(crate) const INIT_TEXT: Bounds = Bounds { start: "_sinittext", end: "_einitt
 pub(crate) const ENTRY_TEXT: Bounds = Bounds { start: "__entry_text_start", end: "__entry_text_end" };
 pub(crate) const MCOUNT_TABLE: Bounds = Bounds { start: "__start_mcount_loc", end: "__stop_mcount_loc" };
 
+pub(crate) const EVENT_TABLE: Bounds = Bounds { start: "__start_ftrace_events", end: "__stop_ftrace_events" };
+pub(crate) const JUMP_TABLE: Bounds = Bounds { start: "__start___jump_table", end: "__stop___jump_table" };
+pub(crate) const SYSCALL_METADATA: Bounds =
+    Bounds { start: "__start_syscalls_metadata", end: "__stop_syscalls_metadata" };
+/// A kernel's code and data end within this many bytes of the start of its text.
+pub(crate) const MAX_IMAGE_SIZE: u64 = 512 << 20;
+
 /// Text that runs before the kernel's page tables and per-CPU base are in place, or that the kernel checks byte for
 /// byte when it patches it.
 pub(crate) const NEVER_PROBED: &[Bounds] = &[
@@ -46,6 +53,21 @@ pub(crate) const BTF_INIT: &str = "btf_vmlinux_init";
 pub(crate) const WEAK_SITE_CHECK: &str = "ftrace_check_work_func";
 /// The compiler adds this to a function's name for the part that it has moved out of line.
 pub(crate) const COLD_SUFFIX: &str = ".cold";
+
+/// The functions that turn on the static key in their argument.
+pub(crate) const KEY_ENABLERS: &[&str] = &["static_key_slow_inc", "static_key_enable"];
+/// The registration functions that a tracepoint can do without. The events of system calls have probes of their own, and those
+/// of `mmap_lock` only lose the path of their cgroup.
+pub(crate) const NEEDLESS_REGISTRATIONS: &[&str] = &["syscall_regfunc", "trace_mmap_lock_reg"];
+/// The function that is called at the end of a system call if the task is traced or audited, unless it is inlined.
+pub(crate) const SYSCALL_EXIT_WORK: &str = "syscall_exit_work";
+/// The functions that it is then inlined in, innermost first.
+pub(crate) const SYSCALL_EXIT: &[&str] = &["syscall_exit_to_user_mode_prepare", "syscall_exit_to_user_mode"];
+/// The system call that stands for every number which has none.
+pub(crate) const UNKNOWN_SYSCALL: &str = "ni_syscall";
+/// The kernel's own tables of the names of `gfp_t` and of `vm_flags_t`.
+pub(crate) const GFP_NAMES: &str = "gfpflag_names";
+pub(crate) const VM_FLAG_NAMES: &str = "vmaflag_names";
 
 /// A task's last traceable call. It is made with preemption off, so the task's next context switch is its last.
 pub const TASK_DEATH: &str = "do_task_dead";

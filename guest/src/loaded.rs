@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::arch::{Code, Transfer};
 use crate::capabilities::enable;
+use crate::events::{Probes, Targets, Tracepoint, find_probes};
 use crate::symbols::{Symbol, SymbolTable};
 use crate::{
-    Arch, DataModel, Functions, Kernel, Memory, MemoryReader, Missing, Site, SpecialCode, TypeError, Types,
+    Arch, DataModel, Functions, Kernel, Memory, MemoryReader, Missing, Site, SpecialCode, TypeError, Types, Variables,
     special_code,
 };
 
@@ -18,10 +19,10 @@ const MAX_SYMBOLS: u64 = 1 << 19;
 const MAX_SITE_TABLE_SIZE: u64 = 4 << 20;
 const MAX_BTF_SIZE: u64 = 16 << 20;
 const MAX_SYMBOL_NAME_LEN: u64 = 512;
+/// The section of an ELF symbol that the module takes from elsewhere.
+const UNDEFINED_SECTION: u64 = 0;
 /// Linux's `MODULE_NAME_LEN` is this less the size of a word.
 const MODULE_NAME_AND_WORD_SIZE: u64 = 64;
-/// The letter for each taint bit, from bit 0 up.
-const TAINT_LETTERS: &str = "PFSRMBUDAWCIOELKXTN";
 
 /// The offsets of a pointer and of the 32-bit length that goes with it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -65,12 +66,15 @@ impl ArrayMembers {
 pub struct ModuleLayout {
     model: DataModel,
     name: u64,
-    taints: u64,
     text: ArrayMembers,
     init_text: ArrayMembers,
     mcount_sites: ArrayMembers,
     /// Only a kernel with `CONFIG_DEBUG_INFO_BTF_MODULES` has these members.
     btf: Option<ArrayMembers>,
+    /// The pointer to the types that the BTF goes on from, in a module where those are not the kernel's.
+    btf_base: Option<u64>,
+    events: Option<ArrayMembers>,
+    jump_table: Option<ArrayMembers>,
     /// The pointer to the `struct mod_kallsyms` that holds `symbols` and `strings`.
     kallsyms: u64,
     symbols: ArrayMembers,
@@ -87,6 +91,8 @@ pub struct Module {
     pub init_text: Range<u64>,
     /// The functions in both kinds of text.
     pub functions: Functions,
+    /// The module's global variables.
+    pub variables: Variables,
     /// For each function, what it is if it is not an ordinary one.
     pub special_code: Vec<Option<SpecialCode>>,
     /// The mcount sites, in address order.
@@ -132,11 +138,13 @@ impl ModuleLayout {
             Ok(Self {
                 model,
                 name: types.offset("module", "name")?,
-                taints: types.offset("module", "taints")?,
                 text: ArrayMembers::find_text(types, "MOD_TEXT", "core_layout")?,
                 init_text: ArrayMembers::find_text(types, "MOD_INIT_TEXT", "init_layout")?,
                 mcount_sites: ArrayMembers::find(types, "module", "ftrace_callsites", "num_ftrace_callsites")?,
                 btf: ArrayMembers::find(types, "module", "btf_data", "btf_data_size").ok(),
+                btf_base: types.offset("module", "btf_base_data").ok(),
+                events: ArrayMembers::find(types, "module", "trace_events", "num_trace_events").ok(),
+                jump_table: ArrayMembers::find(types, "module", "jump_entries", "num_jump_entries").ok(),
                 kallsyms: types.offset("module", "kallsyms")?,
                 symbols: ArrayMembers::find(types, "mod_kallsyms", "symtab", "num_symtab")?,
                 strings: types.offset("mod_kallsyms", "strtab")?,
@@ -152,15 +160,54 @@ impl ModuleLayout {
         MemoryReader::new(memory, self.model).read_string(address.wrapping_add(self.name), max_len)
     }
 
-    /// Reads the module's taints, as letters.
-    pub fn taints(&self, memory: &impl Memory, address: u64) -> String {
-        let bits = MemoryReader::new(memory, self.model).read_word(address.wrapping_add(self.taints)).unwrap_or(0);
-        TAINT_LETTERS.char_indices().filter(|(bit, _)| bits >> bit & 1 != 0).map(|(_, letter)| letter).collect()
+    /// Reads the tracepoints that the module defines.
+    pub fn tracepoints(&self, memory: &impl Memory, address: u64, kernel: &Kernel) -> Vec<Tracepoint> {
+        let table = self.table(memory, address, self.events, self.model.word_size);
+        kernel.tracepoints().map(|tracepoints| tracepoints.layout.read_table(memory, table)).unwrap_or_default()
+    }
+
+    /// Finds the probes in `module` for `tracepoints`, which can be anyone's and are given by the addresses that they run at.
+    pub fn tracepoint_probes<'a>(
+        &self,
+        memory: &impl Memory,
+        address: u64,
+        module: &Module,
+        kernel: &Kernel,
+        tracepoints: impl Iterator<Item = &'a Tracepoint>,
+    ) -> Probes {
+        let Some(own) = kernel.tracepoints() else { return Probes::default() };
+        let reader = MemoryReader::new(memory, self.model);
+        let extents = module.functions.iter().map(|(_, function)| function.extent());
+        let read = |extent: Range<u64>| {
+            Some((extent.start, reader.read_block(extent.start, extent.end - extent.start, MAX_TEXT_SIZE)?))
+        };
+        let functions: Vec<_> = extents.filter(|extent| module.contains(extent.start)).filter_map(read).collect();
+        let code = functions.iter().map(|(address, bytes)| Code { bytes, address: *address });
+        let jump_table = self.table(memory, address, self.jump_table, 2 * size_of::<i32>() + self.model.word_size);
+        let mut probes =
+            find_probes(kernel.arch(), memory, &Targets::new(&own.layout, tracepoints, 0..0), code, jump_table);
+        probes.switches.retain(|switch| module.contains(switch.address));
+        probes
+    }
+
+    /// The addresses of an array that `struct module` points to, or none if it cannot be read.
+    fn table(
+        &self,
+        memory: &impl Memory,
+        address: u64,
+        members: Option<ArrayMembers>,
+        entry_size: usize,
+    ) -> Range<u64> {
+        let array = members.and_then(|members| members.read(&MemoryReader::new(memory, self.model), address));
+        array.map_or(0..0, |array| array.address..array.address.wrapping_add(array.len * entry_size as u64))
     }
 
     /// Reads the module's BTF section, which the kernel keeps only until the module is fully loaded.
     pub fn types(&self, memory: &impl Memory, address: u64) -> Option<Vec<u8>> {
         let reader = MemoryReader::new(memory, self.model);
+        if self.btf_base.is_some_and(|offset| reader.read_word(address.wrapping_add(offset)) != Some(0)) {
+            return None;
+        }
         let btf = self.btf?.read(&reader, address)?;
         reader.read_block(btf.address, btf.len, MAX_BTF_SIZE)
     }
@@ -184,7 +231,7 @@ impl ModuleLayout {
         let text = read_range(self.text)?;
         let init_text = read_range(self.init_text)?;
         let all_text = [text.clone(), init_text.clone()];
-        let symbols = self.read_symbols(&reader, address, &all_text)?;
+        let symbols = self.read_symbols(&reader, address)?;
         let functions = Functions::new(&symbols, &all_text);
         let mut module = Module {
             name: self.name(memory, address),
@@ -192,6 +239,7 @@ impl ModuleLayout {
             init_text,
             special_code: special_code::classify(arch, &symbols, &functions),
             functions,
+            variables: Variables::new(&symbols, &all_text),
             sites: Vec::new(),
             exits: Vec::new(),
         };
@@ -216,13 +264,8 @@ impl ModuleLayout {
         Some(module)
     }
 
-    /// Reads those of the module's symbols that are in `text`.
-    fn read_symbols(
-        &self,
-        reader: &MemoryReader<'_, impl Memory>,
-        module: u64,
-        text: &[Range<u64>],
-    ) -> Option<SymbolTable> {
+    /// Reads the symbols that the module defines.
+    fn read_symbols(&self, reader: &MemoryReader<'_, impl Memory>, module: u64) -> Option<SymbolTable> {
         let kallsyms = reader.read_word(module.wrapping_add(self.kallsyms))?;
         let strings = reader.read_word(kallsyms.wrapping_add(self.strings))?;
         let table = self.symbols.read(reader, kallsyms)?;
@@ -234,7 +277,9 @@ impl ModuleLayout {
             // In both ELF classes, a symbol starts with the offset of its name, and its second word is its value.
             let name_offset = self.model.byte_order.read_u32(entry, 0)?;
             let address = self.model.read_word(entry, self.model.word_size)?;
-            if !text.iter().any(|text| text.contains(&address)) {
+            let section_field = if self.model.word_size == size_of::<u64>() { 6 } else { 14 };
+            if address == 0 || self.model.byte_order.read(entry, section_field, size_of::<u16>())? == UNDEFINED_SECTION
+            {
                 continue;
             }
             let name = reader.read_string(strings.wrapping_add(name_offset.into()), MAX_SYMBOL_NAME_LEN);

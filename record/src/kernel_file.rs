@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 
 use guestgraph_guest::{self as guest, Capabilities, Capability, FunctionId, Image, Kernel};
 use guestgraph_rootfs::builtin::{self, SCENARIOS, Scenario};
-use guestgraph_tracer::{Candidates, matching_events};
+use guestgraph_rootfs::modules::Modules;
+use guestgraph_tracer::{Candidates, event_names, names_event};
 
 use crate::Error;
+use crate::module_files::ModuleFiles;
 
 /// A vmlinux with full debug information is about a third of this.
 const MAX_FILE_SIZE: u64 = 2 << 30;
@@ -188,11 +190,26 @@ pub fn traceable_sites(kernel: &Path, patterns: &[String], with_init: bool) -> R
     Ok(functions.into_iter().map(describe).collect())
 }
 
-/// The events that `kernel` can give and that one of `patterns` matches, or all of them if there are no patterns.
+/// The events that `kernel` can give and that one of `patterns` matches, or all of its own if there are no patterns. A pattern
+/// that matches none of its own is looked for in its modules.
 pub fn traceable_events(kernel: &Path, patterns: &[String]) -> Result<Vec<String>, Error> {
-    let kernel = KernelFile::open_any_architecture(kernel)?.traceable()?;
+    let file = KernelFile::open_any_architecture(kernel)?;
+    let kernel = file.traceable()?;
+    let own = event_names(&kernel);
     if patterns.is_empty() {
-        return Ok(kernel.event_names().into_iter().map(String::from).collect());
+        return Ok(own);
     }
-    Ok(matching_events(&kernel, patterns)?)
+    let installed = file.image.release().and_then(|release| Modules::of(&file.image_path, &release).ok());
+    let modules = ModuleFiles::new(installed.unwrap_or_default(), &[]);
+    let mut names = Vec::new();
+    for pattern in patterns {
+        let count = names.len();
+        names.extend(own.iter().filter(|event| names_event(pattern, event, None)).cloned());
+        if names.len() == count {
+            names.extend(modules.find_events(&kernel, &own, pattern)?.into_iter().flat_map(|(_, events)| events));
+        }
+    }
+    names.sort_unstable();
+    names.dedup();
+    Ok(names)
 }

@@ -16,6 +16,7 @@ mod host;
 mod inputs;
 mod kernel_file;
 mod kvm;
+mod module_files;
 mod native;
 mod options;
 mod outcome;

@@ -93,10 +93,12 @@ pub struct Options {
     pub filter: Filter,
     /// Patterns that name the kernel events to record.
     pub events: Vec<String>,
-    /// Whether to record each call's arguments.
+    /// Whether to record each call's arguments, with the strings, paths and so on that they point to.
     pub args: bool,
     /// Whether to record each call's result.
     pub retval: bool,
+    /// What else to read at calls and events, each as `GLOB:EXPR[,EXPR..]`, such as `vfs_write:file->f_inode->i_size`.
+    pub fetch: Vec<String>,
     /// Whether to record from the kernel's first C function on.
     pub boot: bool,
     /// If this is set, only that many of the newest bytes of the trace are kept. A stream gets them when the run ends.
@@ -151,6 +153,7 @@ impl Options {
             events: Vec::new(),
             args: false,
             retval: false,
+            fetch: Vec::new(),
             boot: false,
             ring: None,
             consumers: Consumers::default(),

@@ -57,12 +57,15 @@ impl SelectionArgs {
 pub struct TracingArgs {
     #[command(flatten)]
     selection: SelectionArgs,
-    /// Record each call's arguments
+    /// Record each call's arguments, with the strings, paths and so on that they point to
     #[arg(long)]
     args: bool,
     /// Record each call's result
     #[arg(long)]
     retval: bool,
+    /// Read these at each call or event that matches, such as 'vfs_write:file->f_inode->i_size'
+    #[arg(long, value_name = "GLOB:EXPR[,EXPR..]")]
+    fetch: Vec<String>,
     /// How calls are observed
     #[arg(long, value_enum, default_value_t)]
     engine: Engine,
@@ -105,6 +108,7 @@ impl TracingArgs {
         (options.filter, options.events) = self.selection.into_filter_and_events();
         options.args = self.args;
         options.retval = self.retval;
+        options.fetch = self.fetch;
         options.engine = self.engine;
         options.inline_buffer = self.inline_buffer.map(|bytes| bytes as usize);
         if let Some(SourceChoice(source)) = self.branches {

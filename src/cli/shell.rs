@@ -39,6 +39,8 @@ struct TraceArgs {
     args: bool,
     #[arg(long, hide = true)]
     retval: bool,
+    #[arg(long, hide = true)]
+    fetch: Vec<String>,
     /// The program to run, and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -76,9 +78,9 @@ fn parse_trace(words: &[OsString], has_args: bool, has_retval: bool) -> TraceWor
         Err(error) if error.use_stderr() => return TraceWords::Mistake(error.to_string()),
         Err(help) => return TraceWords::Help(help.to_string()),
     };
-    if (parsed.args && !has_args) || (parsed.retval && !has_retval) {
+    if (parsed.args && !has_args) || (parsed.retval && !has_retval) || !parsed.fetch.is_empty() {
         return TraceWords::Mistake(
-            "trace: give --args and --retval to `guestgraph shell`; they hold for all of it\n".into(),
+            "trace: give --args, --retval and --fetch to `guestgraph shell`; they hold for all of it\n".into(),
         );
     }
     let (filter, events) = parsed.selection.into_filter_and_events();

@@ -30,6 +30,8 @@ pub const FLAGS: Vocabulary = &[
     ("`Options::events`", "-e"),
     ("`Options::args`", "--args"),
     ("`Options::retval`", "--retval"),
+    ("`Options::fetch`", "--fetch"),
+    ("`Options::debug_info`", "--debug-info"),
     ("`Options::boot`", "--boot"),
     ("`Options::ring`", "--ring"),
     ("`Options::engine`", "--engine"),

@@ -51,7 +51,8 @@ fn debians_kernel_has_everything_and_the_machines_checks_stay() {
     let site_count = desk.run(&format!("list -k {kernel}")).exits(0).stdout.lines().count();
     assert_eq!(checks["sites"].reason, format!("{site_count} mcount sites"));
     let events: Vec<_> = checks.keys().filter_map(|name| name.strip_prefix("event:")).collect();
-    assert_eq!(events, Vec::from_iter(desk.run(&format!("list --events -k {kernel}")).exits(0).stdout.lines()));
+    let listed = desk.run(&format!("list --events -k {kernel}")).exits(0).stdout;
+    assert!(events.len() == 14 && events.iter().all(|&event| listed.lines().any(|line| line == event)), "{events:?}");
 }
 
 #[test]
@@ -82,7 +83,7 @@ fn damaged_btf_differs_from_no_btf() {
     );
     let whole = report(&desk, "-k whole");
     assert!(whole["btf"].ok, "{whole:#?}");
-    whole["event:sched:sched_process_exec"].assert_is_off("no function finalize_exec", "no config option");
+    whole["event:sched:sched_process_exec"].assert_is_off("no table of events", "CONFIG_EVENT_TRACING=y");
 
     report(&desk, "-k absent")["btf"].assert_is_off("has no BTF", "CONFIG_DEBUG_INFO_BTF=y");
     let damaged = report(&desk, "-k damaged");

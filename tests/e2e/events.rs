@@ -1,12 +1,21 @@
 //! Compares the events that `-e` records with what the guest's own tracepoints report in the same run.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde_json::Value;
 
 use crate::harness::{Desk, run, source};
 use crate::kernels::{assert_healthy, debian, fetch_modules};
 
+/// The events whose text is that of the kernel's own.
+const WITH_OWN_FIELDS: &str = "sched:sched_switch sched:sched_waking sched:sched_wakeup sched:sched_process_fork \
+                               sched:sched_process_exec sched:sched_process_exit irq:irq_handler_entry irq:irq_handler_exit \
+                               irq:softirq_raise irq:softirq_entry irq:softirq_exit raw_syscalls:sys_enter \
+                               raw_syscalls:sys_exit module:module_load";
+const SIGWINCH: u64 = 28;
+
 /// Looks for all of `theirs` in `ours`, which was recorded for longer, and says where the closest match goes wrong.
-fn first_difference(ours: &[String], theirs: &[&str]) -> Option<String> {
+fn first_difference(ours: &[&str], theirs: &[&str]) -> Option<String> {
     let matching_from = |start: usize| ours[start..].iter().zip(theirs).take_while(|(a, b)| a == b).count();
     let start = (0..ours.len()).max_by_key(|&start| matching_from(start)).unwrap_or(0);
     let matching = matching_from(start);
@@ -14,51 +23,135 @@ fn first_difference(ours: &[String], theirs: &[&str]) -> Option<String> {
     Some(format!("after {matching} events, the guest has {missing:?} and we have {:?}", ours.get(start + matching)))
 }
 
+fn events_in_order(desk: &Desk) -> Vec<Value> {
+    let mut events = desk.dump::<Value>("jsonl");
+    events.retain(|line| line["type"] == "event");
+    events.sort_by_key(|event| event["time_ns"].as_u64());
+    events
+}
+
+fn is_sigwinch(event: &Value) -> bool {
+    event["event"] == "signal:signal_generate"
+        && event["values"].as_object().unwrap().values().any(|value| value == SIGWINCH)
+}
+
+/// Checks that `list --events` has what the guest has printed as available, but for those that are refused with a reason.
+fn check_list(desk: &Desk, kernel: &str, output: &str) {
+    let available = BTreeSet::from_iter(output.lines().filter_map(|line| line.strip_prefix("available: ")));
+    let listed = run(desk.command("list --events -k").arg(kernel)).exits(0).stdout;
+    let listed = BTreeSet::from_iter(listed.lines());
+    assert_eq!(Vec::from_iter(listed.difference(&available)), [&""; 0]);
+    let unlisted = Vec::from_iter(available.difference(&listed));
+    println!("{} events are listed, and these are not: {unlisted:?}", listed.len());
+    assert!(listed.len() > 1000 && unlisted.len() < 5, "{unlisted:?}");
+    for event in unlisted {
+        desk.run(&format!("list --events -k {kernel} {event}")).exits(2).says("its registration function");
+    }
+}
+
 fn events_equal_the_guests_tracepoints(series: &str, engine: &str) {
     let (desk, kernel) = (Desk::new(), debian(series));
-    let listed = run(desk.command("list --events -k").arg(&kernel)).exits(0).stdout;
-    let names = Vec::from_iter(listed.lines());
-    assert_eq!(names.len(), 14, "{listed}");
     fetch_modules(&desk, &kernel, &["dummy"]);
     std::fs::copy(source("tests/e2e/programs/events.sh"), desk.path("events.sh")).unwrap();
-    let options = format!("--engine {engine} -n * -e sched:*,irq:* -e sys_e*,module:module_load --copy dummy.ko");
-    let theirs = desk.record(&kernel, &format!("{options} -- ./events.sh {}", names.join(" "))).exits(0).stdout;
+    let options = "-n * -e sched:*,irq:*,signal_generate -e sys_enter,sys_exit,module:module_load --copy dummy.ko";
+    let words = format!("--engine {engine} {options} -- ./events.sh {WITH_OWN_FIELDS}");
+    let theirs = desk.record(&kernel, &words).exits(0).stdout;
     assert_healthy(&desk.ended("exit"));
-    let mut events = desk.dump::<Value>("jsonl");
-    events.sort_by_key(|event| event["time_ns"].as_u64());
+    check_list(&desk, &kernel, &theirs);
+    let events = events_in_order(&desk);
+    assert_eq!(events.iter().filter(|event| is_sigwinch(event)).count(), 6);
 
     let mut faults = Vec::new();
-    for name in names {
+    for name in WITH_OWN_FIELDS.split(' ') {
         let heading = format!(" {}: ", name.split_once(':').unwrap().1);
-        let mut theirs = Vec::from_iter(theirs.lines().filter_map(|line| Some(&line[line.find(&heading)? + 1..])));
-        // A new task returns from a fork that it never entered, and we have no event for that.
-        theirs.retain(|text| !["sys_exit: NR 56 = 0", "sys_exit: NR 58 = 0"].contains(text));
+        let theirs = theirs.lines().filter_map(|line| Some(&line[line.find(&heading)? + 1..]));
+        // Linux 6.16 gave `sched_process_exit` a further field.
+        let theirs = Vec::from_iter(theirs.map(|text| text.split(" group_dead=").next().unwrap()));
         let ours = events.iter().filter(|event| event["event"] == name).map(|event| event["text"].as_str().unwrap());
-        // The guest's tracepoint reports -1 for the return of `rt_sigreturn`, whose number is 15.
-        let ours = Vec::from_iter(ours.map(|text| text.replace("sys_exit: NR 15 ", "sys_exit: NR -1 ")));
         assert!(!theirs.is_empty(), "{name}");
-        if let Some(difference) = first_difference(&ours, &theirs) {
-            faults.push(difference);
-        }
+        faults.extend(first_difference(&Vec::from_iter(ours), &theirs));
     }
     assert!(faults.is_empty(), "{faults:#?}");
 
-    for switch in events.iter().filter(|event| event["event"] == "sched:sched_switch").skip(1) {
+    let switches = Vec::from_iter(events.iter().filter(|event| event["event"] == "sched:sched_switch"));
+    for switch in &switches {
         assert!(switch["fields"]["next_pid"].is_u64() && switch["fields"]["prev_pid"] == switch["pid"], "{switch}");
     }
     assert!(desk.run("replay").stdout.contains("/* softirq_raise: vec=9 [action=RCU] */"));
     desk.run("dump --format trace-dat -o trace.dat").exits(0);
-    assert_eq!(desk.shell("trace-cmd report trace.dat | grep -c 'module_load: dummy'"), "1\n");
+    let count = |filter: &str| desk.shell(&format!("trace-cmd report -F '{filter}' trace.dat | grep -vc ^cpus="));
+    assert_eq!(count(r#"module_load: name == "dummy""#), "1\n");
+    let to_idle = switches.iter().filter(|switch| switch["fields"]["next_pid"] == 0).count();
+    assert_eq!(count("sched_switch: next_pid == 0"), format!("{to_idle}\n"));
     desk.record(&kernel, "-e sched:sched_swich -- true").exits(2).says("did you mean sched:sched_switch?");
 }
 
-#[test]
-#[ignore = "slow: scripts/test --slow runs it"]
-fn linux_6_1_events_equal_its_tracepoints() {
-    events_equal_the_guests_tracepoints("6.1", "breakpoint");
+/// Returns the name without its system of the event on a line of tracefs's text.
+fn name_in_tracefs(line: &str) -> Option<String> {
+    let (columns, event) = line.split_once(": ").filter(|(columns, _)| columns.contains(" [000] "))?;
+    columns.rsplit(' ').next()?.parse::<f64>().ok()?;
+    let (name, rest) = event.split_at(event.find([':', '(', ' '])?);
+    Some(match name.strip_prefix("sys_") {
+        Some(syscall) if rest.starts_with('(') => format!("sys_enter_{syscall}"),
+        Some(syscall) if rest.starts_with(" -> ") => format!("sys_exit_{syscall}"),
+        _ => name.into(),
+    })
+}
+
+/// Records every event from the boot on, and counts those between the marks of all_events.sh.
+fn counts_equal_the_guests(series: &str, options: &str) {
+    let (desk, kernel) = (Desk::new(), debian(series));
+    desk.shell("mke2fs -q -t ext4 disk 16M");
+    std::fs::copy(source("tests/e2e/programs/all_events.sh"), desk.path("all_events.sh")).unwrap();
+    let options = format!("{options} --append nowatchdog -n * -e * --disk disk -- ./all_events.sh");
+    let output = desk.record(&kernel, &options).exits(0).stdout;
+    assert_healthy(&desk.ended("exit"));
+
+    // Each count is a pair of ours and theirs.
+    let mut counts = BTreeMap::<String, (usize, usize)>::new();
+    let mut systems = BTreeSet::new();
+    let events = events_in_order(&desk);
+    for event in events.split(is_sigwinch).nth(1).unwrap() {
+        let (system, name) = event["event"].as_str().unwrap().split_once(':').unwrap();
+        systems.insert(system);
+        counts.entry(name.into()).or_default().0 += 1;
+    }
+    let lines = Vec::from_iter(output.lines());
+    let marked = lines.split(|line| line.contains(&format!(" signal_generate: sig={SIGWINCH} "))).nth(1).unwrap();
+    for name in marked.iter().filter_map(|line| name_in_tracefs(line)) {
+        counts.entry(name).or_default().1 += 1;
+    }
+    let total: usize = counts.values().map(|(_, theirs)| theirs).sum();
+    println!("{total} events of {} kinds, in {} systems: {systems:?}", counts.len(), systems.len());
+    counts.retain(|_, (ours, theirs)| ours != theirs);
+    assert_eq!(counts, BTreeMap::new());
+    for system in "block ext4 irq jbd2 kmem net raw_syscalls sched syscalls timer workqueue writeback".split(' ') {
+        assert!(systems.contains(system), "{system}");
+    }
 }
 
 #[test]
 fn linux_6_12_events_equal_its_tracepoints() {
     events_equal_the_guests_tracepoints("6.12", "inline");
+}
+
+macro_rules! slow_tests {
+    ($($name:ident: $job:expr;)*) => {$(
+        #[test]
+        #[ignore = "slow: scripts/test --slow runs it"]
+        fn $name() {
+            $job;
+        }
+    )*};
+}
+
+slow_tests! {
+    linux_5_10_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("releases/5.10", "inline");
+    linux_6_1_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("6.1", "breakpoint");
+    linux_6_18_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("releases/6.18", "inline");
+    // The generic kernels have ext4 and jbd2 as modules.
+    linux_6_12_has_every_event_from_its_boot_on: counts_equal_the_guests("6.12-generic", "--engine inline --boot");
+    linux_6_1_has_every_event_with_breakpoints: counts_equal_the_guests("6.1-generic", "--engine breakpoint");
+    linux_5_10_has_every_event: counts_equal_the_guests("releases/5.10", "--engine inline");
+    linux_6_18_has_every_event: counts_equal_the_guests("releases/6.18", "--engine inline");
 }

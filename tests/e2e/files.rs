@@ -38,7 +38,7 @@ fn damage_and_a_newer_format_are_reported() {
     damaged[chunk + 25] ^= 0xff;
     let mut newer = whole;
     // The format version follows the eight bytes of the magic number.
-    newer[8] = 2;
+    newer[8] = guestgraph::graph::FORMAT_VERSION as u8 + 1;
     desk.write("damaged", damaged);
     desk.write("newer", newer);
     for view in ["replay", "report", "dump", "stacks"] {

@@ -48,6 +48,7 @@ mod selftests;
 mod shell;
 mod simulated;
 mod step;
+mod strace;
 mod terminal;
 mod tracers;
 mod truth;

@@ -10,6 +10,7 @@ use guestgraph_guest::HookKind;
 use crate::order::Core;
 use crate::plan::{ArmWhen, Probe, Role, Rule, TaskMark};
 use crate::probes::ProbeTable;
+use crate::recipes::{ExitKind, Recipes};
 use crate::target::{InlineSupport, ProbeForm, ProbeId, Target};
 
 /// Lifting probes stops every vCPU, so it waits for this many useless traps in a row.
@@ -20,7 +21,7 @@ pub const USELESS_TRAPS_BEFORE_LIFTING: usize = 64;
 pub enum Mode {
     /// Every probe is a trap.
     Traps,
-    /// Probes are traps until the first entry, which shows the kernel's page tables. Then they become inline.
+    /// Probes are traps until the first entry or event, which shows the kernel's page tables. Then they become inline.
     InlinePending,
     /// Every probe that can be is inline.
     Inline,
@@ -107,7 +108,7 @@ impl Arming {
             return matches!(probe.role, Role::Hook(..) | Role::ReturnStub);
         }
         // An inline probe reads a task's name only when it has a reason to, so it must see every rename.
-        let reports_rename = matches!(probe.role, Role::Exit { follows_rename: true, .. });
+        let reports_rename = matches!(probe.role, Role::Exit(ExitKind { follows_rename: true, .. }));
         if reports_rename && self.mode == Mode::Inline {
             return true;
         }
@@ -124,7 +125,7 @@ impl Arming {
         let arms_the_rest = rule.begins_recording() && !self.has_started;
         let may_begin_stepping =
             self.is_stepping && table.policy().is_focused && (rule.is_root || rule.mark == Some(TaskMark::SwitchedIn));
-        arms_the_rest || may_begin_stepping || table.recipes().event_needs_trap(rule)
+        arms_the_rest || may_begin_stepping
     }
 
     fn form(&self, table: &ProbeTable, probe: &Probe) -> Option<ProbeForm> {
@@ -136,11 +137,10 @@ impl Arming {
         }
         Some(match probe.role {
             Role::Entry(function) if !self.entry_must_trap(table, table.rule(function)) => {
-                ProbeForm::Inline(table.recipes().for_entry(table.rule(function)))
+                ProbeForm::Inline(Recipes::for_entry(table.rule(function)))
             }
-            Role::Exit { is_return, follows_rename } => {
-                ProbeForm::Inline(table.recipes().for_exit(table.policy(), is_return, follows_rename))
-            }
+            Role::Exit(kind) => ProbeForm::Inline(table.recipes().for_exit(kind)),
+            Role::Event { recipe, .. } => ProbeForm::Inline(recipe),
             _ => ProbeForm::Trap,
         })
     }
@@ -197,7 +197,8 @@ pub fn arm_for_call<T: Target>(core: &mut Core<'_, T>) -> Result<(), T::Error> {
     expect_traps(core)
 }
 
-/// Arms what a call needs when `vcpu` has trapped at the entry of a function with this rule.
+/// Arms what a call needs when `vcpu` has trapped at the entry of a function with this rule. At an event, which
+/// can only make probes inline, the rule is the default one.
 pub fn prepare_entry<T: Target>(
     core: &mut Core<'_, T>,
     vcpu: &mut T::Vcpu<'_>,

@@ -1,12 +1,16 @@
 //! The guest's functions as it runs: those of the kernel, and those of the modules that are loaded now.
 
+use std::cell::OnceCell;
 use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
 
 use guestgraph_graph::Symbol;
 use guestgraph_graph::value::{Signature, Type};
-use guestgraph_guest::btf::{self, Prototype, Prototypes};
+use guestgraph_guest::btf::{self, Prototype, TypeIndex};
+use guestgraph_guest::events::Tracepoint;
 use guestgraph_guest::loaded::Module;
 use guestgraph_guest::{Function, FunctionId, Kernel, SpecialCode};
+use guestgraph_values::Scope;
 
 /// A module that is loaded. The ids of its functions go on from the kernel's, and are never used again.
 pub struct LoadedModule {
@@ -14,8 +18,12 @@ pub struct LoadedModule {
     pub address: u64,
     pub module: Module,
     pub first_function: FunctionId,
-    /// The prototypes of its functions, if values are recorded and it has BTF.
-    pub prototypes: Option<Prototypes>,
+    /// The tracepoints that it defines, if the run can have events.
+    pub tracepoints: Vec<Tracepoint>,
+    /// Its BTF section, if it has one and the run can have values.
+    pub btf: Option<Vec<u8>>,
+    /// This is made from that section when it is first needed.
+    pub types: OnceCell<Option<TypeIndex>>,
 }
 
 impl LoadedModule {
@@ -33,8 +41,8 @@ pub struct RunningFunction<'a> {
     pub extent: Range<u64>,
     /// What it is, if not a real function.
     pub special_code: Option<SpecialCode>,
-    function: &'a Function,
-    module: Option<&'a LoadedModule>,
+    pub function: &'a Function,
+    pub module: Option<&'a LoadedModule>,
 }
 
 pub struct Code<'k> {
@@ -43,28 +51,43 @@ pub struct Code<'k> {
     pub slide: u64,
     /// Oldest first.
     pub modules: Vec<LoadedModule>,
-    /// The prototypes of the kernel's functions, if values are recorded and it has BTF.
-    prototypes: Option<Prototypes>,
+    /// The kernel's types, which are indexed when they are first needed.
+    types: OnceCell<Option<Arc<TypeIndex>>>,
     /// These two spans of link addresses rule out most return addresses without a search.
     interrupt_text_span: Range<u64>,
     return_hook_span: RangeInclusive<u64>,
 }
 
 impl<'k> Code<'k> {
-    pub fn new(kernel: &'k Kernel, slide: u64, needs_prototypes: bool) -> Self {
+    pub fn new(kernel: &'k Kernel, slide: u64) -> Self {
         let hooks = kernel.return_hooks().iter().copied();
         Self {
             kernel,
             slide,
             modules: Vec::new(),
-            prototypes: if needs_prototypes { kernel.prototypes() } else { None },
+            types: OnceCell::new(),
             interrupt_text_span: kernel.irq_span(),
             return_hook_span: hooks.clone().min().unwrap_or(u64::MAX)..=hooks.max().unwrap_or(0),
         }
     }
 
-    pub fn has_prototypes(&self) -> bool {
-        self.prototypes.is_some()
+    fn kernel_types(&self) -> Option<&Arc<TypeIndex>> {
+        self.types.get_or_init(|| self.kernel.type_index().map(Arc::new)).as_ref()
+    }
+
+    /// Returns the types that describe the functions of `module`, or without one those of the kernel.
+    pub fn own_types<'a>(&'a self, module: Option<&'a LoadedModule>) -> Option<&'a TypeIndex> {
+        let kernel_types = self.kernel_types()?;
+        match module {
+            Some(loaded) => loaded.types.get_or_init(|| kernel_types.for_module(loaded.btf.as_ref()?)).as_ref(),
+            None => Some(kernel_types),
+        }
+    }
+
+    /// Returns what expressions can name in `module`, or without one in the kernel.
+    pub fn scope<'a>(&'a self, module: Option<&'a LoadedModule>) -> Scope<'a> {
+        let types = self.own_types(module).or_else(|| self.own_types(None));
+        Scope { kernel: self.kernel, types, module_variables: module.map(|loaded| &loaded.module.variables) }
     }
 
     /// Turns a range of the kernel's link addresses into the addresses at which it runs.
@@ -87,7 +110,7 @@ impl<'k> Code<'k> {
     }
 
     /// Returns `None` for a function of a module that has been unloaded.
-    fn function(&self, id: FunctionId) -> Option<RunningFunction<'_>> {
+    pub fn function(&self, id: FunctionId) -> Option<RunningFunction<'_>> {
         if id.index() < self.kernel.functions().count() {
             let function = &self.kernel.functions()[id];
             let extent = self.running_range(function.extent());
@@ -125,10 +148,15 @@ impl<'k> Code<'k> {
         Some(format!("{}+{:#x}{module}", found.function.name(), address - found.extent.start))
     }
 
-    /// Returns a function's prototype, if values are recorded and BTF describes the function.
+    /// Does the same, but without the offset at the start of a function.
+    pub fn symbol_at(&self, address: u64) -> Option<String> {
+        Some(self.describe(address)?.replace("+0x0", ""))
+    }
+
+    /// Returns a function's prototype, if BTF describes the function.
     pub fn prototype(&self, id: FunctionId) -> Option<Prototype> {
         let found = self.function(id)?;
-        found.module.map_or(&self.prototypes, |loaded| &loaded.prototypes).as_ref()?.of_function(found.function)
+        self.own_types(found.module)?.of_function(found.function)
     }
 
     /// Describes a function as the trace stores it, but without its signature.
@@ -141,7 +169,7 @@ impl<'k> Code<'k> {
             module: found.module.map(|loaded| loaded.module.name.clone()),
             address: found.extent.start,
             sympos: found.function.sympos(),
-            signature: None,
+            ..Symbol::default()
         }
     }
 }

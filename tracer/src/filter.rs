@@ -54,3 +54,8 @@ pub fn filter_words(filter: &Filter) -> Vec<String> {
 pub fn event_words(pattern: &str) -> [String; 2] {
     ["-e".into(), pattern.into()]
 }
+
+/// Spells a request to fetch in the same way.
+pub fn fetch_words(request: &str) -> [String; 2] {
+    ["--fetch".into(), request.into()]
+}

@@ -9,6 +9,8 @@
 //! | `order` | the draining of buffered hits, which keeps the trace in order |
 //! | `probes` | the probes that the target holds, and the rule for each function |
 //! | `arming` | which probes are armed, and whether they are traps or inline |
+//! | `capture` | the values that each function's calls have, and `recipes` what each probe fetches for them |
+//! | `events` | the probes for tracepoints and system calls |
 //! | `recorder` | tasks, frames and events: every [`Hit`] ends there |
 //! | `traps` | the handling of a vCPU that has stopped at an entry or an exit |
 //! | `branches` | the branch tracers, whose records become hits too |
@@ -21,8 +23,10 @@
 
 mod arming;
 mod branches;
+mod capture;
 mod code;
 mod error;
+mod events;
 mod filter;
 mod log;
 mod misses;
@@ -43,16 +47,16 @@ mod traps;
 
 pub use branches::hardware_needs_traps;
 pub use error::{ControlError, Error};
-pub use filter::{Filter, event_words, filter_words};
+pub use filter::{Filter, event_words, fetch_words, filter_words};
 pub use log::{KernelLog, LogTail};
 pub use output::{Counts, Output};
-pub use plan::matching::{Candidates, matching_events};
-pub use plan::{ProbePlan, RunSettings, TraceSpec};
-pub use recipes::{Fetch, FetchBase, Recipe, RecipeId, ValueCapture};
+pub use plan::matching::{Candidates, event_names, explain_no_event, names_event};
+pub use plan::{ProbePlan, Replacement, RequestCheck, RunSettings, TraceSpec};
+pub use recipes::{Fetch, MAX_EMITTED_WORDS, Recipe, RecipeId, ValueCapture};
 pub use recorder::RecorderSink;
 pub use target::{
-    BranchRecord, BranchTracers, Callee, CollectReason, CpuSnapshot, EntryHit, Hit, HitKind, HitSink, HitTask,
-    HostSymbols, InlineSupport, KernelMemory, Overhead, PlainEntry, PlainHit, PlainHits, ProbeCosts, ProbeForm,
-    ProbeId, ProbeKind, Step, StoppedCpu, TakenBranch, Target, TextOwner, stored_identity,
+    BranchRecord, BranchTracers, Callee, CollectReason, CpuSnapshot, EntryHit, FetchPoint, Fetched, Hit, HitKind,
+    HitSink, HitTask, HostSymbols, InlineSupport, KernelMemory, Overhead, PlainEntry, PlainHit, PlainHits, ProbeCosts,
+    ProbeForm, ProbeId, ProbeKind, Step, StoppedCpu, TakenBranch, Target, TextOwner, stored_identity,
 };
 pub use tracer::{CpuRecording, Setup, Tracer};

@@ -23,7 +23,7 @@ pub struct Selected {
     was_called: Vec<bool>,
     /// Their names are kept, because a module may be gone by the end of the run.
     functions: Vec<Symbol>,
-    pub events: FxHashSet<&'static str>,
+    pub events: FxHashSet<String>,
     /// For each pid whose recording has been paused, whether such a task was seen while it was.
     pub paused_pids: BTreeMap<u32, bool>,
 }

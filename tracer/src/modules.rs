@@ -1,22 +1,23 @@
 //! Traces modules from just before their init runs until their text is freed.
 
+use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use guestgraph_graph::pattern::Pattern;
-use guestgraph_guest::events::{MODULE_LOAD, Occurrence};
+use guestgraph_guest::FunctionId;
 use guestgraph_guest::loaded::{self, Module};
-use guestgraph_guest::{FunctionId, Kernel};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::branches::Branches;
 use crate::code::LoadedModule;
 use crate::order::Core;
 use crate::plan::matching::names_function;
-use crate::plan::{ArmWhen, ModuleRules, Probe, Role, Rule, TraceSpec, stack_words};
-use crate::recorder::emit_event;
+use crate::plan::{ArmWhen, ModuleRules, Probe, Role, Rule, TraceSpec};
+use crate::recipes::ExitKind;
+use crate::selection::Selection;
 use crate::target::{ProbeId, StoppedCpu, Target, TextOwner};
-use crate::{arming, traps};
+use crate::{arming, capture, events};
 
 // A guest that goes past either of these has its further modules left untraced.
 const MAX_MODULES: usize = 4096;
@@ -44,7 +45,8 @@ pub enum FreedText {
 pub struct Modules {
     /// Oldest first.
     loading: Vec<LoadingModule>,
-    /// The probes of each module whose text has been added to the target, by the address of its `struct module`.
+    /// The probes for the calls of each module whose text has been added to the target, by the address of its `struct module`.
+    /// There are none if only events need the text.
     probes: FxHashMap<u64, Vec<ProbeId>>,
     /// The module patterns that have named a function.
     matched_patterns: FxHashSet<String>,
@@ -85,38 +87,28 @@ impl Modules {
 
     /// The module at `address` is being loaded, and still has its BTF.
     pub fn save_btf<T>(&mut self, core: &Core<'_, T>, cpu: &impl StoppedCpu, address: u64) {
-        let code = core.recorder.code();
-        let layout = code.kernel.modules().filter(|_| code.has_prototypes());
+        let layout = core.recorder.code().kernel.modules();
         self.loading(core, cpu).btf = layout.and_then(|layout| layout.types(cpu, address));
     }
 
-    /// The module at `address` is ready, and `vcpu` is about to run its init from the frame at `slot`.
+    /// The module at `address` is ready, and `cpu` is about to run its init.
     pub fn module_starts<T: Target>(
         &mut self,
         core: &mut Core<'_, T>,
         branches: &mut Branches,
-        spec: &TraceSpec,
-        vcpu: &T::Vcpu<'_>,
+        selection: &Selection<'_>,
+        cpu: &impl StoppedCpu,
         address: u64,
-        slot: u64,
     ) -> Result<(), T::Error> {
-        let cpu = T::inspect(vcpu);
-        let loading = std::mem::take(self.loading(core, &cpu));
+        let loading = std::mem::take(self.loading(core, cpu));
         let kernel = core.recorder.code().kernel;
         let Some(layout) = kernel.modules() else { return Ok(()) };
-        let name = layout.name(&cpu, address);
+        let name = layout.name(cpu, address);
         tracing::debug!("the module {name} is loaded at {address:#x}");
         if self.names.len() < MAX_MODULES {
             self.names.insert(name.clone());
         }
 
-        if core.arming.standby.is_none()
-            && core.table.policy().wants_event(MODULE_LOAD)
-            && let Some(at) = traps::place_record(core, vcpu, slot)
-        {
-            let occurrence = Occurrence::module_load(name.clone(), layout.taints(&cpu, address));
-            emit_event(&mut core.recorder.graph, core.table.policy(), &at, occurrence);
-        }
         // An earlier module at this address may have gone without a hook showing it.
         self.text_is_freed(core, branches, address, FreedText::All)?;
 
@@ -125,20 +117,29 @@ impl Modules {
         let has_room = |module: &Module| {
             code.modules.len() < MAX_MODULES && function_count + module.functions.count() < MAX_FUNCTIONS
         };
-        let module = layout.module(&cpu, address, &loading.return_sites, kernel, code.slide);
+        let module = layout.module(cpu, address, &loading.return_sites, kernel, code.slide);
         let Some(module) = module.filter(has_room) else {
             self.leave_untraced(core, &name, "it cannot be read");
             return Ok(());
         };
-        let prototypes = loading.btf.and_then(|btf| kernel.module_prototypes(&btf));
+        let tracepoints =
+            if selection.may_need_types() { layout.tracepoints(cpu, address, kernel) } else { Vec::new() };
 
         let pause = core.pause();
         core.table.policy_mut().rules.resize(function_count + module.functions.count(), Rule::default());
         let modules = &mut core.recorder.code_mut().modules;
-        modules.push(LoadedModule { address, module, first_function: FunctionId(function_count as u32), prototypes });
+        let first_function = FunctionId(function_count as u32);
+        modules.push(LoadedModule {
+            address,
+            module,
+            first_function,
+            tracepoints,
+            btf: loading.btf,
+            types: OnceCell::new(),
+        });
         let index = modules.len() - 1;
         if core.arming.standby.is_none() {
-            self.apply_spec(core, &pause, spec, index);
+            self.apply_spec(core, &pause, selection.spec(), index);
         }
         Ok(())
     }
@@ -162,11 +163,14 @@ impl Modules {
     fn apply_spec<T: Target>(&mut self, core: &mut Core<'_, T>, pause: &T::Pause, spec: &TraceSpec, index: usize) {
         let loaded = &core.recorder.code().modules[index];
         let address = loaded.address;
-        let is_traced = set_rules(&mut core.table.policy_mut().rules, core.recorder.code().kernel, loaded, spec);
+        let first = loaded.first_function.0;
+        let functions = first..first + loaded.module.functions.count() as u32;
+        let is_traced = set_rules(&mut core.table.policy_mut().rules, loaded, spec);
         self.note_matched_patterns(&loaded.module, spec);
+        let has_changed_exits = capture::prepare_calls(core, functions);
 
         // A module's function can tail-call any of the kernel's, and so leave through any exit.
-        let has_probes = self.probes.contains_key(&address);
+        let has_probes = self.probes.get(&address).is_some_and(|probes| !probes.is_empty());
         let enables_every_exit = (is_traced || has_probes) && !core.table.policy().needs_every_exit;
         if enables_every_exit {
             core.table.policy_mut().needs_every_exit = true;
@@ -175,27 +179,32 @@ impl Modules {
             }
         }
         // By the same token, a traced call of the kernel's can leave through a module of which nothing is traced.
-        if !core.table.policy().needs_every_exit {
+        let needs_probes = core.table.policy().needs_every_exit;
+        let for_events = events::find_in_module(core, index);
+        if !needs_probes && for_events.sites.is_empty() && for_events.switches.is_empty() {
             return;
         }
-        if !has_probes && let Err(error) = self.add_probes(core, pause, index) {
+        if let Err(error) = self.add_text(core, pause, index) {
             let name = core.recorder.code().modules[index].module.name.clone();
             return self.leave_untraced(core, &name, &error.to_string());
         }
+        if needs_probes && !has_probes {
+            self.add_probes(core, index);
+        }
 
-        let probes = &self.probes[&address];
-        for &id in probes {
+        let mut probes = self.probes[&address].clone();
+        for &id in &probes {
             let when = match core.table.get(id).map(|probe| probe.role) {
                 Some(Role::Entry(function)) => core.table.rule(function).arm_entry_when(false, false),
-                _ if core.table.policy().awaits_returns => ArmWhen::Always,
                 _ => ArmWhen::InsideCall,
             };
             core.table.set_arm_when(id, when);
         }
-        if enables_every_exit {
+        probes.extend(events::prepare_module(core, index, &for_events));
+        if enables_every_exit || has_changed_exits {
             arming::apply_to_all(core, pause);
         } else {
-            arming::apply(core, pause, probes);
+            arming::apply(core, pause, &probes);
         }
     }
 
@@ -212,14 +221,12 @@ impl Modules {
         }
     }
 
-    /// Adds a module's text and probes to the target. After an error the target has none of its text.
-    fn add_probes<T: Target>(
-        &mut self,
-        core: &mut Core<'_, T>,
-        pause: &T::Pause,
-        index: usize,
-    ) -> Result<(), T::Error> {
+    /// Adds a module's text to the target, unless it has that. After an error it has none of it.
+    fn add_text<T: Target>(&mut self, core: &mut Core<'_, T>, pause: &T::Pause, index: usize) -> Result<(), T::Error> {
         let loaded = &core.recorder.code().modules[index];
+        if self.probes.contains_key(&loaded.address) {
+            return Ok(());
+        }
         let module = &loaded.module;
         let texts: Vec<&Range<u64>> =
             [&module.text, &module.init_text].into_iter().filter(|text| !text.is_empty()).collect();
@@ -233,12 +240,19 @@ impl Modules {
                 return Err(error);
             }
         }
+        self.probes.insert(loaded.address, Vec::new());
+        Ok(())
+    }
 
+    /// Adds the probes for a module's calls.
+    fn add_probes<T: Target>(&mut self, core: &mut Core<'_, T>, index: usize) {
+        let loaded = &core.recorder.code().modules[index];
+        let module = &loaded.module;
         let entries = module.sites.iter().map(|site| (site.address, Role::Entry(loaded.global_id(site.function))));
         let exits = module
             .exits
             .iter()
-            .map(|exit| (exit.address, Role::Exit { is_return: exit.is_return, follows_rename: false }));
+            .map(|exit| (exit.address, Role::Exit(ExitKind { is_return: exit.is_return, ..ExitKind::ANY_RETURN })));
         let mut probes = Vec::new();
         for (address, role) in entries.chain(exits) {
             if module.contains(address) {
@@ -246,7 +260,6 @@ impl Modules {
             }
         }
         self.probes.insert(loaded.address, probes);
-        Ok(())
     }
 
     /// Gives the guest back text of the module at `address`, which it is about to free.
@@ -271,8 +284,7 @@ impl Modules {
         }
         if let Some(probes) = self.probes.get_mut(&address) {
             for text in texts.into_iter().filter(|text| !text.is_empty()) {
-                core.table.remove_text(&text);
-                core.target.remove_text(&pause, text)?;
+                core.remove_text(&pause, text)?;
             }
             probes.retain(|&id| core.table.get(id).is_some());
         }
@@ -285,13 +297,12 @@ impl Modules {
 }
 
 /// Sets the rules for a module's functions, and says whether any that has a site is traced.
-fn set_rules(rules: &mut [Rule], kernel: &Kernel, loaded: &LoadedModule, spec: &TraceSpec) -> bool {
+fn set_rules(rules: &mut [Rule], loaded: &LoadedModule, spec: &TraceSpec) -> bool {
     let module = &loaded.module;
     let module_rules = ModuleRules::new(spec, &module.name);
     for (local, function) in module.functions.iter() {
         if module.special_code[local.index()].is_none() {
-            let stack_words = stack_words(kernel, loaded.prototypes.as_ref(), function);
-            rules[loaded.global_id(local).index()] = Rule { stack_words, ..module_rules.rule(function) };
+            rules[loaded.global_id(local).index()] = module_rules.rule(function);
         }
     }
     let mut is_traced = false;

@@ -7,11 +7,13 @@
 //! - The only way to the [`Core`] is [`Ordered::catch_up`], which drains first.
 //! - The only way to stop the guest is [`Core::pause`], which drains again once the last vCPU has stopped.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use guestgraph_graph::Nanos;
 
 use crate::arming::Arming;
+use crate::events::EventProbes;
 use crate::probes::ProbeTable;
 use crate::recorder::{Recorder, RecorderSink};
 use crate::target::Target;
@@ -21,10 +23,18 @@ pub struct Core<'k, T> {
     pub target: T,
     pub table: ProbeTable,
     pub arming: Arming,
+    pub events: EventProbes,
     pub recorder: Recorder<'k>,
 }
 
 impl<T: Target> Core<'_, T> {
+    /// Gives the guest back `text`, and forgets the probes in it.
+    pub fn remove_text(&mut self, pause: &T::Pause, text: Range<u64>) -> Result<(), T::Error> {
+        self.table.remove_text(&text);
+        self.events.remove_text(&text);
+        self.target.remove_text(pause, text)
+    }
+
     /// Stops every vCPU. When this returns, no hit is waiting and none can come.
     pub fn pause(&mut self) -> T::Pause {
         let pause = self.target.pause();

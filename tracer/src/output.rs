@@ -91,7 +91,7 @@ impl Output {
     pub(crate) fn push(&mut self, mut record: Record) {
         match record.kind {
             Kind::Enter { .. } => self.counts.calls += 1,
-            Kind::Event(_) => self.counts.events += 1,
+            Kind::Occurrence(..) => self.counts.events += 1,
             Kind::Gap(_) => self.counts.gaps += 1,
             Kind::Lost => self.counts.lost += 1,
             Kind::Overrun => self.counts.overruns += 1,

@@ -57,6 +57,26 @@ impl Patching {
         self.open_window(core, vcpu, slot, Hidden::Probes(Vec::new()), "")
     }
 
+    /// The function at `slot` checks the static branch that the `struct jump_entry` at `entry` describes.
+    pub fn static_branch_change_begins<T: Target>(
+        &mut self,
+        core: &mut Core<'_, T>,
+        vcpu: &T::Vcpu<'_>,
+        slot: u64,
+        entry: u64,
+    ) -> Result<(), T::Error> {
+        // The entry starts with the distance to its site.
+        let model = core.recorder.code().kernel.arch().data_model();
+        let distance = MemoryReader::new(&T::inspect(vcpu), model).read_u32(entry).unwrap_or(0).cast_signed();
+        let Some(probe) = core.events.switch_at(core, entry.wrapping_add_signed(distance.into())) else {
+            return Ok(());
+        };
+        // The vCPU that patches has no need of the site meanwhile, so only another one can miss it.
+        let has_others = core.target.cpu_count() > 1;
+        let gap = has_others.then_some("another vCPU may miss an event while the guest switches that tracepoint");
+        self.open_window(core, vcpu, slot, Hidden::Probes(vec![probe]), gap.unwrap_or_default())
+    }
+
     /// The function at `slot` compares every mcount site with what the guest's ftrace last put there, and rewrites it.
     pub fn ftrace_switch_begins<T: Target>(
         &mut self,
@@ -118,7 +138,7 @@ impl Patching {
         self.open_window(core, vcpu, slot, Hidden::Everything, gap)
     }
 
-    /// `gap_reason` goes into the trace if the window takes out a probe that was armed.
+    /// `gap_reason` goes into the trace if the window takes out a probe that was armed, unless it is empty.
     fn open_window<T: Target>(
         &mut self,
         core: &mut Core<'_, T>,
@@ -148,7 +168,7 @@ impl Patching {
                 is_gap = true;
             }
         }
-        is_gap &= core.arming.standby.is_none();
+        is_gap &= core.arming.standby.is_none() && !gap_reason.is_empty();
         if is_gap {
             core.recorder.output().note_gap(gap_reason);
         }
@@ -207,7 +227,10 @@ impl Patching {
             None => core.recorder.output().push_now(cpu.index(), patch),
         }
 
-        if overwritten_probes > 0 {
+        // A static branch is forced again as soon as each write is done, and the check before them has noted any gap.
+        let is_static_branch =
+            [address, address.wrapping_sub(1)].iter().any(|&site| core.events.switch_at(core, site).is_some());
+        if overwritten_probes > 0 && !is_static_branch {
             let place = core.recorder.code().describe(address).unwrap_or_default();
             core.recorder.output().note_gap(&format!(
                 "the guest has overwritten the probe at {place}, which is out until that holds a site again"

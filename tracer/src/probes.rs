@@ -23,8 +23,8 @@ pub struct ProbeTable {
 
 impl ProbeTable {
     /// Starts a table with no probes.
-    pub fn new(policy: Policy, recipes: Recipes) -> Self {
-        Self { policy, recipes, probes: Vec::new(), planned: Vec::new(), generation: 0 }
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, recipes: Recipes::default(), probes: Vec::new(), planned: Vec::new(), generation: 0 }
     }
 
     #[inline(always)]
@@ -40,6 +40,10 @@ impl ProbeTable {
     #[inline(always)]
     pub fn recipes(&self) -> &Recipes {
         &self.recipes
+    }
+
+    pub fn recipes_mut(&mut self) -> &mut Recipes {
+        &mut self.recipes
     }
 
     #[inline(always)]
@@ -74,13 +78,20 @@ impl ProbeTable {
         }
     }
 
+    /// Changes what a probe fetches and when it has to be armed. Its address and its kind must stay the same.
+    pub fn replace(&mut self, id: ProbeId, probe: Probe) {
+        self.probes[id.0 as usize] = Some(probe);
+    }
+
     /// Adds a probe to the target, and leaves it disarmed.
     pub fn add(&mut self, target: &mut impl Target, probe: Probe) -> ProbeId {
         let kind = match probe.role {
             Role::Entry(_) => ProbeKind::Entry,
-            Role::Exit { is_return, .. } => ProbeKind::Exit { is_return },
+            Role::Exit(kind) => ProbeKind::Exit { is_return: kind.is_return },
             Role::ReturnStub => ProbeKind::ReturnStub,
-            Role::Hook(_, site) | Role::Event(_, site) => ProbeKind::Hook(site),
+            Role::Hook(_, site) => ProbeKind::Hook(site),
+            Role::Event { len, .. } => ProbeKind::Inside { len },
+            Role::Switch(replacement) => ProbeKind::Replacement(replacement),
         };
         let id = target.add_probe(probe.address, kind);
         let index = id.0 as usize;

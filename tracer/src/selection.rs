@@ -4,23 +4,38 @@ use std::ops::Range;
 
 use guestgraph_graph::branch::Source;
 use guestgraph_guest::FunctionId;
+use guestgraph_values::Request;
 
-use crate::arming;
 use crate::branches::{self, Branches};
 use crate::error::{ControlError, ControlResult};
 use crate::modules::Modules;
 use crate::order::Core;
 use crate::plan::{ProbePlan, RunSettings, TraceSpec};
 use crate::target::{BranchTracers, CollectReason, Target};
+use crate::{arming, capture, events};
 
-pub struct Selection {
+pub struct Selection<'k> {
     spec: TraceSpec,
     settings: RunSettings,
+    requests: &'k [Request],
 }
 
-impl Selection {
-    pub fn new(spec: TraceSpec, settings: RunSettings) -> Self {
-        Self { spec, settings }
+impl<'k> Selection<'k> {
+    pub fn new(spec: TraceSpec, settings: RunSettings, requests: &'k [Request]) -> Self {
+        Self { spec, settings, requests }
+    }
+
+    /// Says whether the run may ever need the types and the tracepoints of modules.
+    pub fn may_need_types(&self) -> bool {
+        let RunSettings { is_live, values, .. } = self.settings;
+        is_live || values.arguments || values.results || !self.requests.is_empty() || !self.spec.events.is_empty()
+    }
+
+    /// Sets up the kernel's events and the values of its calls, once the table has the plan. Arming must follow.
+    pub fn prepare_kernel<T: Target>(&self, core: &mut Core<'_, T>) {
+        let patterns = if self.settings.has_probes { &self.spec.events[..] } else { &[] };
+        events::prepare_kernel(core, patterns, self.init_text(core));
+        capture::prepare_calls(core, 0..core.recorder.code().kernel.functions().count() as u32);
     }
 
     pub fn spec(&self) -> &TraceSpec {
@@ -38,8 +53,7 @@ impl Selection {
         let Some(text) = self.init_text(core) else { return Ok(()) };
         self.settings.has_init_text = false;
         let pause = core.pause();
-        core.table.remove_text(&text);
-        core.target.remove_text(&pause, text)
+        core.remove_text(&pause, text)
     }
 
     /// Records what `spec` says from here on, and notes `description` in the trace. If `spec` is refused, nothing changes.
@@ -62,7 +76,7 @@ impl Selection {
         let mut attached = core.target.branch_tracers().iter().filter_map(BranchTracers::attached_source);
         let has_guest_branches = self.settings.has_guest_branches || attached.any(Source::sees_guest);
         let settings = RunSettings { has_guest_branches, ..self.settings };
-        let plan = ProbePlan::new(core.recorder.code().kernel, &spec, settings, &open_calls)?;
+        let plan = ProbePlan::new(core.recorder.code().kernel, &spec, settings, self.requests, &open_calls)?;
 
         branches.poll(core).map_err(ControlError::Target)?;
         core.recorder.output().note_change(description);
@@ -73,6 +87,7 @@ impl Selection {
         core.recorder.graph.set_max_depth(spec.filter.depth);
         self.spec = spec;
         core.table.replace_plan(plan);
+        self.prepare_kernel(core);
         arming::expect_traps(core).map_err(ControlError::Target)?;
         core.arming.restart(core.recorder.graph.builder.any_open());
         modules.apply_spec_to_all(core, &pause, &self.spec);

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
-use guestgraph_graph::builder::Sink;
-use guestgraph_graph::{Location, Record, Symbol, SymbolId};
+use guestgraph_graph::builder::{Position, Sink};
+use guestgraph_graph::value::Value;
+use guestgraph_graph::{Kind, Location, Record, Symbol, SymbolId};
 use guestgraph_guest::FunctionId;
 use guestgraph_guest::btf::Prototype;
 use rustc_hash::FxHashMap;
 
+use crate::capture::Capture;
 use crate::code::{Code, stored_signature};
 use crate::output::Output;
 use crate::target::HostSymbols;
@@ -15,10 +17,21 @@ use crate::target::HostSymbols;
 /// A kernel has fewer call sites than this, so further return addresses are a guest's inventions.
 const MAX_CACHED_CALLERS: usize = 1 << 20;
 
-/// An [`Output`] that can name the guest's code, as the graph's builder needs it to.
+/// What an exit has fetched for the calls that end there.
+#[derive(Clone, Copy)]
+pub struct ExitExtras {
+    pub site: Option<u64>,
+    /// Whether the [`Capture`] holds what it has read.
+    pub has_data: bool,
+}
+
+/// An [`Output`] that can name the guest's code and knows each call's values, as the graph's builder needs it to.
 pub struct Symbolizer<'k> {
     pub output: Output,
     code: Code<'k>,
+    capture: Capture<'k>,
+    /// This is set while the builder handles an exit that has fetched more than a result.
+    pub exit_extras: Option<ExitExtras>,
     /// The symbol of each function that has one in the trace, indexed by [`FunctionId`].
     function_symbols: Vec<Option<SymbolId>>,
     /// The [`argument_order`] of each function that needs one.
@@ -41,8 +54,10 @@ fn argument_order(prototype: &Prototype) -> Option<Vec<usize>> {
 }
 
 impl<'k> Symbolizer<'k> {
-    pub fn new(output: Output, code: Code<'k>) -> Self {
+    pub fn new(output: Output, code: Code<'k>, capture: Capture<'k>) -> Self {
         Self {
+            capture,
+            exit_extras: None,
             output,
             code,
             function_symbols: Vec::new(),
@@ -56,6 +71,16 @@ impl<'k> Symbolizer<'k> {
     #[inline(always)]
     pub fn code(&self) -> &Code<'k> {
         &self.code
+    }
+
+    #[inline(always)]
+    pub fn capture(&self) -> &Capture<'k> {
+        &self.capture
+    }
+
+    #[inline(always)]
+    pub fn code_and_capture(&mut self) -> (&Code<'k>, &mut Capture<'k>) {
+        (&self.code, &mut self.capture)
     }
 
     /// Lets modules be added or removed, after which an address may mean another function.
@@ -103,17 +128,40 @@ impl<'k> Symbolizer<'k> {
 
     #[cold]
     fn define_function(&mut self, function: FunctionId) -> SymbolId {
-        let prototype = self.code.prototype(function);
+        let settings = self.capture.settings;
+        let prototype = if settings.arguments || settings.results { self.code.prototype(function) } else { None };
         if let Some(order) = prototype.as_ref().and_then(argument_order) {
             self.argument_orders.insert(function, order);
         }
-        let symbol = Symbol { signature: prototype.map(stored_signature), ..self.code.untyped_symbol(function) };
+        let mut symbol = Symbol { signature: prototype.map(stored_signature), ..self.code.untyped_symbol(function) };
+        if let Some(plan) = self.capture.plan(function) {
+            symbol.values.clone_from(&plan.values.columns);
+            symbol.syscall.clone_from(&plan.values.syscall);
+        }
         let symbol = self.output.writer().define(symbol);
         if self.function_symbols.len() <= function.index() {
             self.function_symbols.resize(function.index() + 1, None);
         }
         self.function_symbols[function.index()] = Some(symbol);
         symbol
+    }
+
+    #[inline(never)]
+    fn add_exit_extras(&mut self, function: FunctionId, at: &Position, extras: ExitExtras) {
+        if let Some(site) = extras.site {
+            let location = self.locate(site);
+            self.output.push(at.record(Kind::ExitSite(location)));
+        }
+        let capture = &self.capture;
+        let Some(plan) = capture.plan(function).filter(|_| extras.has_data) else { return };
+        if !plan.values.at_return.is_empty() {
+            self.output.push(at.record(Kind::ReturnValues(capture.values(&self.code, &plan.values.at_return))));
+        }
+        // A system call is shown with its result, whether or not those of other calls are recorded.
+        let returns = capture.syscall_returns.filter(|_| plan.values.syscall.is_some() && at.result.is_none());
+        if let Some(result) = returns.and_then(|returns| capture.data.number(returns.result)) {
+            self.output.push(at.record(Kind::Result(result)));
+        }
     }
 
     #[cold]
@@ -148,6 +196,18 @@ impl Sink for Symbolizer<'_> {
         match self.argument_orders.get(&FunctionId(site)) {
             Some(order) => order.iter().map_while(|&index| words.get(index).copied()).collect(),
             None => words.into(),
+        }
+    }
+
+    fn values(&mut self, site: u32) -> Option<Arc<[Value]>> {
+        let readers = &self.capture.plan(FunctionId(site))?.values.at_entry;
+        (!readers.is_empty()).then(|| self.capture.values(&self.code, readers))
+    }
+
+    #[inline(always)]
+    fn returns(&mut self, site: u32, at: &Position) {
+        if let Some(extras) = self.exit_extras {
+            self.add_exit_extras(FunctionId(site), at, extras);
         }
     }
 

@@ -3,7 +3,6 @@
 use guestgraph_graph::branch::Source;
 use guestgraph_graph::builder::Position;
 use guestgraph_graph::{Nanos, Origin};
-use guestgraph_guest::events::EventId;
 use guestgraph_guest::tasks::{Cpu, Layout, TaskLocation};
 use guestgraph_guest::{FunctionId, Site};
 use rustc_hash::FxHashMap;
@@ -12,10 +11,11 @@ use crate::arming::{self, Mode};
 use crate::branches::{self, Branches};
 use crate::order::Core;
 use crate::plan::{Role, TaskMark};
-use crate::recipes::Recipes;
+use crate::recipes::{ExitKind, RecipeId, Recipes};
 use crate::recorder::graph::HitPoint;
 use crate::target::{
-    Callee, CollectReason, EntryHit, Hit, HitKind, HitTask, ProbeId, StoppedCpu, Target, stored_identity,
+    Callee, CollectReason, EntryHit, FetchPoint, Fetched, Hit, HitKind, HitTask, ProbeId, StoppedCpu, Target,
+    stored_identity,
 };
 
 /// A function that can leave through more exits than this is taken to need them all.
@@ -26,7 +26,8 @@ const MAX_LISTED_EXITS: usize = 256;
 pub struct Trap {
     pub probe: ProbeId,
     pub time: Nanos,
-    pub slot: u64,
+    /// Its site is 0 at the return stub.
+    pub point: FetchPoint,
     pub edge: Edge,
 }
 
@@ -34,7 +35,7 @@ pub struct Trap {
 #[derive(Clone, Copy)]
 pub enum Edge {
     Entry { function: FunctionId, return_address: u64 },
-    Exit { is_return: bool },
+    Exit(ExitKind),
 }
 
 /// Reads the pid and name of the task at `location`, which `cpu` is running.
@@ -54,23 +55,32 @@ pub fn place_record<T: Target>(core: &mut Core<'_, T>, vcpu: &T::Vcpu<'_>, slot:
 #[derive(Default)]
 pub struct Traps {
     /// Room for the words that a trap fetches, so that a trap allocates nothing.
-    words: Vec<u64>,
+    fetched: Fetched,
     /// The exits that each function can leave through, or `None` if they are too many to list.
     exits_by_function: FxHashMap<FunctionId, Option<Vec<Site>>>,
 }
 
 impl Traps {
-    /// Records the event of a hook at which `vcpu` has stopped.
-    pub fn record_event<T: Target>(&mut self, core: &mut Core<'_, T>, vcpu: &T::Vcpu<'_>, event: EventId, slot: u64) {
+    /// Records the events of the probe inside a function at which `vcpu` has stopped.
+    pub fn record_events<T: Target>(
+        &mut self,
+        core: &mut Core<'_, T>,
+        vcpu: &T::Vcpu<'_>,
+        probe: ProbeId,
+        point: FetchPoint,
+        recipe: RecipeId,
+    ) {
         let cpu = T::inspect(vcpu);
         let layout = &core.recorder.graph.layout;
-        let Some(location) = layout.locate(&cpu, slot) else { return };
+        let Some(location) = layout.locate(&cpu, point.slot) else {
+            return core.recorder.output().note_lost_hit(cpu.index());
+        };
         let task = identify(layout, &cpu, location);
-        let recipe = Recipes::for_event(event);
-        core.target.fetch(vcpu, slot, recipe, &mut self.words);
-        let time = core.recorder.output().now();
-        let hit = Hit { cpu: cpu.index(), time, slot, task, kind: HitKind::Event(event), recipe, words: &self.words };
-        core.recorder.record(&core.table, &hit);
+        core.target.fetch(vcpu, point, recipe, &mut self.fetched);
+        let Fetched { words, emitted } = &self.fetched;
+        let (time, kind) = (core.recorder.output().now(), HitKind::Event(probe));
+        core.recorder
+            .record(&core.table, &Hit { cpu: cpu.index(), time, slot: point.slot, task, kind, recipe, words, emitted });
     }
 
     /// Records an entry or an exit together with the hardware's branch records around it, and resumes the vCPU.
@@ -82,7 +92,7 @@ impl Traps {
         trap: Trap,
     ) -> Result<(), T::Error> {
         let cpu = T::inspect(vcpu).index();
-        let location = core.recorder.graph.layout.locate(&T::inspect(vcpu), trap.slot);
+        let location = core.recorder.graph.layout.locate(&T::inspect(vcpu), trap.point.slot);
         let is_entry = matches!(trap.edge, Edge::Entry { .. });
         let hardware = branches::hardware_source(core, cpu);
 
@@ -123,7 +133,7 @@ impl Traps {
         let cpu = T::inspect(vcpu);
         let graph = &core.recorder.graph;
         let branch_source = graph.cpu(cpu.index()).branch_source;
-        let recipes = core.table.recipes();
+        let slot = trap.point.slot;
 
         let task = identify(&graph.layout, &cpu, location);
         let (kind, recipe);
@@ -133,7 +143,7 @@ impl Traps {
                 if rule.mark == Some(TaskMark::Started) && location.other_stack.is_none() {
                     // The stack's last owner may have left swapped return addresses. Its exit is only inferred, and to
                     // forget a live frame would crash the guest; but nothing below a running frame is live.
-                    core.target.forget_return_addresses(location.task_stack..trap.slot);
+                    core.target.forget_return_addresses(location.task_stack..slot);
                 }
                 kind = HitKind::Entry(EntryHit {
                     callee: Callee::Probe(trap.probe),
@@ -141,20 +151,21 @@ impl Traps {
                     in_interrupt: graph.layout.in_interrupt(&cpu),
                     plain_key: None,
                 });
-                recipe = recipes.for_entry(rule);
+                recipe = Recipes::for_entry(rule);
             }
-            Edge::Exit { is_return } => {
+            Edge::Exit(exit) => {
                 let step_shows_the_rest = branch_source == Some(Source::Step) && cpu.is_stepped();
                 kind = if step_shows_the_rest { HitKind::ExitBegins } else { HitKind::Exit(Origin::Probe) };
-                recipe = recipes.for_exit(core.table.policy(), is_return, false);
+                recipe = core.table.recipes().for_exit(exit);
             }
         }
-        core.target.fetch(vcpu, trap.slot, recipe, &mut self.words);
+        core.target.fetch(vcpu, trap.point, recipe, &mut self.fetched);
 
-        let hit = Hit { cpu: cpu.index(), time: trap.time, slot: trap.slot, task, kind, recipe, words: &self.words };
+        let Fetched { words, emitted } = &self.fetched;
+        let hit = Hit { cpu: cpu.index(), time: trap.time, slot, task, kind, recipe, words, emitted };
         let needs_return = core.recorder.record(&core.table, &hit);
         let has_exit_probes = core.recorder.code().kernel.exits().is_some();
-        !needs_return || has_exit_probes || core.target.swap_return_address(vcpu, trap.slot)
+        !needs_return || has_exit_probes || core.target.swap_return_address(vcpu, slot)
     }
 
     /// Arms or lifts probes after a trap at an entry or an exit. `before` is how the graph stood before the trap.
@@ -189,7 +200,7 @@ impl Traps {
 
         let mut is_useless_inside = |innermost: FunctionId| match (probe.role, code.kernel.exits()) {
             (Role::Entry(function), _) => core.table.rule(function).mark.is_none(),
-            (Role::Exit { .. }, Some(exits)) if innermost.index() < code.kernel.functions().count() => {
+            (Role::Exit(_), Some(exits)) if innermost.index() < code.kernel.functions().count() => {
                 let own_exits = self.exits_by_function.entry(innermost).or_insert_with(|| {
                     Some(exits.reachable_from([innermost])).filter(|sites| sites.len() <= MAX_LISTED_EXITS)
                 });

@@ -1,5 +1,7 @@
 //! Words that are read when a probe is hit, because they may have changed by the time that its event is handled.
 
+use guestgraph_fetch::{Input, Machine};
+
 use crate::{Vcpu, VirtAddr};
 
 /// The value that a [`Fetch`] starts from.
@@ -11,11 +13,14 @@ pub enum Base {
     Result,
     /// The slot of a function that is being entered, above which are the arguments that it gets on the stack.
     Slot,
+    /// The address of the site, at an entry or an exit.
+    Site,
     /// The word at this offset from the per-CPU base.
     PerCpu(i32),
 }
 
-/// How to read one word. The word is 0 if a pointer on the way is not a kernel address, such as NULL.
+/// How to read one word quickly. The word is 0 if a pointer on the way is not a kernel address, such as NULL. Nothing
+/// else is checked, so a pointer that may be invalid needs a [`guestgraph_fetch::Program`].
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Fetch {
     /// The first value.
@@ -30,18 +35,54 @@ impl From<Base> for Fetch {
     }
 }
 
-impl Fetch {
-    /// Reads the word from a vCPU that has exited in the frame at `slot`, as a trampoline would.
-    pub fn read(&self, vcpu: &Vcpu<'_>, slot: VirtAddr) -> u64 {
-        self.try_read(vcpu, slot).unwrap_or(0)
+/// A vCPU that has exited at a probe, from which words are read as a trampoline would read them.
+pub struct AtProbe<'a, 'vm> {
+    /// The vCPU.
+    pub vcpu: &'a Vcpu<'vm>,
+    /// The address of the probe.
+    pub site: VirtAddr,
+    /// The slot of the frame, or the stack pointer at a probe inside a function.
+    pub slot: VirtAddr,
+    /// Where the frame really returns to, if that is known.
+    pub return_address: Option<VirtAddr>,
+}
+
+impl Machine for AtProbe<'_, '_> {
+    fn input(&self, input: Input) -> Option<u64> {
+        let read = |base: u64, offset: i32| self.vcpu.read_word(VirtAddr(base.wrapping_add_signed(offset.into())));
+        match input {
+            Input::Argument(index) => Some(self.vcpu.arguments()[usize::from(index)]),
+            Input::Result => Some(self.vcpu.result()),
+            Input::ReturnAddress => self.return_address.map(|address| address.0),
+            Input::Register(number) => Some(self.vcpu.registers.get(number)),
+            Input::Slot => Some(self.slot.0),
+            Input::Stack(offset) => read(self.slot.0, offset),
+            Input::PerCpu(offset) => read(self.vcpu.per_cpu_base(), offset),
+        }
     }
 
-    fn try_read(&self, vcpu: &Vcpu<'_>, slot: VirtAddr) -> Option<u64> {
+    fn load(&self, address: u64, size: u8) -> Option<u64> {
+        let ram = &self.vcpu.vm().ram;
+        let mut bytes = [0; size_of::<u64>()];
+        let translate = |at| self.vcpu.translate(at).filter(|&physical| ram.is_guest_ram(physical));
+        ram.read_virtual(VirtAddr(address), &mut bytes[..size.into()], translate)?;
+        Some(u64::from_le_bytes(bytes))
+    }
+}
+
+impl Fetch {
+    /// Reads the word.
+    pub fn read(&self, at: &AtProbe<'_, '_>) -> u64 {
+        self.try_read(at).unwrap_or(0)
+    }
+
+    fn try_read(&self, &AtProbe { vcpu, site, slot, .. }: &AtProbe<'_, '_>) -> Option<u64> {
         let read = |base: u64, offset: i32| vcpu.read_word(VirtAddr(base.wrapping_add_signed(offset.into())));
         let mut value = match self.base {
             Base::Argument(index) => vcpu.arguments()[usize::from(index)],
             Base::Result => vcpu.result(),
             Base::Slot => slot.0,
+            Base::Site => site.0,
             Base::PerCpu(offset) => read(vcpu.per_cpu_base(), offset)?,
         };
         for &offset in &self.offsets {

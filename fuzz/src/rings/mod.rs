@@ -16,8 +16,8 @@ use guestgraph_guest::Kernel;
 use guestgraph_guest::tasks::{TaskLocation, counts_as_interrupt};
 use guestgraph_guest::testing::{self, FakeTask, KernelBuilder};
 use guestgraph_tracer::{
-    Callee, EntryHit, HitKind, HitTask, KernelLog, Output, ProbePlan, RecipeId, RunSettings, Setup, TraceSpec, Tracer,
-    ValueCapture,
+    Callee, EntryHit, Fetched, HitKind, HitTask, KernelLog, Output, ProbeKind, ProbePlan, RecipeId, RunSettings, Setup,
+    TraceSpec, Tracer, ValueCapture,
 };
 use guestgraph_vmm::fetch::Base;
 use guestgraph_vmm::inline::testing::FakeRings;
@@ -48,14 +48,14 @@ const SETTINGS: RunSettings = RunSettings {
     has_guest_branches: false,
     is_live: false,
     has_init_text: false,
-    values: ValueCapture { arguments: true, results: true },
+    values: ValueCapture { arguments: true, results: true, exit_sites: false },
 };
 
 static PLAN: LazyLock<Plan> = LazyLock::new(|| {
     let builder = KernelBuilder::linux().function("by_value");
     let kernel = builder.build();
     let spec = TraceSpec { events: vec!["*".into()], ..TraceSpec::default() };
-    let probes = ProbePlan::new(&kernel, &spec, SETTINGS, &[]).unwrap();
+    let probes = ProbePlan::new(&kernel, &spec, SETTINGS, &[], &[]).unwrap();
     Plan { builder, kernel, spec, probes }
 });
 
@@ -68,7 +68,7 @@ struct Hits<'a> {
 
 impl Drain for Hits<'_> {
     fn event(&mut self, event: &Event<'_>) {
-        let &Event { cpu, time, slot, entry, recipe, words, context } = event;
+        let &Event { cpu, time, slot, entry, recipe, words, emitted, context } = event;
         assert!(std::mem::replace(&mut self.latest_time, time) <= time, "events come in the order of their times");
         let target = self.tracer.target_mut();
         assert_eq!(words.len(), target.recipes[usize::from(recipe)].fetches.len());
@@ -88,12 +88,16 @@ impl Drain for Hits<'_> {
             None => HitKind::Exit(Origin::Probe),
             Some(entry) => {
                 let Some(probe) = target.probes.get(&entry.site.0) else { return self.corrupted(cpu, 1) };
-                HitKind::Entry(EntryHit {
-                    callee: Callee::Probe(probe.id),
-                    return_address: entry.return_address.0,
-                    in_interrupt: counts_as_interrupt(entry.per_cpu_sample),
-                    plain_key: (recipe == 0).then(|| entry.key()),
-                })
+                if matches!(probe.kind, ProbeKind::Inside { .. }) {
+                    HitKind::Event(probe.id)
+                } else {
+                    HitKind::Entry(EntryHit {
+                        callee: Callee::Probe(probe.id),
+                        return_address: entry.return_address.0,
+                        in_interrupt: counts_as_interrupt(entry.per_cpu_sample),
+                        plain_key: (recipe == 0).then(|| entry.key()),
+                    })
+                }
             }
         };
         let hit = BufferedHit {
@@ -103,7 +107,7 @@ impl Drain for Hits<'_> {
             task,
             kind,
             recipe: RecipeId(recipe),
-            words: words.into(),
+            fetched: Fetched { words: words.into(), emitted: emitted.into() },
         };
         target.buffer.get_mut().push_back(hit);
     }
@@ -113,7 +117,16 @@ impl Drain for Hits<'_> {
         let mut cursor = batch.cursor();
         while let Some(plain) = cursor.peek().filter(|_| batch.cpu == 0) {
             let (time, slot, entry) = (plain.time, plain.slot, plain.entry);
-            self.event(&Event { cpu: batch.cpu, time, slot, entry, recipe: 0, words: &[], context: None });
+            self.event(&Event {
+                cpu: batch.cpu,
+                time,
+                slot,
+                entry,
+                recipe: 0,
+                words: &[],
+                emitted: &[],
+                context: None,
+            });
             cursor.consume(&plain);
         }
         batch.advance_to(cursor);
@@ -128,7 +141,7 @@ fn start_tracer(file: MemoryFile) -> Tracer<'static, ScriptedTarget> {
     let Plan { builder, kernel, spec, probes } = &*PLAN;
     let target = ScriptedTarget::new(SharedMemory(Arc::new(RwLock::new(builder.memory(0)))), CPUS);
     let writer = Writer::new(file, &Header { cpus: CPUS, ..Header::default() }).unwrap();
-    let setup = Setup { kernel, slide: 0, spec, settings: SETTINGS, plan: probes, prefers_inline: true };
+    let setup = Setup { kernel, slide: 0, spec, settings: SETTINGS, requests: &[], plan: probes, prefers_inline: true };
     let mut tracer = Tracer::new(target, setup, Output::new(writer, CPUS), KernelLog::default());
     tracer.start().unwrap();
     tracer
@@ -140,10 +153,15 @@ pub fn record(bytes: &[u8]) -> bool {
     let tracer = start_tracer(file.clone());
     // The reader needs only the number of each list's words.
     let words = |count| vec![Base::Result.into(); count];
-    let recipes = tracer.target().recipes.iter();
+    let translate = |recipe: &guestgraph_tracer::Recipe| Recipe {
+        fetches: words(recipe.fetches.len()),
+        programs: recipe.programs.clone(),
+        renews_context: false,
+    };
     let setup = inline::Setup {
         per_cpu: PerCpu { cpu_number: 0, sample: 0, context_key: 0, context: words(CONTEXT_WORDS), set_up_late: None },
-        recipes: recipes.map(|recipe| Recipe { fetches: words(recipe.fetches.len()), renews_context: false }).collect(),
+        recipes: tracer.target().recipes.iter().map(translate).collect(),
+        direct_map_variable: None,
         after_prologue: false,
         ring_bytes: 1 << 10,
         epoch: Instant::now() - Duration::from_secs(5),
@@ -175,9 +193,10 @@ pub fn record(bytes: &[u8]) -> bool {
 
 /// Makes one seed for each recipe, in which a task on each vCPU calls a few functions.
 pub fn seeds() -> Vec<Vec<u8>> {
-    // These are the commit words of fetched words and of a context, and a site's length.
+    // These are the commit words of fetched words, of a context and of one unit of emitted words, and a site's length.
     const FETCHED: u64 = 1;
     const CONTEXT: u64 = 2;
+    const EMITTED: u64 = 3;
     const SITE_LEN: u64 = 5;
     let kernel = &PLAN.kernel;
     let return_address = u64::from(testing::return_address_in(kernel, "by_value") as u32);
@@ -187,13 +206,16 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let mut bytes = Vec::new();
         for cpu in 0..CPUS as u8 {
             let task = FakeTask::new(cpu.into(), "");
-            let mut units = vec![[task.address, FETCHED, task.pid.into(), task.stack], [0x6873, CONTEXT, 0, 0]];
+            let mut units = vec![[FETCHED, task.address, task.pid.into(), task.stack], [CONTEXT, 0x6873, 0, 0]];
             for (depth, name) in (1..).zip(["schedule_tail", "by_value", "do_task_dead"]) {
-                units.extend(vec![[task.address, FETCHED, 1, 2]; recipe.fetches.len().div_ceil(3)]);
+                units.extend(vec![[FETCHED, task.address, 1, 2]; recipe.fetches.len().div_ceil(3)]);
+                units.extend((!recipe.programs.is_empty()).then_some([EMITTED, task.address, 1, 2]));
                 let site_end = testing::entry_site(kernel, name) + SITE_LEN;
-                units.push([depth, task.slot(depth), site_end << 32, tag << 32 | return_address]);
+                units.push([task.slot(depth), depth, site_end << 32, tag << 32 | return_address]);
             }
-            units.push([4, task.slot(2) + 8, 0, 0]);
+            let site_end = testing::tracepoint_sites(kernel, "sched_switch").1 + SITE_LEN;
+            units.push([task.slot(4), 3, site_end << 32, 0]);
+            units.push([task.slot(2) + 8, 4, 0, 0]);
             for (operation, unit) in units.into_iter().map(|unit| (0, unit)).chain([(DRAIN, [0; 4])]) {
                 bytes.extend([operation, cpu]);
                 bytes.extend(unit.map(u64::to_le_bytes).as_flattened());

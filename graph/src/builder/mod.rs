@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 pub use self::fast_path::{EncodedCall, FastPath};
 use self::task::{Frame, ReturnSeenBy, Tasks};
+use crate::value::Value;
 use crate::{Ending, Identity, Kind, Location, Nanos, Origin, Record, SymbolId, TaskId};
 
 /// The maximum number of calls that one task can have open. Deeper calls are counted as overruns.
@@ -42,8 +43,9 @@ pub struct Position {
 }
 
 impl Position {
+    /// Makes a record at this time, on this vCPU and in this task.
     #[inline(always)]
-    fn record(&self, kind: Kind) -> Record {
+    pub fn record(&self, kind: Kind) -> Record {
         Record::new(self.time, self.cpu, self.task, kind)
     }
 }
@@ -71,6 +73,8 @@ pub struct Entry<'a> {
     pub origin: Origin,
     /// The raw arguments, if arguments are recorded.
     pub arguments: Option<&'a [u64]>,
+    /// Whether [`Sink::values`] may have something for this call.
+    pub has_values: bool,
 }
 
 /// Receives the builder's records. It is asked to look up symbols only for calls that are recorded.
@@ -83,6 +87,13 @@ pub trait Sink {
     fn arguments(&mut self, _site: u32, words: &[u64]) -> Arc<[u64]> {
         words.into()
     }
+    /// Returns what was read from memory at the entry of the call at `site` that is being recorded.
+    fn values(&mut self, _site: u32) -> Option<Arc<[Value]>> {
+        None
+    }
+    /// Lets the sink add records to the return of a call at `site`, which is recorded next.
+    #[inline(always)]
+    fn returns(&mut self, _site: u32, _at: &Position) {}
     /// Receives the next record.
     fn push(&mut self, record: Record);
 }
@@ -158,6 +169,11 @@ impl Builder {
                 let arguments = sink.arguments(entry.site, words);
                 sink.push(at.record(Kind::Arguments(arguments)));
             }
+            if entry.has_values
+                && let Some(values) = sink.values(entry.site)
+            {
+                sink.push(at.record(Kind::Values(values)));
+            }
             let caller = sink.caller(entry.return_address);
             sink.push(at.record(Kind::Enter { function, caller, irq, origin: entry.origin }));
         }
@@ -176,6 +192,7 @@ impl Builder {
             [] => {}
             [.., top] if is_clearly_live(top) => {}
             [.., parent, top] if top.is_at(at) && top.shown && at.result.is_none() && is_clearly_live(parent) => {
+                sink.returns(top.site, at);
                 task.frames.pop();
                 task.depth -= 1;
                 self.open_frames -= 1;

@@ -94,10 +94,11 @@ impl Task {
         for frame in self.frames.drain(keep..).rev().filter(|frame| frame.shown) {
             self.depth -= 1;
             let ending = if frame.is_exiting { Ending::Returned } else { ending(&frame) };
-            if ending == Ending::Returned
-                && let Some(word) = at.result
-            {
-                sink.push(at.record(Kind::Result(word)));
+            if ending == Ending::Returned {
+                sink.returns(frame.site, at);
+                if let Some(word) = at.result {
+                    sink.push(at.record(Kind::Result(word)));
+                }
             }
             sink.push(at.record(Kind::Leave(ending)));
         }

@@ -4,6 +4,7 @@
 //! [`write_dot`] are their rendering halves.
 
 pub mod perfetto;
+mod scheduler;
 pub mod trace_dat;
 
 use std::io::{self, BufWriter, Write};

@@ -11,7 +11,8 @@ use std::io::{self, BufWriter, Write};
 use rustc_hash::FxHashMap;
 
 use self::objects::{write_call, write_event};
-use crate::{Call, Close, Error, Nanos, Note, Selection, Symbols, TaskId, Trace, Visitor, walk};
+use crate::value::Occurrence;
+use crate::{Call, Close, Error, Event, Moment, Nanos, Note, Selection, Symbols, TaskId, Trace, Visitor, walk};
 
 /// The maximum number of calls that are buffered for one task. A call with a larger subtree is *large*.
 const MAX_BUFFERED_CALLS: u64 = 4096;
@@ -22,6 +23,7 @@ pub fn write(trace: &Trace, selection: &Selection, out: &mut dyn Write) -> Resul
     walk(trace, selection, &mut finder)?;
     let mut writer = LineWriter {
         symbols: trace.symbols(),
+        has_values: trace.format_version() > 1,
         large_calls: finder.large_calls,
         tasks: FxHashMap::default(),
         out: BufWriter::new(out),
@@ -53,8 +55,8 @@ impl SubtreeCounter {
 #[derive(Default)]
 struct LargeCallFinder {
     tasks: FxHashMap<TaskId, SubtreeCounter>,
-    /// The end of each large call, by the call's index.
-    large_calls: FxHashMap<u64, Close>,
+    /// Each large call as it was at its end, by the call's index.
+    large_calls: FxHashMap<u64, (Call, Close)>,
 }
 
 impl Visitor for LargeCallFinder {
@@ -65,7 +67,7 @@ impl Visitor for LargeCallFinder {
 
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
         if self.tasks.entry(call.task).or_default().leave() > MAX_BUFFERED_CALLS {
-            self.large_calls.insert(call.index, *close);
+            self.large_calls.insert(call.index, (call.clone(), *close));
         }
         Ok(())
     }
@@ -94,7 +96,9 @@ struct TaskBuffer {
 
 struct LineWriter<'a> {
     symbols: &'a Symbols,
-    large_calls: FxHashMap<u64, Close>,
+    /// In a trace of format 1 nothing was read from memory, so `values` would say no more than `args` does.
+    has_values: bool,
+    large_calls: FxHashMap<u64, (Call, Close)>,
     tasks: FxHashMap<TaskId, TaskBuffer>,
     out: BufWriter<&'a mut dyn Write>,
 }
@@ -105,7 +109,7 @@ impl Visitor for LineWriter<'_> {
         task.subtrees.enter();
         match self.large_calls.remove(&call.index) {
             // Every call around a large call is large too, so nothing is buffered ahead of this one.
-            Some(close) => write_call(&mut self.out, self.symbols, call, &close)?,
+            Some((call, close)) => write_call(&mut self.out, self.symbols, &call, &close, self.has_values)?,
             None => task.calls.push_back(BufferedCall { call: call.clone(), close: None, event_lines: Vec::new() }),
         }
         Ok(())
@@ -116,25 +120,26 @@ impl Visitor for LineWriter<'_> {
         // The call's subtree is at the back of the buffer, unless the call is large.
         if let Some(index) = task.calls.len().checked_sub(task.subtrees.leave() as usize) {
             task.calls[index].close = Some(*close);
+            task.calls[index].call.return_values.clone_from(&call.return_values);
         }
         while let Some(BufferedCall { call, close: Some(close), event_lines }) = task.calls.front() {
-            write_call(&mut self.out, self.symbols, call, close)?;
+            write_call(&mut self.out, self.symbols, call, close, self.has_values)?;
             self.out.write_all(event_lines)?;
             task.calls.pop_front();
         }
         Ok(())
     }
 
+    fn event(&mut self, moment: &Moment, event: &Event, occurrence: Option<Occurrence<'_>>) -> io::Result<()> {
+        match self.tasks.entry(moment.task).or_default().calls.back_mut() {
+            Some(latest) => write_event(&mut latest.event_lines, moment, event, occurrence),
+            None => write_event(&mut self.out, moment, event, occurrence),
+        }
+    }
+
     fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
-        match note {
-            Note::TaskExit(task) => {
-                self.tasks.remove(&task);
-            }
-            Note::Event(moment, event) => match self.tasks.entry(moment.task).or_default().calls.back_mut() {
-                Some(latest) => write_event(&mut latest.event_lines, moment, event)?,
-                None => write_event(&mut self.out, moment, event)?,
-            },
-            _ => {}
+        if let Note::TaskExit(task) = note {
+            self.tasks.remove(&task);
         }
         Ok(())
     }

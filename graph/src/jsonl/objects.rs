@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
+use crate::value::{NamedValue, Occurrence, ReadAt};
 use crate::{Call, Close, Ending, Event, Field, Moment, Origin, Symbols};
 
 /// A JSON object whose members keep their order.
@@ -21,6 +22,46 @@ fn write_line(out: &mut impl Write, object: &impl Serialize) -> io::Result<()> {
     out.write_all(b"\n")
 }
 
+/// The members that hold the values of a call or an event.
+#[derive(Default, Serialize)]
+struct Values<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    values: Option<OrderedMap<Cow<'a, str>, Field>>,
+    /// The names of the values that reached a limit.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    cut: Vec<Cow<'a, str>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    syscall: Option<String>,
+}
+
+impl<'a> Values<'a> {
+    fn new(values: &[NamedValue<'a>], syscall: Option<String>) -> Self {
+        Self {
+            values: Some(OrderedMap(values.iter().map(|value| (value.name.clone(), value.field())).collect())),
+            cut: values.iter().filter(|value| value.value.is_cut()).map(|value| value.name.clone()).collect(),
+            syscall,
+        }
+    }
+
+    fn of_call(symbols: &'a Symbols, call: &'a Call, close: &Close) -> Self {
+        let function = &symbols[call.function];
+        if call.arguments.is_none() && function.values.is_empty() {
+            return Self::default();
+        }
+        let values = symbols.values(call);
+        let mut members =
+            Self::new(&values, function.syscall.as_ref().map(|syscall| syscall.line(&values, close.result)));
+        // What was to be read at a return that was not seen is null too.
+        let is_missing = |name: &str| values.iter().all(|value| value.name != name);
+        let unread =
+            function.values.iter().filter(|column| column.read_at == ReadAt::Return && is_missing(&column.name));
+        if let Some(map) = &mut members.values {
+            map.0.extend(unread.map(|column| (column.name.as_str().into(), Field::Null)));
+        }
+        members
+    }
+}
+
 #[derive(Serialize)]
 struct EventObject<'a> {
     r#type: &'static str,
@@ -33,9 +74,16 @@ struct EventObject<'a> {
     time_ns: u64,
     fields: OrderedMap<String, Field>,
     text: String,
+    #[serde(flatten)]
+    values: Values<'a>,
 }
 
-pub fn write_event(out: &mut impl Write, moment: &Moment, event: &Event) -> io::Result<()> {
+pub fn write_event(
+    out: &mut impl Write,
+    moment: &Moment,
+    event: &Event,
+    occurrence: Option<Occurrence<'_>>,
+) -> io::Result<()> {
     let object = EventObject {
         r#type: "event",
         event: &event.name,
@@ -47,6 +95,9 @@ pub fn write_event(out: &mut impl Write, moment: &Moment, event: &Event) -> io::
         time_ns: moment.time.0,
         fields: OrderedMap(event.fields.clone()),
         text: event.line(),
+        values: occurrence
+            .map(|occurrence| Values::new(&occurrence.values(), occurrence.syscall()))
+            .unwrap_or_default(),
     };
     write_line(out, &object)
 }
@@ -79,9 +130,17 @@ struct CallObject<'a> {
     args: Option<OrderedMap<Cow<'a, str>, String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ret: Option<String>,
+    #[serde(flatten)]
+    values: Values<'a>,
 }
 
-pub fn write_call(out: &mut impl Write, symbols: &Symbols, call: &Call, close: &Close) -> io::Result<()> {
+pub fn write_call(
+    out: &mut impl Write,
+    symbols: &Symbols,
+    call: &Call,
+    close: &Close,
+    has_values: bool,
+) -> io::Result<()> {
     let function = &symbols[call.function];
     let object = CallObject {
         r#type: "call",
@@ -106,6 +165,7 @@ pub fn write_call(out: &mut impl Write, symbols: &Symbols, call: &Call, close: &
         overruns: (close.overruns > 0).then_some(close.overruns),
         args: call.arguments.as_ref().map(|words| OrderedMap(symbols.show_arguments(call.function, words).collect())),
         ret: close.result.and_then(|word| function.show_result(word)),
+        values: if has_values { Values::of_call(symbols, call, close) } else { Values::default() },
     };
     write_line(out, &object)
 }

@@ -8,7 +8,7 @@ use super::printer::{Colour, Label, Printer};
 use crate::branch::{Seen, Source};
 use crate::branch_list::describe;
 use crate::text::printable;
-use crate::value::error_name;
+use crate::value::{error_name, join};
 use crate::{Branch, Call, Close, Ending, Event, Moment, Nanos, Note, Origin, SymbolId, Symbols, TaskId, Visitor};
 
 /// An entry that has not been printed yet. If its vCPU's next step is the matching exit, the two share a line.
@@ -97,13 +97,20 @@ impl<W: Write> Replay<W> {
     fn print_call(&mut self, call: &Call, suffix: &str) {
         let printer = &mut self.layout.printer;
         printer.label(name_colour(call.irq), &self.names[call.function.0 as usize]);
-        if let Some(words) = &call.arguments {
-            let arguments: Vec<String> = self
-                .symbols
-                .show_arguments(call.function, words)
-                .map(|(name, value)| format!("{name}={value}"))
-                .collect();
-            printer.plain(&format!("({})", printable(&arguments.join(", "))));
+        if call.arguments.is_some() || call.values.is_some() {
+            let mut values = self.symbols.values(call);
+            let text = match &self.symbols[call.function].syscall {
+                Some(syscall) => {
+                    let fetched = syscall.split(&values).1.iter().filter(|value| !value.is_from_return);
+                    let parts = [syscall.show_arguments(&values), join(fetched, ", ")];
+                    Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(", ")
+                }
+                None => {
+                    values.retain(|value| !value.is_from_return);
+                    join(&values, ", ")
+                }
+            };
+            printer.plain(&format!("({})", printable(&text)));
         } else {
             printer.plain("()");
         }
@@ -148,9 +155,18 @@ impl<W: Write> Replay<W> {
         let printer = &mut self.layout.printer;
         let symbol = &self.symbols[call.function];
         let error = close.result.and_then(|word| symbol.error(word));
-        if let Some(result) = close.result.and_then(|word| symbol.show_result(word)) {
-            let colour = if error.is_some() { Colour::Warning } else { Colour::Faint };
+        let colour = if error.is_some() { Colour::Warning } else { Colour::Faint };
+        let values = if symbol.values.is_empty() { Vec::new() } else { self.symbols.values(call) };
+        let mut fetched = &values[..];
+        if let Some(syscall) = symbol.syscall.as_ref().filter(|_| close.result.is_some()) {
+            printer.comment(colour, &printable(&syscall.line(&values, close.result)));
+            fetched = syscall.split(&values).1;
+        } else if let Some(result) = close.result.and_then(|word| symbol.show_result(word)) {
             printer.comment(colour, &format!("= {}", printable(&result)));
+        }
+        if fetched.iter().any(|value| value.is_from_return) {
+            printer
+                .comment(Colour::Faint, &printable(&join(fetched.iter().filter(|value| value.is_from_return), ", ")));
         }
         if close.starts_error
             && let Some(name) = error.and_then(error_name)
@@ -204,7 +220,8 @@ impl<W: Write> Visitor for Replay<W> {
     #[inline]
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         self.print_pending(|cpu, task| cpu == call.cpu || task == call.task)?;
-        let is_name_only = call.arguments.is_none() && call.origin == Origin::Probe && !self.style.callers;
+        let has_values = call.arguments.is_some() || call.values.is_some();
+        let is_name_only = !has_values && call.origin == Origin::Probe && !self.style.callers;
         let form = match self.layout.if_labelled(Owner::of(call)) {
             Some(task) if is_name_only => Form::NameOnly(task),
             _ => Form::Full(Box::new(call.clone())),
@@ -229,7 +246,8 @@ impl<W: Write> Visitor for Replay<W> {
         } else {
             self.print_closing_brace(call, close)?;
         }
-        if close.result.is_some() || close.repeats > 0 || close.overruns > 0 || self.style.split_time {
+        let has_values = close.result.is_some() || call.return_values.is_some();
+        if has_values || close.repeats > 0 || close.overruns > 0 || self.style.split_time {
             self.print_outcome(call, close);
         }
         self.printer().end_line()

@@ -3,10 +3,12 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Header, Summary};
+use crate::value::Schema;
 use crate::{Architecture, Symbol, Symbols};
 
 pub const HEADER: u8 = b'H';
 pub const SYMBOLS: u8 = b'S';
+pub const SCHEMAS: u8 = b'V';
 pub const RECORDS: u8 = b'R';
 pub const SUMMARY: u8 = b'E';
 /// The number of the next chunk. The file's store puts one before each chunk but the header.
@@ -15,6 +17,9 @@ pub const NUMBER: u8 = b'N';
 pub const PROGRESS: u8 = b'p';
 
 pub const MAX_SYMBOLS_PER_CHUNK: usize = 1024;
+pub const MAX_SCHEMAS_PER_CHUNK: usize = 64;
+/// No kernel has this many events.
+const MAX_SCHEMAS: usize = 1 << 20;
 /// No kernel has this many functions.
 const MAX_SYMBOLS: usize = 1 << 22;
 
@@ -52,6 +57,14 @@ struct SymbolsBody {
     symbols: Vec<Symbol>,
 }
 
+/// The body of a chunk of events' schemas.
+#[derive(Serialize, Deserialize)]
+struct SchemasBody {
+    /// The id of the first of `events`.
+    first: usize,
+    events: Vec<Schema>,
+}
+
 impl Chunk {
     fn json(kind: u8, value: &impl Serialize) -> Self {
         Self { kind, body: serde_json::to_vec(value).expect("metadata has only string keys") }
@@ -63,6 +76,10 @@ impl Chunk {
 
     pub(super) fn symbols(first: usize, symbols: Vec<Symbol>) -> Self {
         Self::json(SYMBOLS, &SymbolsBody { first, symbols })
+    }
+
+    pub(super) fn schemas(first: usize, events: Vec<Schema>) -> Self {
+        Self::json(SCHEMAS, &SchemasBody { first, events })
     }
 
     pub(super) fn records(body: Vec<u8>) -> Self {
@@ -97,7 +114,7 @@ impl Chunk {
 
     pub(crate) fn content(&self) -> Content<'_> {
         match self.kind {
-            SYMBOLS => Content::Symbols,
+            SYMBOLS | SCHEMAS => Content::Symbols,
             RECORDS => Content::Records(&self.body),
             SUMMARY => serde_json::from_slice(&self.body).map_or(Content::Other, Content::Summary),
             _ => Content::Other,
@@ -106,13 +123,19 @@ impl Chunk {
 }
 
 impl Symbols {
-    /// Adds the symbols that `chunk` defines, or takes the architecture from it if it is the header. Other chunks are
-    /// ignored. Returns `false` if the chunk's symbols are malformed.
+    /// Adds the symbols or the schemas that `chunk` defines, or takes the architecture from it if it is the header. Other
+    /// chunks are ignored. Returns `false` if what the chunk defines is malformed.
     pub fn add(&mut self, chunk: &Chunk) -> bool {
         match chunk.kind {
             SYMBOLS => match serde_json::from_slice::<SymbolsBody>(&chunk.body) {
                 Ok(body) if (self.len()..MAX_SYMBOLS).contains(&body.first) => {
                     self.define_from(body.first, body.symbols);
+                }
+                _ => return false,
+            },
+            SCHEMAS => match serde_json::from_slice::<SchemasBody>(&chunk.body) {
+                Ok(body) if (self.schemas().len()..MAX_SCHEMAS).contains(&body.first) => {
+                    self.define_schemas_from(body.first, body.events);
                 }
                 _ => return false,
             },

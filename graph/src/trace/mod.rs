@@ -23,7 +23,7 @@ pub use window::{Replace, Window};
 pub use writer::Writer;
 
 /// The version of the format that this release writes.
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 /// The first bytes of every trace. The very first is not ASCII, so that tools do not take the file for text.
 const MAGIC: [u8; 8] = *b"\x89GGTRACE";

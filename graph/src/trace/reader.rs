@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
-use super::chunk::{self, HeaderBody, MAX_SYMBOLS_PER_CHUNK};
+use super::chunk::{self, HeaderBody, MAX_SCHEMAS_PER_CHUNK, MAX_SYMBOLS_PER_CHUNK};
 use super::file::{ChunkFile, Extent};
 use super::{Chunk, Damage, FIRST_CHUNK_OFFSET, Header, Summary, sequence};
 use crate::{Architecture, Error, Symbols};
@@ -38,7 +38,7 @@ impl Metadata {
         let mut metadata = Self::default();
         for extent in sequence::extents(file) {
             let Extent { offset, head: Some(head), .. } = extent? else { continue };
-            if matches!(head.kind, chunk::HEADER | chunk::SYMBOLS | chunk::SUMMARY)
+            if matches!(head.kind, chunk::HEADER | chunk::SYMBOLS | chunk::SCHEMAS | chunk::SUMMARY)
                 && let Some(body) = file.body(offset, &head)?
                 && metadata.add(&Chunk { kind: head.kind, body }).is_none()
             {
@@ -84,6 +84,7 @@ impl Trace {
         if !damage.is_empty() {
             // A lost chunk may have been the last one with symbols, so the ids that it could hold get placeholders.
             metadata.symbols.define_from(metadata.symbols.len() + MAX_SYMBOLS_PER_CHUNK, Vec::new());
+            metadata.symbols.define_schemas_from(metadata.symbols.schemas().len() + MAX_SCHEMAS_PER_CHUNK, Vec::new());
         } else if !metadata.has_header {
             return Err(file.damaged(FIRST_CHUNK_OFFSET, "is not a whole header"));
         }

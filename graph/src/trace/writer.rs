@@ -4,9 +4,10 @@ use std::io::{self, Write};
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::thread::{self, JoinHandle};
 
-use super::chunk::MAX_SYMBOLS_PER_CHUNK;
+use super::chunk::{MAX_SCHEMAS_PER_CHUNK, MAX_SYMBOLS_PER_CHUNK};
 use super::codec::Encoder;
 use super::{Chunk, FileStore, Header, Store, Summary};
+use crate::value::{Schema, SchemaId};
 use crate::{Architecture, Record, Symbol, SymbolId, TaskId};
 
 /// When this many chunks are waiting for the store, the recorder blocks.
@@ -25,6 +26,9 @@ pub struct Writer {
     /// The symbols that have been defined, but not yet sent to the store.
     pending_symbols: Vec<Symbol>,
     symbol_count: u32,
+    /// The same for the schemas of events.
+    pending_schemas: Vec<Schema>,
+    schema_count: u32,
     jobs: SyncSender<Job>,
     thread: JoinHandle<io::Result<()>>,
 }
@@ -54,7 +58,15 @@ impl Writer {
         store.put(Chunk::header(header, architecture))?;
         let (jobs, queue) = sync_channel(MAX_QUEUED_CHUNKS);
         let thread = thread::Builder::new().name("trace-writer".into()).spawn(move || run_store(store, queue))?;
-        Ok(Self { encoder: Encoder::default(), pending_symbols: Vec::new(), symbol_count: 0, jobs, thread })
+        Ok(Self {
+            encoder: Encoder::default(),
+            pending_symbols: Vec::new(),
+            symbol_count: 0,
+            pending_schemas: Vec::new(),
+            schema_count: 0,
+            jobs,
+            thread,
+        })
     }
 
     /// Adds a symbol for later records to refer to.
@@ -66,6 +78,16 @@ impl Writer {
         self.pending_symbols.push(symbol);
         self.symbol_count += 1;
         id
+    }
+
+    /// Adds an event's schema for later records to refer to.
+    pub fn define_event(&mut self, schema: Schema) -> SchemaId {
+        if self.pending_schemas.len() >= MAX_SCHEMAS_PER_CHUNK {
+            self.flush_schemas();
+        }
+        self.pending_schemas.push(schema);
+        self.schema_count += 1;
+        SchemaId(self.schema_count - 1)
     }
 
     /// Appends a record.
@@ -91,8 +113,17 @@ impl Writer {
         }
     }
 
-    /// Queues all symbols and records so far for the store.
+    fn flush_schemas(&mut self) {
+        let schemas = std::mem::take(&mut self.pending_schemas);
+        if !schemas.is_empty() {
+            let first = self.schema_count as usize - schemas.len();
+            self.send(Job::Put(Chunk::schemas(first, schemas)));
+        }
+    }
+
+    /// Queues all symbols, schemas and records so far for the store.
     pub fn flush(&mut self) {
+        self.flush_schemas();
         self.flush_symbols();
         if self.encoder.operations_len() > 0 {
             let body = self.encoder.finish_body();

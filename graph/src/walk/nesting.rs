@@ -8,6 +8,7 @@ use super::Call;
 use super::filter::Verdict;
 use super::frame_stack::FrameStack;
 use super::timing::{CallTimer, TaskClock};
+use crate::value::Value;
 use crate::{Identity, Location, Nanos, Origin, SymbolId, TaskId};
 
 /// No trace that guestgraph writes has a task this deep, or this many tasks at once.
@@ -39,6 +40,8 @@ impl Frame {
             irq: false,
             origin: Origin::Probe,
             arguments: None,
+            values: None,
+            return_values: None,
         };
         Self { call, verdict: Verdict::SHOWN, timer: CallTimer::default(), overruns: 0 }
     }
@@ -55,10 +58,12 @@ pub struct Task {
     /// The open calls, outermost first.
     pub frames: FrameStack<Frame>,
     pub clock: TaskClock,
-    /// The arguments of the next entry.
+    /// The arguments and the values of the next entry.
     pub pending_arguments: Option<Arc<[u64]>>,
-    /// The result of the next return.
+    pub pending_values: Option<Arc<[Value]>>,
+    /// The result and the site of the next return.
     pub pending_result: Option<u64>,
+    pub pending_exit_site: Option<Location>,
 }
 
 impl Task {

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use crate::branch::{Seen, Source};
+use crate::value::{Occurrence, Value};
 use crate::{Ending, Event, Identity, Location, Nanos, Origin, Patch, SymbolId, Symbols, TaskId};
 
 /// A call, as known at its entry.
@@ -35,6 +36,10 @@ pub struct Call {
     pub origin: Origin,
     /// The raw arguments, if they were recorded.
     pub arguments: Option<Arc<[u64]>>,
+    /// What was read from memory at its entry. [`Symbols::values`] names these, and adds the arguments.
+    pub values: Option<Arc<[Value]>>,
+    /// What was read at its return. This is set only once the call has ended.
+    pub return_values: Option<Arc<[Value]>>,
 }
 
 /// A branch, or a gap in the branches.
@@ -75,6 +80,8 @@ pub struct Close {
     pub overruns: u64,
     /// The raw result, if it was recorded.
     pub result: Option<u64>,
+    /// The instruction that the call left through, if that was recorded. After a tail call it is in another function.
+    pub exit_site: Option<Location>,
     /// Whether the error that an outermost failed call returned started in this call. This is set only with
     /// [`Selection::errors_only`](crate::Selection::errors_only).
     pub starts_error: bool,
@@ -145,6 +152,11 @@ pub trait Visitor {
     fn branch(&mut self, _branch: &Branch, _inside: Option<&Call>) -> io::Result<()> {
         Ok(())
     }
+    /// Called for each kernel event, with its typed values unless the trace is of format 1. By default the event is passed
+    /// on to [`Self::note`].
+    fn event(&mut self, moment: &Moment, event: &Event, _occurrence: Option<Occurrence<'_>>) -> io::Result<()> {
+        self.note(moment.real_time, Note::Event(moment, event))
+    }
     /// Called for anything else that happened, with its real time.
     fn note(&mut self, _time: Nanos, _note: Note<'_>) -> io::Result<()> {
         Ok(())
@@ -155,8 +167,7 @@ pub trait Visitor {
     }
     /// Returns whether the visitor has seen all that it wants.
     ///
-    /// The walk asks after each call to [`Self::enter`], [`Self::leave`], [`Self::branch`] and [`Self::note`]. Once the
-    /// answer is `true`, it calls only [`Self::flush`], and succeeds without reading the rest of the trace.
+    /// The walk asks after each call, return, branch, event and note. Once the answer is `true`, it calls only [`Self::flush`], and succeeds without reading the rest of the trace.
     fn is_done(&self) -> bool {
         false
     }

@@ -9,6 +9,7 @@ use super::nesting::{Frame, MAX_DEPTH, Tasks};
 use super::timing::Correction;
 use super::{Branch, Close, Moment, Note, Visitor};
 use crate::trace::{CallRecord, Decoder};
+use crate::value::Occurrence;
 use crate::{Ending, Kind, Location, Nanos, Origin, Record, Selection, SymbolId, Symbols, TaskId};
 
 /// Why a walk cannot go on.
@@ -52,7 +53,9 @@ pub struct Walker {
     filter: Filter,
     /// The tasks that may have deferred calls.
     deferring_tasks: BTreeSet<TaskId>,
-    symbol_count: usize,
+    symbols: Symbols,
+    /// Whether the trace has had any values, so that a frame may still hold those of an earlier call.
+    has_values: bool,
     /// The number of calls so far, shown or not, which is the index of the next one.
     calls_entered: u64,
     /// The latest real time of any record, except for the current task's latest entries and returns.
@@ -69,7 +72,8 @@ impl Walker {
             correction: Correction::of(selection),
             filter,
             deferring_tasks: BTreeSet::new(),
-            symbol_count: 0,
+            symbols: Symbols::default(),
+            has_values: false,
             calls_entered: 0,
             latest_time: Nanos(0),
             has_missed_records: false,
@@ -83,14 +87,14 @@ impl Walker {
 
     /// Takes all of the trace's symbols so far, and passes them on to the visitor.
     pub fn update_symbols(&mut self, symbols: &Symbols, visitor: &mut (impl Visitor + ?Sized)) {
-        self.symbol_count = self.symbol_count.max(symbols.len());
+        self.symbols = symbols.clone();
         self.filter.update_symbols(symbols);
         visitor.symbols(symbols);
     }
 
     /// Handles the body of a records chunk.
     pub fn walk_body(&mut self, body: &[u8], visitor: &mut (impl Visitor + ?Sized)) -> Result<(), Stop> {
-        let Some(mut decoder) = Decoder::new(body, self.symbol_count) else { return Err(Stop::ImpossibleRecord) };
+        let Some(mut decoder) = Decoder::new(body, self.symbols.len()) else { return Err(Stop::ImpossibleRecord) };
         while !decoder.is_done() {
             let Some(record) = decoder.next() else { return Err(Stop::ImpossibleRecord) };
             let cpu = record.cpu;
@@ -147,7 +151,19 @@ impl Walker {
                 task.identity = Some(identity);
                 task.is_selected = self.filter.keeps_task(task.identity);
             }
-            Kind::Arguments(words) => task.pending_arguments = Some(words),
+            Kind::Arguments(words) => {
+                task.pending_arguments = Some(words);
+                self.has_values = true;
+            }
+            Kind::Values(values) => {
+                task.pending_values = Some(values);
+                self.has_values = true;
+            }
+            Kind::ReturnValues(values) => {
+                task.frames.last_mut().into_iter().for_each(|frame| frame.call.return_values = Some(values.clone()));
+                self.has_values = true;
+            }
+            Kind::ExitSite(location) => task.pending_exit_site = Some(location),
             Kind::Result(word) => task.pending_result = Some(word),
             Kind::Overrun => match task.frames.last_mut() {
                 Some(frame) => frame.overruns += 1,
@@ -162,11 +178,15 @@ impl Walker {
             Kind::Off => visit_note(visitor, time, Note::Off(&self.context_switch(stamp, true)))?,
             Kind::On => visit_note(visitor, time, Note::On(&self.context_switch(stamp, false)))?,
             Kind::Event(event) => {
-                let moment = self.moment(stamp);
-                if is_wanted_time && self.filter.keeps_event(&self.tasks.current, cpu, event.name.starts_with("sched:"))
-                {
-                    self.show_enclosing_calls(visitor)?;
-                    visit_note(visitor, time, Note::Event(&moment, &event))?;
+                if let Some(moment) = self.place_event(stamp, &event.name, visitor)? {
+                    visit(visitor, |visitor| visitor.event(&moment, &event, None))?;
+                }
+            }
+            Kind::Occurrence(id, values) => {
+                let symbols = self.symbols.clone();
+                let occurrence = Occurrence::new(symbols.schema(id).ok_or(Stop::ImpossibleRecord)?, &values);
+                if let Some(moment) = self.place_event(stamp, &occurrence.schema.name, visitor)? {
+                    visit(visitor, |visitor| visitor.event(&moment, &occurrence.format(), Some(occurrence)))?;
                 }
             }
             Kind::Patch(patch) => {
@@ -210,7 +230,7 @@ impl Walker {
 
     /// Advances the current task's clock to a record that is not a call, and describes that moment.
     fn moment(&mut self, stamp: Stamp) -> Moment {
-        // A context switch's event is noticed just after its task has left the CPU, so it does not wake the task.
+        // In format 1, a context switch's event comes just after its task has left the CPU, and does not wake the task.
         let was_off_cpu = self.tasks.current.clock.is_off_cpu();
         let time = self.advance_clock(stamp.time, stamp.cost);
         let task = &mut *self.tasks.current;
@@ -223,6 +243,22 @@ impl Walker {
             identity: task.identity,
             depth: task.shown_depth(),
         }
+    }
+
+    /// Advances to an event. If the selection keeps it, shows the calls that it is inside and returns its moment.
+    fn place_event(
+        &mut self,
+        stamp: Stamp,
+        name: &str,
+        visitor: &mut (impl Visitor + ?Sized),
+    ) -> Result<Option<Moment>, Stop> {
+        let moment = self.moment(stamp);
+        let is_kept = self.filter.keeps_time(stamp.time, self.calls_entered)
+            && self.filter.keeps_event(&self.tasks.current, stamp.cpu, name.starts_with("sched:"));
+        if is_kept {
+            self.show_enclosing_calls(visitor)?;
+        }
+        Ok(is_kept.then_some(moment))
     }
 
     fn context_switch(&mut self, stamp: Stamp, is_off_cpu: bool) -> Moment {
@@ -310,9 +346,11 @@ impl Walker {
         call.real_start = stamp.time;
         call.irq = callee.irq;
         call.origin = callee.origin;
-        // Most traces have no arguments, and this test is cheaper than the move.
-        if task.pending_arguments.is_some() || call.arguments.is_some() {
+        // Most traces have no values, and this test is cheaper than the moves.
+        if self.has_values {
             call.arguments = task.pending_arguments.take();
+            call.values = task.pending_values.take();
+            call.return_values = None;
         }
 
         if verdict.is_shown() {
@@ -342,6 +380,7 @@ impl Walker {
         let task = &mut *self.tasks.current;
         let Some((frame, parent)) = task.frames.pop() else { return self.check_missing_entry() };
         let result = task.pending_result.take();
+        let exit_site = task.pending_exit_site.take();
         let times = task.clock.end_call(&frame.timer, end.since(frame.call.start));
         if let Some(parent) = parent {
             let is_interrupt = frame.call.irq && !parent.call.irq;
@@ -365,6 +404,7 @@ impl Walker {
             interrupted: times.interrupted,
             overruns: frame.overruns,
             result,
+            exit_site,
             starts_error: self.filter.starts_error(frame.call.index),
             repeats: self.filter.repeats(frame.call.index),
         };

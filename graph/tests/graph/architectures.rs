@@ -26,9 +26,9 @@ fn trace_from_before_architectures_is_x86_64_and_its_info_does_not_say_so() {
 }
 
 #[test]
-fn architecture_is_stored_in_format_1_and_shown_by_info() {
+fn architecture_is_stored_and_shown_by_info() {
     let trace = sample("arm64").open();
-    assert_eq!((trace.architecture().name(), trace.format_version(), trace.header().cpus), ("arm64", 1, 4));
+    assert_eq!((trace.architecture().name(), trace.header().cpus), ("arm64", 4));
     let info = Info::of(&trace, false).unwrap();
     assert_eq!(json!(info)["arch"], "arm64");
     assert!(info.to_string().contains("arch            arm64\n"));

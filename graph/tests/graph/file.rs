@@ -107,6 +107,6 @@ fn missing_chunk_is_a_gap_and_a_repeated_one_is_read_once() {
 fn newer_format_and_other_files_are_told_apart() {
     let mut bytes = sample().bytes;
     bytes[VERSION_OFFSET] += 1;
-    assert!(matches!(read(&bytes), Err(Error::Newer { version: 2, .. })));
+    assert!(matches!(read(&bytes), Err(Error::Newer { version: 3, .. })));
     assert!(matches!(read(b"# tracer: function_graph\n"), Err(Error::NotATrace(_))));
 }

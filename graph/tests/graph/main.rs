@@ -143,6 +143,7 @@ impl Guest {
             origin: self.origin,
             alone: false,
             arguments: self.arguments.as_deref(),
+            has_values: false,
             root: self.is_root(name),
             shown: !self.hidden.contains(&name),
         };

@@ -6,6 +6,7 @@ pub(crate) mod x86_64;
 
 use serde::{Deserialize, Serialize};
 
+use crate::events::{InnerSite, Probes, Targets};
 use crate::sites::{EntrySites, SiteFinder};
 use crate::tasks::TaskVariables;
 use crate::{DataModel, Error, HookSite, Memory, Types};
@@ -104,6 +105,31 @@ pub trait Arch: Sync {
     /// Finds an instruction at the start of `function` that the guest neither patches nor checks as it boots.
     fn first_unpatched_instruction(&self, _function: Code<'_>) -> Option<u64> {
         None
+    }
+
+    /// Adds to `probes` the places in `function` that load the callbacks of one of `targets`, or that read its key.
+    fn find_tracepoints(&self, _function: Code<'_>, _targets: &Targets, _probes: &mut Probes) {}
+
+    /// Returns the instruction that can take the place of the static branch at `address`, and that jumps to `target` or
+    /// else does nothing.
+    fn static_branch(&self, _memory: &dyn Memory, _address: u64, _target: Option<u64>) -> Option<Vec<u8>> {
+        None
+    }
+
+    /// Returns the constant that `function` passes to a callee that `is_wanted`, if it does nothing else.
+    fn sole_argument(&self, _function: Code<'_>, _is_wanted: &dyn Fn(u64) -> bool) -> Option<u64> {
+        None
+    }
+
+    /// Finds the first load of a per-CPU variable in `function`, if no branch comes before it.
+    fn first_per_cpu_load(&self, _function: Code<'_>) -> Option<InnerSite> {
+        None
+    }
+
+    /// For each conditional branch in `function` that decides on a call of one of `callees`, finds a site that is passed
+    /// whichever way the branch goes. It is `None` if there is no such site.
+    fn guards_of_calls(&self, _function: Code<'_>, _callees: &[u64]) -> Vec<Option<InnerSite>> {
+        Vec::new()
     }
 
     /// Finds [`Self::site_len`] bytes of padding after the last instruction of `function`, which nothing ever runs.
@@ -229,8 +255,12 @@ pub struct Conventions {
     pub cpu_start_up: &'static [&'static str],
     /// The root of the page tables that map the whole kernel.
     pub page_tables: &'static str,
-    /// The function that dispatches system calls, if guestgraph knows it.
-    pub syscall_dispatcher: Option<SyscallDispatcher>,
+    /// The variable that says where the kernel maps all of RAM, in a kernel that can move that mapping.
+    pub direct_map: Option<&'static str>,
+    /// The per-CPU variable that holds the CPU's own per-CPU base.
+    pub per_cpu_base: Option<&'static str>,
+    /// How system calls are made, if guestgraph knows that.
+    pub syscalls: Option<SyscallConventions>,
     pub is_return_thunk: fn(&str) -> bool,
     /// Recognises retpolines and the trampolines of static calls.
     pub is_dispatcher: fn(&str) -> bool,
@@ -239,11 +269,26 @@ pub struct Conventions {
     pub is_irq_entry: fn(&str) -> bool,
 }
 
-/// A function whose arguments are a system call's `struct pt_regs` and its number, in that order.
-pub struct SyscallDispatcher {
-    pub function: &'static str,
-    /// The members of `struct pt_regs` that hold the system call's arguments.
-    pub argument_members: [&'static str; 6],
+/// How one architecture's system calls reach their functions.
+pub struct SyscallConventions {
+    /// What the name of a system call's function starts with.
+    pub prefix: &'static str,
+    /// The same for the functions of the 32-bit ABI, and for those of other ABIs that pass arguments in the usual way.
+    pub compat_prefixes: &'static [&'static str],
+    pub other_prefixes: &'static [&'static str],
+    /// The array of the functions, by number.
+    pub table: &'static str,
+    /// The functions that call those.
+    pub dispatchers: &'static [&'static str],
+    /// The symbol of the first task's `struct pt_regs`, in the releases that have one.
+    pub first_saved_registers: &'static str,
+    /// The member of a task, and the bit in it, that mark a system call of the 32-bit ABI.
+    pub compat_flag: (&'static str, u64),
+    // The rest are members of `struct pt_regs`.
+    pub number: &'static str,
+    pub result: &'static str,
+    pub arguments: [&'static str; 6],
+    pub compat_arguments: [&'static str; 6],
 }
 
 /// The tops of the stacks that a CPU switches to by itself, for NMIs and some other exceptions.

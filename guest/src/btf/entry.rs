@@ -10,6 +10,7 @@ pub mod kind {
     pub const STRUCT: u32 = 4;
     pub const UNION: u32 = 5;
     pub const ENUM: u32 = 6;
+    pub const FORWARD: u32 = 7;
     pub const TYPEDEF: u32 = 8;
     pub const VOLATILE: u32 = 9;
     pub const CONST: u32 = 10;
@@ -32,6 +33,7 @@ const HEADER_LEN: usize = 12;
 const ITEM_TYPE_OR_VALUE: usize = 4;
 const MEMBER_BIT_OFFSET: usize = 8;
 const ENUM64_HIGH_VALUE: usize = 8;
+const ARRAY_LEN: usize = HEADER_LEN + 8;
 
 // The bits of an integer's encoding, which follows its header.
 pub const INT_SIGNED: u32 = 1 << 24;
@@ -79,6 +81,11 @@ impl<'a> Entry<'a> {
         self.0.get(INFO) >> 24 & 0x1f
     }
 
+    /// For a forward declaration, whether it is that of a union.
+    pub fn kind_flag(self) -> bool {
+        self.0.get(INFO) >> 31 != 0
+    }
+
     /// Whether the type is a typedef or a qualifier, which has the layout of the type that it refers to.
     pub fn is_alias(self) -> bool {
         matches!(self.kind(), kind::TYPEDEF | kind::VOLATILE | kind::CONST | kind::RESTRICT | kind::TYPE_TAG)
@@ -107,6 +114,10 @@ impl<'a> Entry<'a> {
         self.0.get(HEADER_LEN)
     }
 
+    pub fn element_count(self) -> u32 {
+        self.0.get(ARRAY_LEN)
+    }
+
     fn item_len(self) -> Option<usize> {
         match self.kind() {
             kind::STRUCT | kind::UNION | kind::SECTION | kind::ENUM64 => Some(12),
@@ -132,14 +143,24 @@ impl Item<'_> {
         self.0.get(ITEM_TYPE_OR_VALUE)
     }
 
-    /// A member's offset in bytes. The field's top byte, which may hold the width of a bit field, is dropped.
-    pub fn member_offset(self) -> u64 {
-        u64::from(self.0.get(MEMBER_BIT_OFFSET) & 0xff_ffff) / 8
+    /// The id of the variable that an item of a section places.
+    pub fn variable_id(self) -> u32 {
+        self.0.get(NAME)
     }
 
-    /// Whether a member is a bit field, as far as its offset says.
-    pub fn is_bit_field(self) -> bool {
-        self.0.get(MEMBER_BIT_OFFSET) >> 24 != 0
+    /// A member's offset in bytes.
+    pub fn member_offset(self) -> u64 {
+        self.member_bit_offset() / 8
+    }
+
+    /// A member's offset in bits. The field's top byte, which may hold the width of a bit field, is dropped.
+    pub fn member_bit_offset(self) -> u64 {
+        u64::from(self.0.get(MEMBER_BIT_OFFSET) & 0xff_ffff)
+    }
+
+    /// The width of a member that is a bit field, as far as its offset says.
+    pub fn bit_width(self) -> Option<u8> {
+        Some((self.0.get(MEMBER_BIT_OFFSET) >> 24) as u8).filter(|&width| width != 0)
     }
 
     /// The value of an enumerator of up to 32 bits.

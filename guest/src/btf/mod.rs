@@ -1,6 +1,7 @@
 //! A kernel's BTF, and a module's on top of it. It is read in place, since only a few of its types are ever wanted.
 
 pub(crate) mod entry;
+mod index;
 mod prototype;
 #[cfg(test)]
 mod tests;
@@ -9,7 +10,8 @@ use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
 use self::entry::{Entry, kind};
-pub use self::prototype::{MAX_STACK_WORDS, Parameter, Prototype, Prototypes, Type};
+pub use self::index::{Member, Namespace, Shape, TypeId, TypeIndex};
+pub use self::prototype::{MAX_STACK_WORDS, Parameter, Prototype, Type};
 use crate::capabilities::enable;
 use crate::image::Vmlinux;
 use crate::symbols::SymbolTable;
@@ -45,7 +47,7 @@ pub struct Btf {
 }
 
 /// Where a member is in its structure.
-struct Member {
+struct Placement {
     offset: u64,
     type_id: u32,
 }
@@ -150,7 +152,7 @@ impl Btf {
     }
 
     /// Finds a member, looking inside anonymous members too. `budget` is how many more structures may be searched.
-    fn member(&self, structure: Entry<'_>, name: &str, budget: &mut u32) -> Option<Member> {
+    fn member(&self, structure: Entry<'_>, name: &str, budget: &mut u32) -> Option<Placement> {
         if !matches!(structure.kind(), kind::STRUCT | kind::UNION) {
             return None;
         }
@@ -159,9 +161,10 @@ impl Btf {
             let item_name = self.string(item.name_offset());
             if item_name.is_empty() {
                 let inner = self.member(self.resolve(item.type_id())?, name, budget)?;
-                Some(Member { offset: item.member_offset() + inner.offset, ..inner })
+                Some(Placement { offset: item.member_offset() + inner.offset, ..inner })
             } else {
-                (item_name == name.as_bytes()).then(|| Member { offset: item.member_offset(), type_id: item.type_id() })
+                (item_name == name.as_bytes())
+                    .then(|| Placement { offset: item.member_offset(), type_id: item.type_id() })
             }
         })
     }

@@ -1,17 +1,14 @@
 //! What BTF says about the values that a function takes and returns, and where those are.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use super::entry::{Entry, INT_BOOL, INT_SIGNED, Item, kind};
-use super::{Btf, MAX_STRUCTS_PER_SEARCH};
+use super::{MAX_STRUCTS_PER_SEARCH, Namespace, TypeId, TypeIndex};
+use crate::Function;
 use crate::arch::{ArgumentPlace, ArgumentShape};
-use crate::{Arch, Function};
 
 /// Arguments are read from at most this many words of the stack.
 pub const MAX_STACK_WORDS: usize = 12;
-/// An enumeration's values beyond this many are shown as numbers.
-const MAX_ENUMERATORS: usize = 1024;
 /// No function has this many parameters.
 const MAX_PARAMETERS: usize = 64;
 
@@ -43,6 +40,8 @@ pub struct Parameter {
     pub name: String,
     /// The parameter's type.
     pub kind: Type,
+    /// The same in the [`TypeIndex`].
+    pub type_id: TypeId,
     /// Where the argument is in a list of all argument registers, followed by the words above the frame's slot.
     pub words: Range<usize>,
 }
@@ -54,44 +53,49 @@ pub struct Prototype {
     pub parameters: Vec<Parameter>,
     /// The type of the result.
     pub result: Type,
+    /// The same in the [`TypeIndex`].
+    pub result_id: TypeId,
 }
 
-/// The functions that a [`Btf`] describes, by name.
-pub struct Prototypes {
-    btf: Btf,
-    /// The id of each function's prototype. It is `None` if functions with different prototypes share the name.
-    by_name: HashMap<Box<[u8]>, Option<u32>>,
-    arch: &'static dyn Arch,
-}
-
-impl Prototypes {
-    /// Indexes those functions of `btf` that it does not inherit from `base`.
-    pub(crate) fn index(btf: Btf, base: Option<&Btf>, arch: &'static dyn Arch) -> Self {
-        let first_id = base.map_or(0, Btf::type_count) + 1;
-        let entries = (first_id..=btf.type_count()).filter_map(|id| btf.entry(id));
-        let mut by_name = HashMap::new();
-        for function in entries.filter(|entry| entry.kind() == kind::FUNCTION) {
-            let prototype = Some(function.referred_type());
-            let known = by_name.entry(btf.string(function.name_offset()).into()).or_insert(prototype);
-            if *known != prototype {
-                *known = None;
-            }
-        }
-        Self { btf, by_name, arch }
+impl TypeIndex {
+    /// The prototype of `function`, if that is known.
+    pub fn of_function(&self, function: &Function) -> Option<Prototype> {
+        self.prototype(self.prototype_id(function)?)
     }
 
-    /// The prototype of `function`, if that is known.
+    /// The type of `function`, which functions share if their parameters have the same names and types.
     ///
     /// BTF has no addresses, and may describe only one of several functions of a name, so none of those has a prototype.
-    pub fn of_function(&self, function: &Function) -> Option<Prototype> {
-        function.names().iter().filter(|_| function.sympos().is_none()).find_map(|name| self.of(name))
+    pub fn prototype_id(&self, function: &Function) -> Option<TypeId> {
+        function.names().iter().filter(|_| function.sympos().is_none()).find_map(|name| self.id_of(name))
+    }
+
+    fn id_of(&self, name: &str) -> Option<TypeId> {
+        self.functions.get(name.as_bytes())?.map(TypeId)
     }
 
     /// The prototype of the function `name`. Returns `None` if the name is unknown or ambiguous, or if the function is
     /// a copy that the compiler has changed, such as `f.isra.0`.
     pub fn of(&self, name: &str) -> Option<Prototype> {
-        let id = (*self.by_name.get(name.as_bytes())?)?;
-        let prototype = self.btf.entry(id).filter(|entry| entry.kind() == kind::PROTOTYPE)?;
+        self.prototype(self.id_of(name)?)
+    }
+
+    /// The prototype of the callbacks of the tracepoint `name`, whose first parameter is not the tracepoint's own. The other
+    /// parameters have no names if the kernel has the types from BPF's typedef alone.
+    pub fn of_tracepoint(&self, name: &str) -> Option<Prototype> {
+        let from_typedef = || {
+            let pointer = self.btf.resolve(self.find(Namespace::Typedef, &format!("btf_trace_{name}"))?.0)?;
+            self.prototype(TypeId(pointer.referred_type()))
+        };
+        ["__traceiter_", "__probestub_"]
+            .iter()
+            .find_map(|prefix| self.of(&format!("{prefix}{name}")))
+            .or_else(from_typedef)
+    }
+
+    /// The prototype that has this id.
+    pub fn prototype(&self, id: TypeId) -> Option<Prototype> {
+        let prototype = self.btf.entry(id.0).filter(|entry| entry.kind() == kind::PROTOTYPE)?;
         let result = self.btf.resolve(prototype.referred_type());
 
         let items = || prototype.items().take(MAX_PARAMETERS);
@@ -100,14 +104,18 @@ impl Prototypes {
         let shapes: Vec<ArgumentShape> = entries.iter().map(|&entry| self.shape_of(entry)).collect();
         let places = self.arch.locate_arguments(&shapes, result.map_or(0, |result| self.size_of(result)));
         let parameter = |(index, item): (usize, Item<'_>)| {
-            let name = if item.type_id() == 0 { "...".into() } else { self.name_of(item) };
+            let name = if item.type_id() == 0 { "...".into() } else { self.string(item.name_offset()).into() };
+            let type_id = TypeId(item.type_id());
             match places.get(index).and_then(|&place| self.words_at(place?, shapes[index].size)) {
-                Some(words) => Parameter { name, kind: self.type_of(entries[index]), words },
-                None => Parameter { name, kind: Type::Unreadable, words: 0..0 },
+                Some(words) => Parameter { name, kind: self.type_of(entries[index]), type_id, words },
+                None => Parameter { name, kind: Type::Unreadable, type_id, words: 0..0 },
             }
         };
-        let parameters = items().enumerate().map(parameter).collect();
-        Some(Prototype { parameters, result: result.map_or(Type::Void, |result| self.result_type_of(result)) })
+        Some(Prototype {
+            parameters: items().enumerate().map(parameter).collect(),
+            result: result.map_or(Type::Void, |result| self.result_type_of(result)),
+            result_id: TypeId(prototype.referred_type()),
+        })
     }
 
     fn word_size(&self) -> u32 {
@@ -141,7 +149,7 @@ impl Prototypes {
         *budget = rest;
         match entry.kind() {
             kind::STRUCT | kind::UNION => {
-                for member in entry.items().take(MAX_PARAMETERS).filter(|member| !member.is_bit_field()) {
+                for member in entry.items().take(MAX_PARAMETERS).filter(|member| member.bit_width().is_none()) {
                     if let Some(inner) = self.btf.resolve(member.type_id()) {
                         self.add_scalars(inner, offset + member.member_offset(), shape, budget);
                     }
@@ -171,24 +179,15 @@ impl Prototypes {
         if is_in_registers { self.type_of(entry) } else { Type::Unreadable }
     }
 
-    fn name_of(&self, item: Item<'_>) -> String {
-        String::from_utf8_lossy(self.btf.string(item.name_offset())).into()
-    }
-
     fn type_of(&self, entry: Entry<'_>) -> Type {
         let size = entry.size() as u8;
-        let enumeration = |value_of: fn(Item<'_>) -> i64| {
-            let enumerators = entry.items().take(MAX_ENUMERATORS);
-            Type::Enum(size, enumerators.map(|item| (value_of(item), self.name_of(item))).collect())
-        };
         match entry.kind() {
             kind::POINTER => Type::Pointer,
             _ if entry.size() > self.word_size() => Type::Struct(entry.size() as u16),
             kind::INT if entry.int_encoding() & INT_BOOL != 0 => Type::Bool,
             kind::INT if entry.int_encoding() & INT_SIGNED != 0 => Type::Signed(size),
             kind::INT => Type::Unsigned(size),
-            kind::ENUM => enumeration(|item| item.enum_value().cast_signed().into()),
-            kind::ENUM64 => enumeration(|item| item.enum64_value()),
+            kind::ENUM | kind::ENUM64 => Type::Enum(size, self.enumerators_of(entry)),
             _ => Type::Struct(size.into()),
         }
     }

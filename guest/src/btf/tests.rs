@@ -74,7 +74,7 @@ fn arguments_past_the_registers_are_on_the_stack_or_unreadable() {
     let btf = Btf::parse(&writer.finish(), ByteOrder::Little).unwrap();
 
     for (architecture, readable) in [(Architecture::X86_64, 6 + MAX_STACK_WORDS), (Architecture::Arm64, 8)] {
-        let prototype = Prototypes::index(btf.clone(), None, architecture.get()).of("sum").unwrap();
+        let prototype = TypeIndex::new(btf.clone(), None, architecture.get()).of("sum").unwrap();
         assert_eq!((prototype.parameters.len(), prototype.result), (PARAMETER_COUNT, Type::Signed(4)));
         for (index, parameter) in prototype.parameters.into_iter().enumerate() {
             let expected =

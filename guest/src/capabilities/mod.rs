@@ -14,14 +14,14 @@ pub(crate) use self::missing::{UNKNOWN_RELEASE, enable};
 pub use self::report::{Capability, Finding};
 use crate::arch::Architecture;
 use crate::btf::Btf;
-use crate::events::Events;
+use crate::events::{Syscalls, Tracepoints};
 use crate::hooks::Hooks;
 use crate::image::Vmlinux;
 use crate::loaded::ModuleLayout;
 use crate::printk::Log;
 use crate::sites::SiteFinder;
 use crate::symbols::SymbolTable;
-use crate::{Error, Exits, Image, Kernel, Site, linux, tasks};
+use crate::{Error, Exits, HookKind, Image, Kernel, Site, linux, tasks};
 
 /// Each part of a kernel that a tracer can do without: either what was found, or the reason why nothing was.
 ///
@@ -42,7 +42,8 @@ pub struct Capabilities {
     pub(crate) modules: Result<ModuleLayout, Missing>,
     pub(crate) log: Result<Log, Missing>,
     pub(crate) hooks: Hooks,
-    pub(crate) events: Events,
+    pub(crate) tracepoints: Result<Tracepoints, Missing>,
+    pub(crate) syscalls: Result<Syscalls, Missing>,
 }
 
 impl Capabilities {
@@ -66,9 +67,10 @@ impl Capabilities {
             0 => Err(Missing::new("the kernel has no mcount sites", enable("CONFIG_FUNCTION_TRACER=y"))),
             count => Ok(count),
         };
-        let events = match (&site_count, &btf) {
-            (Err(missing), _) | (_, Err(missing)) => Events::none(missing),
-            (Ok(_), Ok(btf)) => Events::find(finder, sites, btf),
+        let tasks = tasks::Layout::read(finder, &btf);
+        let (tracepoints, syscalls) = match (&site_count, &btf) {
+            (Err(missing), _) | (_, Err(missing)) => (Err(missing.clone()), Err(missing.clone())),
+            (Ok(_), Ok(btf)) => (Tracepoints::find(finder, btf), Syscalls::find(finder, sites, &tasks, btf)),
         };
         let not_recordable = Missing::not_recordable(finder.arch);
         let mut capabilities = Self {
@@ -80,11 +82,12 @@ impl Capabilities {
             boot_start: Err(not_recordable.clone()),
             before_init: Err(not_recordable.clone()),
             before_module: Err(not_recordable.clone()),
-            tasks: tasks::Layout::read(finder, &btf),
+            tasks,
             modules: ModuleLayout::read(model, &btf),
             log: Log::read(model, finder.symbols, &btf),
             hooks: Hooks::none(&not_recordable),
-            events,
+            tracepoints,
+            syscalls,
             btf,
         };
         if finder.arch.can_record() {
@@ -107,6 +110,12 @@ impl Capabilities {
         self.before_init = start_of_first(finder, linux::BEFORE_INIT);
         self.before_module = start_of_first(finder, linux::BEFORE_MODULE);
         self.hooks = Hooks::find(finder);
+        // The guest takes a static branch that it finds changed for a bug of its own.
+        if self.tracepoints.as_ref().is_ok_and(Tracepoints::has_jump_labels)
+            && let Some(missing) = self.hooks.why_missing(HookKind::JumpLabel)
+        {
+            self.tracepoints = Err(missing.clone());
+        }
     }
 
     fn without_symbols(vmlinux: &Vmlinux<'_>) -> Self {
@@ -128,7 +137,8 @@ impl Capabilities {
             modules: Err(missing.clone()),
             log: Err(missing.clone()),
             hooks: Hooks::none(&missing),
-            events: Events::none(&missing),
+            tracepoints: Err(missing.clone()),
+            syscalls: Err(missing),
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::sync::LazyLock;
 
-use super::{Capabilities, Missing};
+use super::{Capabilities, Missing, UNKNOWN_RELEASE, enable};
 use crate::HookKind;
-use crate::events::{Events, MODULE_LOAD};
+use crate::events::{REPORTED, SYS_ENTER, SYS_EXIT};
 use crate::hooks::HOOKS;
 
 /// Something that a kernel may or may not support.
@@ -36,6 +36,10 @@ pub enum Capability {
     TraceFromInit,
     /// The kernel has a place for this kind of hook.
     Hook(HookKind),
+    /// The kernel's tracepoints can be found.
+    Tracepoints,
+    /// The kernel describes the parameters of its system calls.
+    SyscallTypes,
     /// The kernel can give the event with this name, which includes its system.
     Event(&'static str),
 }
@@ -70,18 +74,16 @@ static ALL: LazyLock<Vec<NamedCapability>> = LazyLock::new(|| {
     add("log", Capability::Log);
     add("trace_from_boot", Capability::TraceFromBoot);
     add("trace_from_init", Capability::TraceFromInit);
+    add("tracepoints", Capability::Tracepoints);
+    add("syscall_types", Capability::SyscallTypes);
     for hook in HOOKS {
         add(&format!("hook:{}", hook.name), Capability::Hook(hook.kind));
     }
-    for event in all_event_names() {
+    for event in REPORTED {
         add(&format!("event:{event}"), Capability::Event(event));
     }
     all
 });
-
-fn all_event_names() -> impl Iterator<Item = &'static str> {
-    Events::all_names().chain([MODULE_LOAD])
-}
 
 fn available<T>(part: &Result<T, Missing>) -> Result<&T, Missing> {
     part.as_ref().map_err(Missing::clone)
@@ -93,9 +95,16 @@ impl Capabilities {
         self.describe(capability).map(drop)
     }
 
-    /// The events that the kernel cannot give, each with the reason.
-    pub fn missing_events(&self) -> impl Iterator<Item = (&'static str, Missing)> {
-        all_event_names().filter_map(|name| Some((name, self.check(Capability::Event(name)).err()?)))
+    /// The kernel's own events that cannot be recorded, each with the reason. If the kernel cannot say which events it has,
+    /// those are some that every Linux has.
+    pub fn missing_events(&self) -> Vec<(&str, Missing)> {
+        let all = self.tracepoints.iter().flat_map(|tracepoints| &tracepoints.all);
+        let obstructed = all.filter_map(|tracepoint| Some((tracepoint.name.as_str(), tracepoint.obstacle.clone()?)));
+        REPORTED
+            .into_iter()
+            .filter_map(|name| Some((name, self.describe_event(name).err()?)))
+            .chain(obstructed)
+            .collect()
     }
 
     /// The state of every capability. The names are the same for every kernel.
@@ -134,9 +143,14 @@ impl Capabilities {
             Capability::TraceFromBoot => format!("a trap at {:#x}", available(&self.boot_start)?),
             Capability::TraceFromInit => format!("a trap at {:#x}", available(&self.before_init)?),
             Capability::Hook(kind) => self.describe_hook(kind)?,
-            Capability::Event(MODULE_LOAD) => {
-                available(&self.modules)?;
-                self.describe_hook(HookKind::ModuleInit)?
+            Capability::Tracepoints => {
+                let tracepoints = available(&self.tracepoints)?;
+                format!("{} tracepoints at {} sites", tracepoints.all.len(), tracepoints.probes.sites.len())
+            }
+            Capability::SyscallTypes => {
+                let syscalls = available(&self.syscalls)?;
+                syscalls.check_described()?;
+                format!("{} system calls", syscalls.described().count())
             }
             Capability::Event(name) => self.describe_event(name)?,
         })
@@ -149,19 +163,20 @@ impl Capabilities {
         Ok(count_probes(self.hooks.found.iter().filter(|hook| hook.kind == kind).count()))
     }
 
-    /// An event that has only some of its sources is on, and its description says what it lacks.
     fn describe_event(&self, name: &str) -> Result<String, Missing> {
-        let mut missing_sources = self.events.missing_sources(name);
-        if !self.events.names().contains(name) {
-            let unknown = || Missing::new(format!("guestgraph knows no event {name}"), "choose another event");
-            return Err(missing_sources.next().cloned().unwrap_or_else(unknown));
-        }
-        let sources = self.events.sources.iter().filter(|source| source.names().iter().any(|event| event == name));
-        let mut description = count_probes(sources.count());
-        for missing in missing_sources {
-            description += &format!("; {} ({})", missing.reason, missing.fix);
-        }
-        Ok(description)
+        Ok(count_probes(match name {
+            SYS_ENTER => available(&self.syscalls)?.entries.len(),
+            SYS_EXIT => available(&available(&self.syscalls)?.exits)?.len(),
+            _ => {
+                let tracepoints = available(&self.tracepoints)?;
+                let Some(tracepoint) = tracepoints.all.iter().find(|tracepoint| tracepoint.name == name) else {
+                    let fix = if name.starts_with("module:") { &enable("CONFIG_MODULES=y") } else { UNKNOWN_RELEASE };
+                    return Err(Missing::new(format!("the kernel has no tracepoint {name}"), fix));
+                };
+                tracepoint.obstacle.clone().map_or(Ok(()), Err)?;
+                tracepoints.probes.sites.iter().filter(|site| site.tracepoint == tracepoint.address).count()
+            }
+        }))
     }
 }
 

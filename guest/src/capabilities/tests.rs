@@ -52,7 +52,7 @@ fn what_needs_btf_gives_the_reason_why_there_is_none() {
 #[test]
 fn a_missing_hook_names_its_function_and_its_option() {
     let kernel = KernelBuilder::linux().without("do_init_module").build();
-    assert_eq!(lacking(&kernel), ["hook:module_init", "event:module:module_load"]);
+    assert_eq!(lacking(&kernel), ["hook:module_init"]);
     assert_eq!(
         why_not(&kernel, Capability::Hook(HookKind::ModuleInit)),
         Missing::new("the kernel has no function do_init_module", "build the kernel with CONFIG_MODULES=y")
@@ -60,23 +60,20 @@ fn a_missing_hook_names_its_function_and_its_option() {
 }
 
 #[test]
-fn a_missing_event_says_whether_its_function_is_absent_or_has_no_site() {
+fn a_missing_tracepoint_is_named() {
     const EXIT: &str = "sched:sched_process_exit";
-    let absent = KernelBuilder::linux().without("do_exit").build();
-    assert_eq!(why_not(&absent, Capability::Event(EXIT)).reason, "the kernel has no function do_exit");
-    assert!(!absent.event_names().contains(&EXIT));
-    assert_eq!(absent.capabilities().missing_events().map(|(name, _)| name).collect::<Vec<_>>(), [EXIT]);
-
-    let untraced = KernelBuilder::linux().notrace("do_exit").build();
-    assert_eq!(why_not(&untraced, Capability::Event(EXIT)).reason, "do_exit has no mcount site");
+    let kernel = KernelBuilder::linux().without("trace_sched_process_exit").build();
+    let missing = why_not(&kernel, Capability::Event(EXIT));
+    assert_eq!(missing.reason, "the kernel has no tracepoint sched:sched_process_exit");
+    assert_eq!(kernel.capabilities().missing_events(), [(EXIT, missing)]);
 }
 
 #[test]
-fn an_event_that_lacks_one_of_its_sources_stays_on_and_says_so() {
-    let findings = KernelBuilder::linux().without("irq_poll_softirq").build().capabilities().findings();
-    let softirq = findings.into_iter().find(|finding| finding.name == "event:irq:softirq_entry").unwrap();
-    let description = softirq.result.unwrap();
-    assert!(description.contains("irq_poll_softirq") && description.contains("CONFIG_IRQ_POLL=y"), "{description}");
+fn tracepoints_are_off_where_the_guest_could_find_a_static_branch_changed() {
+    let kernel = KernelBuilder::linux().without("arch_jump_label_transform_queue").build();
+    assert!(why_not(&kernel, Capability::Tracepoints).reason.contains("arch_jump_label_transform"));
+    assert!(kernel.tracepoints().is_none());
+    assert_eq!(kernel.capabilities().check(Capability::Event("raw_syscalls:sys_enter")), Ok(()));
 }
 
 #[test]

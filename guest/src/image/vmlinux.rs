@@ -7,7 +7,7 @@ use memchr::memmem;
 use crate::arch::Architecture;
 use crate::linux::Banner;
 use crate::symbols::SymbolTable;
-use crate::{Arch, kallsyms};
+use crate::{Arch, Memory, kallsyms};
 
 /// A part of the file that is loaded into memory.
 pub struct Segment<'a> {
@@ -31,6 +31,13 @@ pub struct Vmlinux<'a> {
     /// A raw image has no ELF file, and therefore no sections and no symbol table.
     pub elf: Option<object::File<'a>>,
     pub has_pvh_entry: bool,
+}
+
+impl Memory for Vmlinux<'_> {
+    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
+        into.copy_from_slice(self.bytes_from(address).get(..into.len())?);
+        Some(())
+    }
 }
 
 impl<'a> Vmlinux<'a> {

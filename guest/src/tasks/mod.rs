@@ -4,6 +4,9 @@
 mod tests;
 mod variables;
 
+use std::ops::Range;
+
+use guestgraph_fetch::Operand;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::variables::{CurrentTask, TaskVariables};
@@ -126,6 +129,11 @@ impl KthreadNames {
     }
 }
 
+/// The stack of the kernel's first task.
+pub(crate) fn first_stack(finder: &SiteFinder<'_>) -> Option<Range<u64>> {
+    linux::INIT_STACK.iter().find_map(|&bounds| finder.symbols.range(bounds))
+}
+
 /// Where a kernel keeps what identifies its tasks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Layout {
@@ -142,8 +150,7 @@ pub struct Layout {
 impl Layout {
     pub(crate) fn read(finder: &SiteFinder<'_>, types: &dyn Types) -> Self {
         let TaskVariables { current, preempt_count, cpu_number, irq_stack } = finder.arch.task_variables(finder, types);
-        let init_stack = linux::INIT_STACK.iter().find_map(|&bounds| finder.symbols.range(bounds));
-        let stack_size = init_stack
+        let stack_size = first_stack(finder)
             .map(|stack| stack.end - stack.start)
             .filter(|&size| size.is_power_of_two() && size >= MIN_STACK_SIZE)
             .unwrap_or(DEFAULT_STACK_SIZE);
@@ -274,6 +281,20 @@ impl Layout {
             comm: narrow(task.comm)?,
             stack: narrow(task.stack)?,
         })
+    }
+
+    /// How a probe finds the current task. This layout must not have been slid.
+    pub fn current_task(&self) -> Result<Operand, Missing> {
+        match self.task.as_ref().map_err(Missing::clone)?.current {
+            CurrentTask::PerCpu(offset) => Ok(Operand::LinkedPerCpu(offset as i32)),
+            CurrentTask::Register => {
+                Err(Missing::new("probes cannot read this kernel's current task", UNKNOWN_RELEASE))
+            }
+        }
+    }
+
+    pub(crate) fn stack_size(&self) -> u64 {
+        self.stack_size
     }
 
     /// Whether the pids and names of tasks can be read.

@@ -1,29 +1,18 @@
 //! Builds the image of a synthetic kernel.
 
 use super::assembler::{self, Exit, FUNCTION_SIZE};
+use super::events::{self, EventData};
 use super::memory::{CPU_NUMBER, CURRENT_TASK, IRQ_STACK_POINTER, PREEMPT_COUNT};
 use super::{ARCHITECTURE, FakeMemory, types};
 use crate::btf::Btf;
-use crate::events::SOFTIRQS;
 use crate::hooks::HOOKS;
 use crate::image::Vmlinux;
 use crate::symbols::{Symbol, SymbolTable};
-use crate::{Kernel, linux};
+use crate::{Kernel, MemoryReader, linux};
 
 const TEXT: u64 = 0xffff_ffff_8100_0000;
 const PAGE_SIZE: u64 = 4096;
 const BANNER: &[u8] = b"Linux version 6.12.0-synthetic (guestgraph)\0";
-/// The functions that give events, other than those of soft interrupts and system calls.
-const EVENT_FUNCTIONS: [&str; 8] = [
-    "rcu_note_context_switch",
-    "try_to_wake_up",
-    "ttwu_do_wakeup",
-    "wake_up_new_task",
-    "finalize_exec",
-    "do_exit",
-    "__handle_irq_event_percpu",
-    "note_interrupt",
-];
 
 #[derive(Clone)]
 enum Ending {
@@ -53,13 +42,15 @@ pub struct KernelBuilder {
 struct Linked {
     bytes: Vec<u8>,
     symbols: SymbolTable,
+    /// The addresses of the words that KASLR has to move.
+    pointers: Vec<u64>,
 }
 
 impl KernelBuilder {
     /// Starts a kernel that has every capability: all the hooks and events, and the functions that mark a task's life.
     ///
-    /// Hooked functions, `__raise_softirq_irqoff`, `return_to_handler` and the interrupt entry `common_interrupt` have
-    /// no mcount sites.
+    /// Hooked functions, `return_to_handler` and the interrupt entry `common_interrupt` have no mcount sites. Nor has the
+    /// function `trace_NAME` that each tracepoint is in. The one system call is `mkdir`.
     pub fn linux() -> Self {
         let btf = Some(types::linux_btf(ARCHITECTURE.get().data_model().byte_order));
         let mut builder = Self { functions: Vec::new(), btf, has_return_sites: true };
@@ -67,16 +58,18 @@ impl KernelBuilder {
         builder = builder.notrace(assembler::MCOUNT).notrace(assembler::RETURN_THUNK);
         let mut traced = vec![linux::BEFORE_INIT[0], linux::TASK_BIRTH, linux::TASK_DEATH, linux::TASK_RESUMES];
         traced.push(linux::TASK_RENAMERS[0]);
-        traced.extend(EVENT_FUNCTIONS);
-        traced.extend(SOFTIRQS.iter().map(|softirq| softirq.handlers[0]));
-        traced.extend(ARCHITECTURE.get().conventions().syscall_dispatcher.as_ref().map(|syscall| syscall.function));
+        traced.push(events::SYSCALL_FUNCTION);
         for name in traced {
             builder = builder.function(name);
         }
-        let mut untraced = vec!["__raise_softirq_irqoff", "panic", linux::RETURN_HOOKS[0], assembler::IRQ_ENTRY];
+        let mut untraced = vec!["panic", linux::RETURN_HOOKS[0], assembler::IRQ_ENTRY];
+        untraced.extend([events::SYSCALL_DISPATCHER, linux::SYSCALL_EXIT[0]]);
         untraced.extend(HOOKS.iter().map(|hook| hook.functions[0]).filter(|&name| name != "vpanic"));
         for name in untraced {
             builder = builder.notrace(name);
+        }
+        for event in events::tracepoints() {
+            builder = builder.notrace(&events::function_of(event));
         }
         builder.init_function(linux::FIRST_FUNCTION)
     }
@@ -164,6 +157,10 @@ impl KernelBuilder {
         let linked = self.link();
         let mut memory = FakeMemory::new(ARCHITECTURE.get().data_model());
         memory.write(TEXT + slide, &linked.bytes);
+        for pointer in linked.pointers {
+            let word = MemoryReader::new(&memory, memory.model).read_word(pointer + slide);
+            memory.write_word(pointer + slide, word.expect("the pointer is in the image") + slide);
+        }
         memory.start_log(linked.symbols.address("prb").expect("every synthetic kernel has a log") + slide);
         memory
     }
@@ -193,11 +190,14 @@ impl KernelBuilder {
     }
 
     fn link(&self) -> Linked {
-        let symbols = self.place_symbols();
+        let mut symbols = self.place_symbols();
         let address_of =
             |name: &str| symbols.address(name).unwrap_or_else(|| panic!("the kernel has no function {name}"));
         let mut bytes = vec![0; (address_of("linux_banner") - TEXT) as usize];
         bytes.extend(BANNER);
+        bytes.resize(bytes.len().next_multiple_of(FUNCTION_SIZE as usize), 0);
+        let data = EventData::lay_out(TEXT + bytes.len() as u64, &symbols);
+        bytes.extend(&data.bytes);
         for function in &self.functions {
             let exit = match &function.ending {
                 Ending::TailCall(target) => Exit::Jump(address_of(target)),
@@ -205,13 +205,19 @@ impl KernelBuilder {
                 Ending::Return if function.name == assembler::IRQ_ENTRY => {
                     Exit::SwitchStackAndReturn(IRQ_STACK_POINTER)
                 }
+                Ending::Return if function.name == linux::SYSCALL_EXIT[0] => Exit::LoadAndReturn(CURRENT_TASK),
                 Ending::Return if function.name == assembler::RETURN_THUNK || !self.has_return_sites => Exit::Return,
                 Ending::Return => Exit::Jump(address_of(assembler::RETURN_THUNK)),
             };
             let address = address_of(&function.name);
-            let code = assembler::assemble(address, function.has_site.then(|| address_of(assembler::MCOUNT)), exit);
+            let mut code = assembler::assemble(address, function.has_site.then(|| address_of(assembler::MCOUNT)), exit);
+            if let Some(&callbacks) = data.callbacks.get(&function.name) {
+                assembler::add_tracepoint(&mut code, address, callbacks);
+            }
             bytes[(address - TEXT) as usize..][..code.len()].copy_from_slice(&code);
         }
-        Linked { bytes, symbols }
+        symbols.0.extend(data.symbols);
+        symbols.0.sort_by_key(|symbol| symbol.address);
+        Linked { bytes, symbols, pointers: data.pointers }
     }
 }

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 
 use super::ARCHITECTURE;
 use super::types::*;
-use crate::events::{Fetch, FetchBase};
 use crate::printk::STATE_FINALIZED;
 use crate::tasks::{COMM_LEN, Cpu, ExceptionStacks};
-use crate::{DataModel, Memory, MemoryReader};
+use crate::{DataModel, Memory};
 
 /// The `preempt_count` of a CPU that is handling one hard interrupt.
 pub const HARDIRQ_COUNT: u32 = 1 << 16;
@@ -71,7 +70,7 @@ impl FakeTask {
 
     /// The slot of the frame at `depth` on the task's stack. The outermost frame has depth 0.
     pub fn slot(&self, depth: u64) -> u64 {
-        self.stack + STACK_SIZE - (depth + 1) * FRAME_SIZE
+        self.stack + STACK_SIZE - REGISTERS_SIZE - (depth + 1) * FRAME_SIZE
     }
 }
 
@@ -166,21 +165,16 @@ impl FakeMemory {
         FakeCpu { memory: self, cpu }
     }
 
-    /// Reads what a probe on `cpu` would, in a function that has these `arguments`. Unmapped memory reads as 0.
-    pub fn fetch(&self, fetches: &[Fetch], cpu: u16, arguments: &[u64]) -> Vec<u64> {
-        let read_word = |address| MemoryReader::new(self, self.model).read_word(address).unwrap_or(0);
-        let mut words = Vec::new();
-        for fetch in fetches {
-            let mut value = match fetch.base {
-                FetchBase::Argument(index) => arguments.get(usize::from(index)).copied().unwrap_or(0),
-                FetchBase::CurrentTask => read_word(per_cpu_base(cpu) + CURRENT_TASK),
-            };
-            for &offset in &fetch.offsets {
-                value = read_word(value.wrapping_add_signed(offset.into()));
-            }
-            words.push(value);
+    /// Writes the registers that `task` has saved for a system call, and returns their address.
+    pub fn write_syscall(&mut self, task: &FakeTask, number: u64, arguments: &[u64], result: u64) -> u64 {
+        let registers = task.stack + STACK_SIZE - REGISTERS_SIZE;
+        self.write(registers, &[0; REGISTERS_SIZE as usize]);
+        for (index, &argument) in (0..).zip(arguments) {
+            self.write_word(registers + REGISTERS_ARGUMENTS + 8 * index, argument);
         }
-        words
+        self.write_word(registers + REGISTERS_NUMBER, number);
+        self.write_word(registers + REGISTERS_RESULT, result);
+        registers
     }
 
     /// Sets up an empty log, and points the variable at `pointer` to it.

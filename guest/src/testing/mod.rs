@@ -6,6 +6,7 @@
 //! The functions here panic when they are asked for something that the kernel does not have.
 
 mod builder;
+mod events;
 mod memory;
 mod module;
 #[cfg(test)]
@@ -13,8 +14,10 @@ mod tests;
 pub(crate) mod types;
 
 pub use self::builder::KernelBuilder;
+pub use self::events::{MKDIR, SYSCALL_DISPATCHER, SYSCALL_FUNCTION};
 pub use self::memory::{FakeMemory, FakeTask, HARDIRQ_COUNT, irq_stack_top, per_cpu_base};
 pub use self::module::FakeModule;
+pub use self::types::sample;
 use crate::arch::Architecture;
 use crate::arch::x86_64::testing as assembler;
 use crate::{FunctionId, HookKind, HookSite, Kernel};
@@ -51,6 +54,17 @@ pub fn exit_site(kernel: &Kernel, name: &str) -> u64 {
 /// A link address in the function `name` that follows a call instruction.
 pub fn return_address_in(kernel: &Kernel, name: &str) -> u64 {
     entry_site(kernel, name) + assembler::RETURN_ADDRESS_OFFSET
+}
+
+/// The link addresses of the static branch of the tracepoint `name`, which has no system, and of the code that it leads to.
+pub fn tracepoint_sites(kernel: &Kernel, name: &str) -> (u64, u64) {
+    let branch = entry_site(kernel, &events::function_of(name));
+    (branch, branch + assembler::TRACEPOINT_OFFSET)
+}
+
+/// The link address of the instruction that every system call passes as it ends.
+pub fn syscall_exit_site(kernel: &Kernel) -> u64 {
+    exit_site(kernel, crate::linux::SYSCALL_EXIT[0])
 }
 
 /// The site of the first hook of this kind.

@@ -12,6 +12,9 @@ const MODULE_AREA: u64 = 0xffff_ffff_c000_0000;
 /// Each part of a module has this much room.
 const PART_SIZE: u64 = 0x1_0000;
 
+/// Each byte of a symbol's section number, which only has to differ from 0.
+const ANY_SECTION: u8 = 1;
+
 /// The parts of a module, in the order that they have in memory.
 #[derive(Clone, Copy)]
 enum Part {
@@ -86,6 +89,10 @@ impl FakeMemory {
         for (index, symbol) in (0..).zip(&symbols) {
             let entry = part(Part::Symbols) + index * elf_symbol_size(self.model) as u64;
             self.write_u32(entry, strings.len() as u32);
+            self.write(
+                entry + size_of::<u32>() as u64,
+                &vec![ANY_SECTION; elf_symbol_size(self.model) - size_of::<u32>()],
+            );
             self.write_word(entry + word_size, symbol.address);
             strings.extend(symbol.name.bytes().chain([0]));
             self.write_word(part(Part::Sites) + index * word_size, symbol.address);

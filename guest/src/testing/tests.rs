@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::btf::Btf;
-use crate::events::Place;
 use crate::loaded::{self, ExitSite, ModuleLayout};
 use crate::printk::{LastRecord, Log};
 use crate::symbols::{Symbol, SymbolTable};
@@ -109,24 +108,29 @@ fn the_exits_of_a_module_come_from_its_table_of_returns() {
 }
 
 #[test]
-fn a_context_switch_is_printed_as_ftrace_prints_it() {
-    let builder = KernelBuilder::linux();
-    let kernel = builder.build();
-    let mut memory = builder.memory(0);
-    let previous = FakeTask { state: 1, ..FakeTask::new(7, "a-long-task-nam") };
-    let next = FakeTask::new(8, "sh");
-    memory.write_task(&previous);
-    memory.write_task(&next);
-    memory.set_current(0, &next);
+fn tracepoint_has_its_static_branch_and_the_site_that_it_leads_to() {
+    use guestgraph_fetch::Input;
+    let kernel = KernelBuilder::linux().build();
+    let tracepoints = kernel.tracepoints().unwrap();
+    let fork = tracepoints.all.iter().find(|tracepoint| tracepoint.name == "sched:sched_process_fork").unwrap();
+    let (branch, target) = tracepoint_sites(&kernel, "sched_process_fork");
 
-    let place = Place::Site(function_id(&kernel, crate::linux::TASK_RESUMES));
-    let source = kernel.events().iter().find(|source| source.place == place).unwrap();
-    let words = memory.fetch(&source.fetches, 0, &[previous.address]);
-    let fetched = source.decode(&words).unwrap();
-    assert_eq!(
-        fetched.at_entry(false, &memory).unwrap().text,
-        "prev_comm=a-long-task-nam prev_pid=7 prev_prio=120 prev_state=S ==> next_comm=sh next_pid=8 next_prio=120"
-    );
-    assert_eq!(fetched.previous_task().unwrap().task, previous.address);
-    assert!(source.decode(&words[1..]).is_none());
+    let switches = Vec::from_iter(tracepoints.probes.switches.iter().filter(|switch| fork.keys == [switch.key]));
+    assert!(matches!(switches[..], [switch] if switch.address == branch), "{switches:?}");
+    assert_eq!(switches[0].replacement, [0xe9, (target - branch - 5) as u8, 0, 0, 0]);
+    let sites = Vec::from_iter(tracepoints.probes.sites.iter().filter(|site| site.tracepoint == fork.address));
+    assert!(matches!(sites[..], [site] if site.site.address == target), "{sites:?}");
+    assert_eq!(sites[0].words[1..3], [7, 6].map(|number| Some(Input::Register(number).into())));
+}
+
+#[test]
+fn system_call_has_the_number_and_the_parameters_that_the_kernel_gives_it() {
+    let kernel = KernelBuilder::linux().build();
+    let syscalls = kernel.syscalls().unwrap();
+    let mkdir = syscalls.entry(function_id(&kernel, SYSCALL_FUNCTION)).unwrap().syscall.as_ref().unwrap();
+    assert_eq!((mkdir.name.as_str(), mkdir.number), ("mkdir", Some(MKDIR as u32)));
+    let parameters =
+        mkdir.parameters.iter().flatten().map(|parameter| format!("{} {}", parameter.type_name, parameter.name));
+    assert_eq!(Vec::from_iter(parameters), ["const char * pathname", "umode_t mode"]);
+    assert_eq!(syscalls.exits.as_ref().unwrap()[0].address, syscall_exit_site(&kernel));
 }

@@ -5,6 +5,7 @@
 use crate::ByteOrder;
 use crate::btf::entry::{INT_SIGNED, kind};
 use crate::btf::{MAGIC, VERSION};
+use crate::tasks::COMM_LEN;
 
 // In `struct task_struct`:
 pub const TASK_STATE: u64 = 0x00;
@@ -17,12 +18,18 @@ pub const TASK_PID: u64 = 0x20;
 pub const TASK_COMM: u64 = 0x28;
 pub const TASK_FLAGS: u64 = 0x38;
 pub const TASK_KTHREAD: u64 = 0x40;
+pub const TASK_STATUS: u64 = 0x48;
 pub const TASK_SIZE: u64 = 0x80;
+// In `struct pt_regs`:
+pub const REGISTERS_ARGUMENTS: u64 = 0x00;
+pub const REGISTERS_NUMBER: u64 = 0x30;
+pub const REGISTERS_RESULT: u64 = 0x38;
+pub const REGISTERS_UNUSED: u64 = 0x40;
+pub const REGISTERS_SIZE: u64 = 0x80;
 // In `struct kthread`:
 pub const KTHREAD_FULL_NAME: u64 = 0x00;
 // In `struct module`, whose array `mem` has an element for text and one for init text:
 pub const MODULE_NAME: u64 = 0x00;
-pub const MODULE_TAINTS: u64 = 0x40;
 pub const MODULE_KALLSYMS: u64 = 0x48;
 pub const MODULE_SITES: u64 = 0x50;
 pub const MODULE_SITE_COUNT: u64 = 0x58;
@@ -53,8 +60,29 @@ pub const INFO_TIME: u64 = 0x08;
 pub const INFO_TEXT_LEN: u64 = 0x10;
 pub const INFO_SIZE: u64 = 0x18;
 
+/// The offsets in the structure that `struct sample *inspect(struct sample *sample, const char *name, enum colour colour)`
+/// takes and returns.
+pub mod sample {
+    /// `int count`.
+    pub const COUNT: u64 = 0x00;
+    /// The word of `unsigned int is_ready:1` and `int delta:5`, from bit 0 up.
+    pub const BITS: u64 = 0x04;
+    /// `int items[4]`.
+    pub const ITEMS: u64 = 0x08;
+    /// `char label[12]`.
+    pub const LABEL: u64 = 0x18;
+    /// `enum colour { RED, GREEN } colour`.
+    pub const COLOUR: u64 = 0x24;
+    /// `const char *name`.
+    pub const NAME: u64 = 0x28;
+    /// `struct sample *next`.
+    pub const NEXT: u64 = 0x30;
+    /// The structure's size.
+    pub const SIZE: u64 = 0x38;
+}
+
 /// The size that is given to a structure whose size nothing reads.
-const ANY_SIZE: u64 = 0x100;
+pub const ANY_SIZE: u64 = 0x100;
 const HEADER_LEN: u32 = 24;
 
 pub struct BtfWriter {
@@ -74,6 +102,7 @@ pub struct Member {
 impl BtfWriter {
     /// The id of `int`, which every writer starts with.
     pub const INT: u32 = 1;
+    const KIND_FLAG: u32 = 0x80;
 
     pub fn new(byte_order: ByteOrder) -> Self {
         let mut writer = Self { byte_order, types: Vec::new(), strings: vec![0], count: 0 };
@@ -102,6 +131,20 @@ impl BtfWriter {
             body.extend([self.string(member.name), member.type_id, member.offset as u32 * 8]);
         }
         self.add(name, kind::STRUCT, size as u32, members.len(), &body)
+    }
+
+    pub fn pointer(&mut self, to: u32) -> u32 {
+        self.add("", kind::POINTER, to, 0, &[])
+    }
+
+    pub fn array(&mut self, element: u32, len: u32) -> u32 {
+        self.add("", kind::ARRAY, 0, 0, &[element, Self::INT, len])
+    }
+
+    /// Adds the prototype of a function that has these named parameters.
+    pub fn prototype(&mut self, result: u32, parameters: &[(&str, u32)]) -> u32 {
+        let body: Vec<u32> = parameters.iter().flat_map(|&(name, type_id)| [self.string(name), type_id]).collect();
+        self.add("", kind::PROTOTYPE, result, parameters.len(), &body)
     }
 
     /// Adds an enumeration whose values count up from 0.
@@ -134,14 +177,17 @@ pub fn scalar(name: &'static str, offset: u64) -> Member {
 }
 
 /// A member that is a structure. It is at offset 0, so the inner offsets hold for the outer structure too.
-fn nested(name: &'static str, type_id: u32) -> Member {
+pub fn nested(name: &'static str, type_id: u32) -> Member {
     Member { name, type_id, offset: 0 }
 }
 
 /// The `.BTF` section of the synthetic kernel.
 pub fn linux_btf(byte_order: ByteOrder) -> Vec<u8> {
     let mut btf = BtfWriter::new(byte_order);
+    let character = btf.add("char", kind::INT, 1, 0, &[8]);
+    let thread_info = btf.structure("thread_info", ANY_SIZE, &[scalar("status", TASK_STATUS)]);
     let task = [
+        nested("thread_info", thread_info),
         scalar("__state", TASK_STATE),
         scalar("stack", TASK_STACK),
         scalar("on_rq", TASK_ON_RQ),
@@ -149,32 +195,58 @@ pub fn linux_btf(byte_order: ByteOrder) -> Vec<u8> {
         scalar("cpu", TASK_CPU),
         scalar("exit_state", TASK_EXIT_STATE),
         scalar("pid", TASK_PID),
-        scalar("comm", TASK_COMM),
+        Member { name: "comm", type_id: btf.array(character, COMM_LEN as u32), offset: TASK_COMM },
         scalar("flags", TASK_FLAGS),
         scalar("worker_private", TASK_KTHREAD),
     ];
-    btf.structure("task_struct", TASK_SIZE, &task);
+    let task = btf.structure("task_struct", TASK_SIZE, &task);
     btf.structure("kthread", ANY_SIZE, &[scalar("full_name", KTHREAD_FULL_NAME)]);
     add_prototype(&mut btf);
     add_module_types(&mut btf);
     add_log_types(&mut btf);
-    add_event_types(&mut btf);
+    add_sample(&mut btf, character);
+    super::events::add_types(&mut btf, task);
     btf.finish()
+}
+
+/// Describes what [`sample`] does.
+fn add_sample(btf: &mut BtfWriter, character: u32) {
+    let unsigned = btf.add("unsigned int", kind::INT, 4, 0, &[32]);
+    let colour = btf.enumeration("colour", &["RED", "GREEN"]);
+    let constant = btf.add("", kind::CONST, character, 0, &[]);
+    let (string, items, label) = (btf.pointer(constant), btf.array(BtfWriter::INT, 4), btf.array(character, 12));
+    // The structure comes next but one.
+    let pointer = btf.pointer(btf.count + 2);
+    let bits = |offset: u64| offset as u32 * 8;
+    let bit_field = |start: u32, width: u32| width << 24 | (bits(sample::BITS) + start);
+    let members = [
+        ("count", BtfWriter::INT, bits(sample::COUNT)),
+        ("is_ready", unsigned, bit_field(0, 1)),
+        ("delta", BtfWriter::INT, bit_field(1, 5)),
+        ("items", items, bits(sample::ITEMS)),
+        ("label", label, bits(sample::LABEL)),
+        ("colour", colour, bits(sample::COLOUR)),
+        ("name", string, bits(sample::NAME)),
+        ("next", pointer, bits(sample::NEXT)),
+    ];
+    let body: Vec<u32> =
+        members.iter().flat_map(|&(name, type_id, place)| [btf.string(name), type_id, place]).collect();
+    btf.add("sample", kind::STRUCT | BtfWriter::KIND_FLAG, sample::SIZE as u32, members.len(), &body);
+    let prototype = btf.prototype(pointer, &[("sample", pointer), ("name", string), ("colour", colour)]);
+    btf.add("inspect", kind::FUNCTION, prototype, 0, &[]);
 }
 
 /// Describes `int by_value(struct pair pair, struct triple triple, int last)`.
 fn add_prototype(btf: &mut BtfWriter) {
     let pair = btf.structure("pair", 16, &[scalar("first", 0), scalar("second", 8)]);
     let triple = btf.structure("triple", 24, &[nested("pair", pair), scalar("third", 16)]);
-    let parameters = [btf.string("pair"), pair, btf.string("triple"), triple, btf.string("last"), BtfWriter::INT];
-    let prototype = btf.add("", kind::PROTOTYPE, BtfWriter::INT, 3, &parameters);
+    let prototype = btf.prototype(BtfWriter::INT, &[("pair", pair), ("triple", triple), ("last", BtfWriter::INT)]);
     btf.add("by_value", kind::FUNCTION, prototype, 0, &[]);
 }
 
 fn add_module_types(btf: &mut BtfWriter) {
     let module = [
         scalar("name", MODULE_NAME),
-        scalar("taints", MODULE_TAINTS),
         scalar("kallsyms", MODULE_KALLSYMS),
         scalar("ftrace_callsites", MODULE_SITES),
         scalar("num_ftrace_callsites", MODULE_SITE_COUNT),
@@ -206,16 +278,4 @@ fn add_log_types(btf: &mut BtfWriter) {
     let members = [scalar("seq", INFO_SEQUENCE), scalar("ts_nsec", INFO_TIME), scalar("text_len", INFO_TEXT_LEN)];
     btf.structure("printk_info", INFO_SIZE, &members);
     btf.structure("prb_reserved_entry", ANY_SIZE, &[scalar("id", 0)]);
-}
-
-/// `struct pt_regs` holds a system call's arguments in order, 8 bytes apart.
-fn add_event_types(btf: &mut BtfWriter) {
-    btf.structure("linux_binprm", ANY_SIZE, &[scalar("filename", 0)]);
-    let irq_data = btf.structure("irq_data", ANY_SIZE, &[scalar("irq", 0)]);
-    btf.structure("irq_desc", ANY_SIZE, &[nested("irq_data", irq_data), scalar("action", 8)]);
-    btf.structure("irqaction", ANY_SIZE, &[scalar("name", 0)]);
-    if let Some(dispatcher) = &super::ARCHITECTURE.get().conventions().syscall_dispatcher {
-        let registers = (0..).zip(dispatcher.argument_members).map(|(index, name)| scalar(name, 8 * index));
-        btf.structure("pt_regs", ANY_SIZE, &registers.collect::<Vec<_>>());
-    }
 }

@@ -3,7 +3,8 @@
 use std::io;
 
 use guestgraph_graph::pattern::{Pattern, names_event};
-use guestgraph_graph::{Branch, Call, Close, Nanos, Note, Symbol, Symbols, Visitor};
+use guestgraph_graph::value::Occurrence;
+use guestgraph_graph::{Branch, Call, Close, Event, Moment, Nanos, Note, Symbol, Symbols, Visitor};
 use rustc_hash::FxHashSet;
 
 use super::Topic;
@@ -84,6 +85,11 @@ impl<V: Visitor> Visitor for TopicFilter<V> {
     fn branch(&mut self, branch: &Branch, inside: Option<&Call>) -> io::Result<()> {
         let is_covered = lock(&self.topics).contains(&Topic::Everything);
         if is_covered { self.visitor.branch(branch, inside) } else { Ok(()) }
+    }
+
+    fn event(&mut self, moment: &Moment, event: &Event, occurrence: Option<Occurrence<'_>>) -> io::Result<()> {
+        let is_covered = lock(&self.topics).iter().any(|topic| covers_note(topic, Note::Event(moment, event)));
+        if is_covered { self.visitor.event(moment, event, occurrence) } else { Ok(()) }
     }
 
     fn note(&mut self, time: Nanos, note: Note<'_>) -> io::Result<()> {

@@ -1,17 +1,20 @@
 //! Joins the branch tracers to the VMM's vCPUs on one side, and to the tracer on the other.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use guestgraph_bts::{self as bts, Buffer, Handle, Mode, Occasion, Record, Source, Tracers};
 use guestgraph_guest::Kernel;
 use guestgraph_tracer::{BranchRecord, BranchTracers, CollectReason, Step, TakenBranch};
+use guestgraph_vmm::probe::Replacement;
 use guestgraph_vmm::{PhysAddr, VcpuHandle, VirtAddr, Vm};
 
 use super::Placement;
 use crate::control::{TracerState, TracerStatus};
+use crate::sync::lock;
 
 /// The running kernel's text. It is read without page tables, since those of a user process may not map it.
 #[derive(Clone)]
@@ -21,6 +24,8 @@ pub struct GuestText {
     /// The trap that swapped return addresses point at, which reads as a return.
     return_stub: Option<u64>,
     return_instruction: &'static [u8],
+    /// The instructions that run in place of the guest's own, by their addresses.
+    pub replacements: Arc<Mutex<BTreeMap<u64, Replacement>>>,
 }
 
 impl GuestText {
@@ -31,6 +36,7 @@ impl GuestText {
             physical: placement.text,
             return_stub: kernel.spare_text().filter(|_| has_probes).map(running),
             return_instruction: kernel.arch().return_instruction(),
+            replacements: Arc::default(),
         }
     }
 }
@@ -50,6 +56,17 @@ impl GuestVcpu {
 
 impl bts::Code for GuestVcpu {
     fn read(&self, address: u64, into: &mut [u8]) -> usize {
+        let len = self.read_original(address, into);
+        for (&start, replacement) in lock(&self.text.replacements).range(address..address.saturating_add(len as u64)) {
+            let overlap = into[(start - address) as usize..len].iter_mut();
+            overlap.zip(replacement.bytes()).for_each(|(byte, &value)| *byte = value);
+        }
+        len
+    }
+}
+
+impl GuestVcpu {
+    fn read_original(&self, address: u64, into: &mut [u8]) -> usize {
         let text = &self.text;
         if text.return_stub == Some(address) {
             for (byte, &value) in into.iter_mut().zip(text.return_instruction.iter().cycle()) {

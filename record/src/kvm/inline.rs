@@ -2,7 +2,7 @@
 
 use guestgraph_graph::{Comm, Identity};
 use guestgraph_guest::tasks::Offsets;
-use guestgraph_tracer::{self as tracer, FetchBase};
+use guestgraph_tracer::{self as tracer};
 use guestgraph_vmm::fetch::{Base, Fetch};
 use guestgraph_vmm::inline::{Costs, PerCpu, Recipe};
 
@@ -20,19 +20,18 @@ pub struct InlineEngine {
     pub is_required: bool,
 }
 
-/// Translates one of the tracer's recipes. `offsets` is `None` for a kernel whose current task cannot be found, for which
-/// the tracer has no recipe that needs it.
-pub fn translate_recipe(recipe: &tracer::Recipe, offsets: Option<Offsets>) -> Recipe {
-    let translate = |fetch: &tracer::Fetch| {
-        let base = match fetch.base {
-            FetchBase::Argument(index) => Base::Argument(index),
-            FetchBase::Slot => Base::Slot,
-            FetchBase::Result => Base::Result,
-            FetchBase::CurrentTask => Base::PerCpu(offsets.map_or(0, |offsets| offsets.current)),
-        };
-        Fetch { base, offsets: fetch.offsets.clone() }
+const _: () = assert!(tracer::MAX_EMITTED_WORDS <= guestgraph_vmm::inline::MAX_EMITTED_WORDS);
+
+/// Translates one of the tracer's recipes.
+pub fn translate_recipe(recipe: tracer::Recipe) -> Recipe {
+    let translate = |fetch| match fetch {
+        tracer::Fetch::Argument(index) => Base::Argument(index).into(),
+        tracer::Fetch::Stack(offset) => Fetch { base: Base::Slot, offsets: vec![offset] },
+        tracer::Fetch::Result => Base::Result.into(),
+        tracer::Fetch::Site => Base::Site.into(),
     };
-    Recipe { fetches: recipe.fetches.iter().map(translate).collect(), renews_context: recipe.rereads_task }
+    let fetches = recipe.fetches.into_iter().map(translate).collect();
+    Recipe { fetches, programs: recipe.programs, renews_context: recipe.rereads_task }
 }
 
 /// What a trampoline records whenever it finds that the current task has changed.

@@ -7,8 +7,8 @@ use guestgraph_guest::tasks::{CpuStacks, ExceptionStacks, Layout, TaskLocation, 
 use guestgraph_tracer::{
     Callee, EntryHit, Hit, HitKind, HitSink, HitTask, PlainEntry, PlainHit, PlainHits, ProbeCosts, ProbeId, RecipeId,
 };
-use guestgraph_vmm::inline::{Batch, Costs, Cursor, Drain, Event, FunctionEntry, PlainEvent, Reader};
-use guestgraph_vmm::probe::Probes;
+use guestgraph_vmm::inline::{Batch, Costs, Cursor, Drain, Event, FunctionEntry, PlainEvent, Reader, Recipe};
+use guestgraph_vmm::probe::{Kind, Probes};
 use guestgraph_vmm::{MAX_CPUS, Vm};
 
 use super::inline::TaskContext;
@@ -48,6 +48,10 @@ pub struct Rings {
 impl Rings {
     pub fn new(reader: Reader, cpu_count: u16, costs: Costs, epoch: Instant) -> Self {
         Self { reader, states: vec![RingState::default(); cpu_count.into()], costs, epoch }
+    }
+
+    pub fn add_recipe(&mut self, recipe: &Recipe) {
+        self.reader.add_recipe(recipe);
     }
 
     /// Returns the reader, and the drain through which its events reach `sink`.
@@ -119,6 +123,7 @@ impl<S: HitSink> HitDrain<'_, S> {
             kind,
             recipe: RecipeId(event.recipe),
             words: event.words,
+            emitted: event.emitted,
         });
     }
 
@@ -126,6 +131,9 @@ impl<S: HitSink> HitDrain<'_, S> {
     fn deliver_entry(&mut self, event: &Event<'_>, entry: FunctionEntry) {
         let Some(probe) = self.probes.at(entry.site) else { return self.sink.corrupt(event.cpu, 1) };
         let other_stack = self.other_stack(event.cpu, event.slot.0);
+        if matches!(self.probes.kind(probe), Kind::Inside { .. }) {
+            return self.deliver(event, self.known_task(event.cpu, other_stack), HitKind::Event(ProbeId(probe)));
+        }
         // The stub stands for a different return address in each frame.
         let can_be_plain =
             RecipeId(event.recipe) == RecipeId::PLAIN && !self.probes.is_return_stub(entry.return_address);
@@ -173,7 +181,12 @@ impl<S: HitSink> Drain for HitDrain<'_, S> {
         // Nearly all of a trampoline runs after it has read the time, so the next record carries its cost.
         let fetched_words = (event.words.len() + event.context.map_or(0, <[u64]>::len)) as u64;
         let base_cost = if event.entry.is_some() { self.costs.entry } else { self.costs.exit };
-        self.sink.charge(event.cpu, base_cost + fetched_words * self.costs.word);
+        // On average, one word of the last unit is padding.
+        let program_cost = match event.emitted.len() as u64 {
+            0 => 0,
+            words => self.costs.programs + (words - 1) * self.costs.emitted_word,
+        };
+        self.sink.charge(event.cpu, base_cost + fetched_words * self.costs.word + program_cost);
     }
 
     #[inline(always)]

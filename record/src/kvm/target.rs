@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 use guestgraph_guest::tasks::Layout;
 use guestgraph_guest::{Kernel, Prologue};
 use guestgraph_tracer::{
-    self as tracer, CpuSnapshot, HitSink, InlineSupport, KernelMemory, Overhead, ProbeForm, ProbeId, ProbeKind,
-    RecipeId, StoppedCpu, Target, TextOwner,
+    self as tracer, CpuSnapshot, FetchPoint, Fetched, HitSink, InlineSupport, KernelMemory, Overhead, ProbeForm,
+    ProbeId, ProbeKind, RecipeId, StoppedCpu, Target, TextOwner,
 };
+use guestgraph_vmm::fetch::AtProbe;
 use guestgraph_vmm::inline::{self, Inline, Reader};
 use guestgraph_vmm::probe::{self, Form, Probes};
 use guestgraph_vmm::{Error, Paused, SlowClock, Speed, Vcpu, VirtAddr, Vm};
@@ -21,6 +22,7 @@ use super::inline::{InlineEngine, TaskContext, translate_recipe};
 use super::meter::Meter;
 use super::rings::{HitDrain, Rings};
 use super::vcpu::{self, ExitedVcpu, KernelSpace};
+use crate::sync::lock;
 
 /// This many returns are searched for the guest's return thunk. With its mitigation for ITS, only half go through it.
 const RETURNS_SAMPLED: usize = 512;
@@ -51,6 +53,8 @@ pub struct KvmTarget<'a> {
     pub(super) rings: Option<Box<Rings>>,
     /// Indexed by vCPU, or empty if no branch tracer can be attached.
     branch_tracers: Vec<VcpuTracers>,
+    /// The text as those see it.
+    text: GuestText,
     pub(super) clock: SlowClock,
     pub(super) meter: Meter,
     pub(super) vm_exits: u64,
@@ -65,8 +69,8 @@ impl<'a> KvmTarget<'a> {
     pub fn new(setup: KvmSetup<'a>) -> Result<Self, Error> {
         let vm = setup.vm;
         let mut branch_tracers = Vec::new();
+        let text = GuestText::new(setup.kernel, setup.placement, setup.has_probes);
         if setup.may_attach_branch_tracers {
-            let text = GuestText::new(setup.kernel, setup.placement, setup.has_probes);
             branch_tracers
                 .extend((0..vm.cpus()).map(|cpu| VcpuTracers::new(vm.clone(), cpu, text.clone(), setup.epoch)));
         }
@@ -82,6 +86,7 @@ impl<'a> KvmTarget<'a> {
             sampled_returns: Vec::new(),
             rings: None,
             branch_tracers,
+            text,
             clock: SlowClock::new(vm, setup.speed),
             meter: Meter::new(setup.speed.exit, vm.cpus()),
             vm_exits: 0,
@@ -167,6 +172,7 @@ impl<'a> Target for KvmTarget<'a> {
 
     fn remove_text(&mut self, pause: &Paused<'a>, text: Range<u64>) -> Result<(), Error> {
         self.sampled_returns.retain(|&probe| !text.contains(&self.probes.address(probe).0));
+        lock(&self.text.replacements).retain(|address, _| !text.contains(address));
         self.probes.remove_text(self.setup.vm, pause, virtual_range(text))
     }
 
@@ -174,9 +180,13 @@ impl<'a> Target for KvmTarget<'a> {
         self.clock.release(self.setup.vm, pause)
     }
 
-    fn define_recipes(&mut self, recipes: &[tracer::Recipe]) {
-        let offsets = self.layout.offsets();
-        self.recipes = recipes.iter().map(|recipe| translate_recipe(recipe, offsets)).collect();
+    fn add_recipe(&mut self, recipe: tracer::Recipe) {
+        let recipe = translate_recipe(recipe);
+        if let Some((rings, trampolines)) = self.rings.as_mut().zip(self.probes.trampolines()) {
+            rings.add_recipe(&recipe);
+            trampolines.add_recipe(recipe.clone());
+        }
+        self.recipes.push(recipe);
     }
 
     fn add_probe(&mut self, address: u64, kind: ProbeKind) -> ProbeId {
@@ -186,6 +196,10 @@ impl<'a> Target for KvmTarget<'a> {
             ProbeKind::Exit { .. } => probe::Kind::Exit,
             ProbeKind::ReturnStub => probe::Kind::ReturnStub,
             ProbeKind::Hook(site) => probe::Kind::Hook { len: site.len, pushed: site.pushed },
+            ProbeKind::Inside { len } => probe::Kind::Inside { len },
+            ProbeKind::Replacement(replacement) => {
+                probe::Kind::Replacement(probe::Replacement::new(replacement.bytes()).expect("both hold as many bytes"))
+            }
         };
         let id = self.probes.add(VirtAddr(address), site_kind);
         if kind == (ProbeKind::Exit { is_return: true }) && self.sampled_returns.len() < RETURNS_SAMPLED {
@@ -200,10 +214,18 @@ impl<'a> Target for KvmTarget<'a> {
             ProbeForm::Inline(recipe) => Form::Inline(recipe.0),
         });
         self.probes.set(pause, probe.0, form);
+        if let probe::Kind::Replacement(replacement) = self.probes.kind(probe.0) {
+            let (mut replacements, address) = (lock(&self.text.replacements), self.probes.address(probe.0).0);
+            _ = if form.is_some() { replacements.insert(address, replacement) } else { replacements.remove(&address) };
+        }
     }
 
     fn blocked_probes(&self) -> Vec<ProbeId> {
         self.probes.unarmed().map(ProbeId).collect()
+    }
+
+    fn probes_that_stayed_traps(&self) -> usize {
+        self.probes.count_without_trampoline()
     }
 
     fn enable_inline_probes(&mut self, pause: &Paused<'a>, vcpu: &mut Vcpu<'_>) -> Result<InlineSupport, Error> {
@@ -214,6 +236,8 @@ impl<'a> Target for KvmTarget<'a> {
             per_cpu: TaskContext::reads(offsets),
             recipes: self.recipes.clone(),
             after_prologue: self.setup.kernel.prologue() == Prologue::Classic,
+            direct_map_variable: (self.setup.kernel.direct_map_variable())
+                .map(|address| VirtAddr(address.wrapping_add(self.setup.placement.slide))),
             ring_bytes: engine.ring_bytes,
             epoch: self.setup.epoch,
         };
@@ -255,9 +279,15 @@ impl<'a> Target for KvmTarget<'a> {
         ExitedVcpu(vcpu)
     }
 
-    fn fetch(&self, vcpu: &Vcpu<'_>, slot: u64, recipe: RecipeId, words: &mut Vec<u64>) {
-        words.clear();
-        words.extend(self.recipes[usize::from(recipe.0)].fetches.iter().map(|fetch| fetch.read(vcpu, VirtAddr(slot))));
+    fn fetch(&self, vcpu: &Vcpu<'_>, point: FetchPoint, recipe: RecipeId, fetched: &mut Fetched) {
+        let FetchPoint { site, slot, return_address } = point;
+        let at =
+            AtProbe { vcpu, site: VirtAddr(site), slot: VirtAddr(slot), return_address: return_address.map(VirtAddr) };
+        let recipe = &self.recipes[usize::from(recipe.0)];
+        fetched.words.clear();
+        fetched.words.extend(recipe.fetches.iter().map(|fetch| fetch.read(&at)));
+        fetched.emitted.clear();
+        recipe.programs.iter().for_each(|program| program.run(&at, &mut fetched.emitted));
     }
 
     fn trapped_slot(&self, vcpu: &Vcpu<'_>, probe: ProbeId) -> u64 {

@@ -89,6 +89,7 @@ fn check_engine(options: &Options) -> Result<(), Error> {
          have nothing to filter; `Options::branches` with `Source::Step` would",
         ),
     )?;
+    refuse_if(!options.fetch.is_empty(), reword("`Options::fetch` needs probes, and `Engine::None` has none"))?;
     refuse_if(!options.events.is_empty(), reword("events come from probes, and `Engine::None` has none"))?;
     refuse_if(
         !may_see_calls && (options.args || options.retval || options.boot),

@@ -124,7 +124,7 @@ fn unusable_modules(options: &Options, error: &guestgraph_rootfs::modules::Error
     Error::lacking(reason, reword("give `Options::modules` the directory that has all of this kernel's modules"))
 }
 
-fn find_modules(options: &Options, file: &KernelFile, release: &str) -> Result<Modules, Error> {
+pub(super) fn find_modules(options: &Options, file: &KernelFile, release: &str) -> Result<Modules, Error> {
     let mut modules = Modules::of(&file.image_path, release).unwrap_or_default();
     for directory in &options.modules {
         modules.add_directory(directory, release).map_err(|error| unusable_modules(options, &error))?;

@@ -7,6 +7,7 @@ mod check;
 pub mod drivers;
 mod environment;
 mod tracing;
+mod values;
 
 use std::time::Duration;
 
@@ -97,7 +98,15 @@ impl Plan {
         let header = trace_header(options, &file, tracing.as_ref(), cpus);
         let mut environment =
             Environment::new(options, &file, tracing.as_ref().map(|tracing| &tracing.kernel), &header.cmdline)?;
-        let notices = file.notice.take().into_iter().chain(notice).chain(environment.notices.drain(..)).collect();
+        let of_tracing = tracing.iter_mut().flat_map(|tracing| tracing.notices.drain(..));
+        let notices = file
+            .notice
+            .take()
+            .into_iter()
+            .chain(notice)
+            .chain(of_tracing)
+            .chain(environment.notices.drain(..))
+            .collect();
         let initrd = build_initrd(options, &environment.archive)?;
         let memory = choose_memory(options, &file, &initrd)?;
         let (shares, services) = environment.into_services(memory);
@@ -223,6 +232,7 @@ fn trace_header(options: &Options, file: &KernelFile, tracing: Option<&TracingPl
     for pattern in &options.events {
         filter.extend(guestgraph_tracer::event_words(pattern));
     }
+    filter.extend(options.fetch.iter().flat_map(|request| guestgraph_tracer::fetch_words(request)));
     Header {
         engine: engine.into(),
         returns: returns.map(String::from),

@@ -3,9 +3,11 @@
 use guestgraph_bts::Source;
 use guestgraph_guest::{Capability, Kernel};
 use guestgraph_tracer::{ProbePlan, RunSettings, Setup, TraceSpec, ValueCapture};
+use guestgraph_values::Request;
 use guestgraph_wording::reword;
 use serde::{Deserialize, Serialize};
 
+use super::values::ValuePlan;
 use crate::kernel_file::KernelFile;
 use crate::{Engine, Error, Filter, Options};
 
@@ -23,12 +25,15 @@ pub struct TracingPlan {
     pub kernel: Kernel,
     spec: TraceSpec,
     pub settings: RunSettings,
+    requests: Vec<Request>,
     pub probes: ProbePlan,
     pub inline: Option<InlineRequest>,
     /// The event patterns of the options, which stay whatever consumers subscribe to.
     pub fixed_events: Vec<String>,
     /// Whether branch tracers may be attached, at the start or later.
     pub may_branch: bool,
+    /// What the user should know about the plan.
+    pub notices: Vec<String>,
 }
 
 /// Says whether the run starts with a tracer of the guest's branches.
@@ -45,7 +50,7 @@ impl TracingPlan {
         if !has_probes && !may_branch {
             return Ok(None);
         }
-        let kernel = if has_probes { file.traceable()? } else { file.symbols()? };
+        let mut kernel = if has_probes { file.traceable()? } else { file.symbols()? };
         let is_linux = kernel.banner().is_some();
         if is_linux {
             check_start_of_recording(&kernel, options)?;
@@ -56,21 +61,29 @@ impl TracingPlan {
             has_guest_branches: has_guest_branches(options),
             is_live,
             has_init_text: options.boot && is_linux,
-            values: ValueCapture { arguments: options.args, results: options.retval },
+            values: ValueCapture { arguments: options.args, results: options.retval, exit_sites: false },
         };
         let subscriptions = options.consumers.subscriptions();
+        let ValuePlan { requests, events, module_events, notices } =
+            ValuePlan::new(options, file, &kernel, &subscriptions.events)?;
+        if requests.is_empty() {
+            kernel.forget_variables();
+        }
         let spec = TraceSpec {
             filter: options.filter.clone(),
             standalone_calls: subscriptions.calls,
-            events: [options.events.as_slice(), &subscriptions.events].concat(),
+            events: [events.as_slice(), &subscriptions.events].concat(),
+            module_events,
         };
         Ok(Some(Self {
-            probes: ProbePlan::new(&kernel, &spec, settings, &[])?,
+            probes: ProbePlan::new(&kernel, &spec, settings, &requests, &[])?,
+            requests,
+            notices,
             kernel,
             spec,
             settings,
             inline: None,
-            fixed_events: options.events.clone(),
+            fixed_events: events,
             may_branch,
         }))
     }
@@ -114,6 +127,7 @@ impl TracingPlan {
             slide,
             spec: &self.spec,
             settings: self.settings,
+            requests: &self.requests,
             plan: &self.probes,
             prefers_inline,
         }

@@ -128,6 +128,7 @@ fn new_engine(output: Arc<Mutex<Output>>, registered: &Arc<Mutex<Vec<Callback>>>
     engine.set_max_operations(MAX_STEPS);
     engine.set_max_expr_depths(MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_DEPTH);
     memory::limit(&mut engine);
+    super::unsigned::register(&mut engine);
     // What the output allocates is not the script's.
     engine.on_print(move |text| metered(&mut 0, || lock(&output).print(text)));
     for (name, trigger) in REGISTRATION_FUNCTIONS {

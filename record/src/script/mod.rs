@@ -2,6 +2,7 @@
 
 mod interpreter;
 mod memory;
+mod unsigned;
 mod values;
 
 use std::collections::BTreeSet;
@@ -10,7 +11,8 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use guestgraph_graph::pattern::{Pattern, names_event};
-use guestgraph_graph::{Call, Close, Nanos, Note, Symbols, Visitor};
+use guestgraph_graph::value::Occurrence;
+use guestgraph_graph::{Call, Close, Event, Moment, Nanos, Note, Symbols, Visitor};
 
 use self::interpreter::{Callback, Interpreter, Trigger};
 pub use self::memory::{MEMORY_LIMIT, MeteringAllocator};
@@ -118,12 +120,17 @@ impl Visitor for Script {
         lock(&self.state).dispatch_call(call, Some(close))
     }
 
+    /// A visitor that wraps a script may pass events on as notes, without their values.
     fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
         let Note::Event(moment, event) = note else { return Ok(()) };
+        self.event(moment, event, None)
+    }
+
+    fn event(&mut self, moment: &Moment, event: &Event, occurrence: Option<Occurrence<'_>>) -> io::Result<()> {
         let State { interpreter, callbacks, .. } = &mut *lock(&self.state);
         for callback in callbacks.iter().filter(|callback| callback.trigger == Trigger::Event) {
             if callback.wants(|pattern| names_event(pattern, &event.name)) {
-                interpreter.call(callback, || (values::event_map(moment, event),))?;
+                interpreter.call(callback, || (values::event_map(moment, event, occurrence),))?;
             }
         }
         Ok(())

@@ -1,9 +1,11 @@
 //! The maps in which a script receives calls and events. Whatever is unknown is `()`.
 
 use guestgraph_graph::text::printable;
-use guestgraph_graph::value::{Argument, error_name};
+use guestgraph_graph::value::{Argument, NamedValue, Occurrence, Type, error_name};
 use guestgraph_graph::{Call, Close, Ending, Event, Field, Identity, Moment, Symbols, TaskId};
 use rhai::{Dynamic, Map};
+
+use super::unsigned;
 
 /// Returns the argument of an `on_enter` callback, or with `close` that of an `on_call` callback.
 pub fn call_map(symbols: &Symbols, call: &Call, close: Option<&Close>) -> Map {
@@ -14,7 +16,7 @@ pub fn call_map(symbols: &Symbols, call: &Call, close: Option<&Close>) -> Map {
     {
         let value = match words[..] {
             [] => Dynamic::UNIT,
-            [word] => kind.number(word).into(),
+            [word] => typed_number(kind, word),
             _ => Dynamic::from_array(words.into_iter().map(number).collect()),
         };
         set(&mut arguments, &name, value);
@@ -28,6 +30,12 @@ pub fn call_map(symbols: &Symbols, call: &Call, close: Option<&Close>) -> Map {
     set(&mut map, "start_ns", number(call.start.0));
     set(&mut map, "irq", call.irq);
     set(&mut map, "args", arguments);
+    let values = symbols.values(call);
+    let syscall = symbol.syscall.as_ref().map(|syscall| match close {
+        Some(close) => syscall.line(&values, close.result),
+        None => format!("{}({})", syscall.name, syscall.show_arguments(&values)),
+    });
+    set_values(&mut map, &values, syscall);
     if let Some(close) = close {
         let error = close.result.and_then(|word| symbol.error(word)).and_then(error_name);
         set(&mut map, "dur_ns", number(close.duration.0));
@@ -35,30 +43,58 @@ pub fn call_map(symbols: &Symbols, call: &Call, close: Option<&Close>) -> Map {
         set(&mut map, "sleep_ns", number(close.asleep.0));
         set(&mut map, "irq_ns", number(close.interrupted.0));
         set(&mut map, "returned", close.ending == Ending::Returned);
-        set(&mut map, "ret", or_unit(close.result.map(|word| symbol.result().number(word))));
+        set(&mut map, "ret", or_unit(close.result.map(|word| typed_number(symbol.result(), word))));
         set(&mut map, "error", or_unit(error.map(Dynamic::from)));
     }
     map
 }
 
 /// Returns the argument of an `on_event` callback.
-pub fn event_map(moment: &Moment, event: &Event) -> Map {
-    let mut fields = Map::new();
-    for (name, field) in &event.fields {
-        let value = match field {
-            Field::Number(value) => Dynamic::from(*value),
-            Field::Text(value) => text(value),
-            _ => Dynamic::UNIT,
-        };
-        set(&mut fields, name, value);
-    }
-
+pub fn event_map(moment: &Moment, event: &Event, occurrence: Option<Occurrence<'_>>) -> Map {
     let mut map = task_map(moment.cpu, moment.task, moment.identity);
     set(&mut map, "name", event.name.clone());
     set(&mut map, "text", text(&event.line()));
     set(&mut map, "time_ns", number(moment.real_time.0));
-    set(&mut map, "fields", fields);
+    set(&mut map, "fields", field_map(&event.fields));
+    if let Some(occurrence) = occurrence {
+        set_values(&mut map, &occurrence.values(), occurrence.syscall());
+    }
     map
+}
+
+/// A pointer is unsigned, unless it is an error code.
+fn typed_number(kind: &Type, word: u64) -> Dynamic {
+    if *kind == Type::Pointer && kind.error(word).is_none() { unsigned::number(word) } else { kind.number(word).into() }
+}
+
+fn field_value(field: &Field) -> Dynamic {
+    match field {
+        Field::Number(value) => Dynamic::from(*value),
+        Field::Unsigned(value) => unsigned::number(*value),
+        Field::Bool(value) => Dynamic::from(*value),
+        Field::Text(value) => text(value),
+        Field::List(items) => Dynamic::from_array(items.iter().map(field_value).collect()),
+        Field::Record(members) => field_map(members).into(),
+        _ => Dynamic::UNIT,
+    }
+}
+
+fn field_map(fields: &[(String, Field)]) -> Map {
+    fields.iter().map(|(name, field)| (name.into(), field_value(field))).collect()
+}
+
+/// Adds the members that only some calls and events have.
+fn set_values(map: &mut Map, values: &[NamedValue<'_>], syscall: Option<String>) {
+    if !values.is_empty() {
+        set(
+            map,
+            "values",
+            Map::from_iter(values.iter().map(|value| ((*value.name).into(), field_value(&value.field())))),
+        );
+    }
+    if let Some(line) = syscall {
+        set(map, "syscall", text(&line));
+    }
 }
 
 /// Returns the members that calls and events have in common.
@@ -75,7 +111,7 @@ fn set(map: &mut Map, name: &str, value: impl Into<Dynamic>) {
     map.insert(name.into(), value.into());
 }
 
-/// A script's only integers are signed.
+/// Times, counts and the words of structures are plain integers.
 fn number(value: u64) -> Dynamic {
     value.cast_signed().into()
 }

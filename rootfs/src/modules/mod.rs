@@ -109,6 +109,16 @@ impl Modules {
         self.installed_in.as_deref()
     }
 
+    /// The name of each module that can be loaded, in alphabetical order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.files.keys().map(String::as_str)
+    }
+
+    /// Adds the module in the file at `path`, if that is named as a module's file is.
+    pub fn add_file(&mut self, path: &Path) {
+        self.files.extend(module_name(path).map(|name| (name, path.into())));
+    }
+
     /// Whether the module with this name can be loaded.
     pub fn is_loadable(&self, name: &str) -> bool {
         self.files.contains_key(&normalise_name(name))

@@ -8,17 +8,17 @@ use guestgraph_guest::{FunctionId, SpecialCode};
 
 use super::lose_branches;
 use crate::order::Core;
-use crate::recipes::RecipeId;
+use crate::recipes::{ExitKind, RecipeId, Recipes};
 use crate::recorder::graph::outside_frames;
 use crate::recorder::shadow::Frame;
-use crate::target::{Callee, EntryHit, Hit, HitKind, HitTask, StoppedCpu, TakenBranch, Target};
+use crate::target::{Callee, EntryHit, FetchPoint, Fetched, Hit, HitKind, HitTask, StoppedCpu, TakenBranch, Target};
 use crate::{arming, traps};
 
 pub struct BranchCalls {
     /// Whether there are probes to say which task is running.
     has_probes: bool,
     /// Room for the words that a step fetches, so that a step allocates nothing.
-    words: Vec<u64>,
+    fetched: Fetched,
 }
 
 /// Returns the function that `branch` enters, if it is for branch records to show that function's calls.
@@ -56,7 +56,7 @@ fn record<T: Target>(core: &mut Core<'_, T>, hit: &Hit<'_>) -> Result<(), T::Err
 
 impl BranchCalls {
     pub fn new(has_probes: bool) -> Self {
-        Self { has_probes, words: Vec::new() }
+        Self { has_probes, fetched: Fetched::default() }
     }
 
     /// Follows a branch that `vcpu` has only just taken, so that its registers show the frame and the task.
@@ -80,11 +80,11 @@ impl BranchCalls {
         {
             slot = entry_slot;
             kind = entry(function, return_address, layout.in_interrupt(&cpu));
-            recipe = recipes.for_entry(core.table.rule(function));
+            recipe = Recipes::for_entry(core.table.rule(function));
         } else if branch.transfer == Transfer::Return {
             slot = arch.slot_after_return(cpu.stack_pointer());
             kind = HitKind::Exit(Origin::Branch);
-            recipe = recipes.for_exit(core.table.policy(), true, false);
+            recipe = recipes.for_exit(ExitKind::ANY_RETURN);
         } else {
             return Ok(());
         }
@@ -96,8 +96,10 @@ impl BranchCalls {
             return Ok(());
         };
         let task = traps::identify(layout, &cpu, location);
-        core.target.fetch(vcpu, slot, recipe, &mut self.words);
-        record(core, &Hit { cpu: cpu.index(), time: branch.time, slot, task, kind, recipe, words: &self.words })
+        let point = FetchPoint { site: branch.from, slot, return_address: Some(branch.to) };
+        core.target.fetch(vcpu, point, recipe, &mut self.fetched);
+        let Fetched { words, emitted } = &self.fetched;
+        record(core, &Hit { cpu: cpu.index(), time: branch.time, slot, task, kind, recipe, words, emitted })
     }
 
     /// Follows a branch that the hardware recorded on `cpu` some time ago, by the shadow stack of the running task.
@@ -122,6 +124,7 @@ impl BranchCalls {
             kind,
             recipe: RecipeId::PLAIN,
             words: &[],
+            emitted: &[],
         };
 
         let from = core.recorder.code().special_code_at(branch.from);

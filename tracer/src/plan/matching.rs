@@ -1,7 +1,8 @@
 //! Finds the functions or events that a pattern names, and explains why it names none.
 
-use guestgraph_graph::pattern::{Pattern, glob, names_event, source_name};
-use guestgraph_guest::{Function, FunctionId, Kernel};
+use guestgraph_graph::pattern::{self, Pattern, glob, source_name};
+use guestgraph_guest::events::{SYS_ENTER, SYS_EXIT, Syscall};
+use guestgraph_guest::{Capability, Function, FunctionId, Kernel};
 use guestgraph_wording::reword;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -148,29 +149,87 @@ fn without_system(event: &str) -> Option<&str> {
     event.split_once(':').map(|(_, name)| name)
 }
 
-/// Returns the events that one of `patterns` names. A pattern that names none is an error.
-pub fn matching_events(kernel: &Kernel, patterns: &[String]) -> Result<Vec<String>, Error> {
-    let known = kernel.event_names();
-    if let Some(pattern) = patterns.iter().find(|pattern| !known.iter().any(|event| names_event(pattern, event))) {
-        return Err(Error::Usage(format!("no event matches '{pattern}'{}", explain_no_event(kernel, &known, pattern))));
-    }
-    let is_named = |event: &&str| patterns.iter().any(|pattern| names_event(pattern, event));
-    Ok(known.into_iter().filter(is_named).map(String::from).collect())
+/// Says whether `pattern` names `event`, which `module` defines.
+pub fn names_event(pattern: &str, event: &str, module: Option<&str>) -> bool {
+    let is_in_module = || match pattern.find('[') {
+        Some(start) => Pattern::new(&pattern[start..]).matches("", module),
+        None => true,
+    };
+    pattern::names_event(pattern, event) && is_in_module()
 }
 
-/// Returns the end of the message for a pattern that names none of the `known` events.
-fn explain_no_event(kernel: &Kernel, known: &[&str], pattern: &str) -> String {
+/// The names of the events at the start and at the end of `syscall`, if it has its own.
+pub fn syscall_event_names(syscall: &Syscall) -> Option<[String; 2]> {
+    syscall.parameters.as_ref()?;
+    Some(["enter", "exit"].map(|edge| format!("syscalls:sys_{edge}_{}", syscall.name)))
+}
+
+/// The sorted names of the kernel's own events that can be recorded.
+pub fn event_names(kernel: &Kernel) -> Vec<String> {
+    let has = |event| kernel.capabilities().check(Capability::Event(event)).is_ok();
+    let tracepoints = kernel.tracepoints().into_iter().flat_map(|tracepoints| &tracepoints.all);
+    let mut names = Vec::from_iter(
+        tracepoints.filter(|tracepoint| tracepoint.obstacle.is_none()).map(|tracepoint| tracepoint.name.clone()),
+    );
+    names.retain(|name| name != SYS_ENTER && name != SYS_EXIT);
+    names.extend([SYS_ENTER, SYS_EXIT].into_iter().filter(|&event| has(event)).map(String::from));
+    let described = kernel.syscalls().into_iter().flat_map(|syscalls| syscalls.described());
+    let edges = 1 + usize::from(has(SYS_EXIT));
+    names.extend(
+        described
+            .filter_map(|(_, syscall)| syscall_event_names(syscall))
+            .flat_map(|names| names.into_iter().take(edges)),
+    );
+    names.sort_unstable();
+    names
+}
+
+/// Fails if one of `patterns` names no event of the kernel's or among `in_modules`, and can name none of another module's.
+pub fn check_events(kernel: &Kernel, patterns: &[String], in_modules: &[String]) -> Result<(), Error> {
+    if patterns.is_empty() {
+        return Ok(());
+    }
+    let known = event_names(kernel);
+    for pattern in patterns {
+        let is_of_other_system = || {
+            let system = pattern.split_once([':', '/']).map(|(system, _)| format!("{system}:*"));
+            system.is_some_and(|system| !known.iter().any(|event| pattern::names_event(&system, event)))
+        };
+        let may_be_in_module = || {
+            let can_read_modules = kernel.modules().is_some() && kernel.tracepoints().is_some();
+            can_read_modules && (pattern.contains('[') || is_of_other_system())
+        };
+        let is_known = known.iter().any(|event| names_event(pattern, event, None))
+            || in_modules.iter().any(|event| pattern::names_event(pattern, event));
+        if !is_known && !may_be_in_module() {
+            return Err(Error::Usage(explain_no_event(kernel, &known, pattern)));
+        }
+    }
+    Ok(())
+}
+
+/// Returns the message for a pattern that names none of the `known` events.
+pub fn explain_no_event(kernel: &Kernel, known: &[String], pattern: &str) -> String {
+    format!(
+        "no event matches '{pattern}'{}",
+        why_no_event(kernel, &Vec::from_iter(known.iter().map(String::as_str)), pattern)
+    )
+}
+
+fn why_no_event(kernel: &Kernel, known: &[&str], pattern: &str) -> String {
     for (event, missing) in kernel.capabilities().missing_events() {
-        if names_event(pattern, event) {
+        if pattern::names_event(pattern, event) {
             return format!(": {event} is off, because {}; {}", missing.reason, missing.fix);
         }
     }
+    let is_of_syscall =
+        ["syscalls:", "syscalls/", "sys_enter_", "sys_exit_"].iter().any(|start| pattern.starts_with(start));
+    let needed = if is_of_syscall { Capability::SyscallTypes } else { Capability::Tracepoints };
+    if let Err(missing) = kernel.capabilities().check(needed) {
+        return format!(": {}; {}", missing.reason, missing.fix);
+    }
     let short_names = known.iter().filter_map(|event| without_system(event));
     let suggestion = Pattern::new(pattern).suggest(known.iter().copied().chain(short_names));
-    let hint = if kernel.btf().is_some() {
-        reword("`traceable_events` shows this kernel's")
-    } else {
-        "events need a kernel with BTF"
-    };
+    let hint = reword("`traceable_events` shows this kernel's");
     format!("{suggestion}; {hint}")
 }

@@ -1,18 +1,21 @@
 //! Works out, before anything boots, which probes a recording needs and when each has to be armed.
 
 pub mod matching;
+mod requests;
 mod rules;
 
 use guestgraph_graph::pattern::{Pattern, source_name};
-use guestgraph_guest::events::{EventId, Place};
 use guestgraph_guest::{Capability, FunctionId, Hook, HookKind, HookSite, Kernel, Site, linux};
+use guestgraph_values::Request;
 use guestgraph_wording::reword;
 use serde::{Deserialize, Serialize};
 
-use self::matching::matching_events;
+use self::matching::{check_events, names_function};
+pub use self::requests::RequestCheck;
 use self::rules::KernelRules;
-pub use self::rules::{ModuleRules, Rule, TaskMark, stack_words};
-use crate::{Error, Filter, ValueCapture};
+pub use self::rules::{ModuleRules, Rule, TaskMark};
+use crate::recipes::ExitKind;
+use crate::{Error, Filter, RecipeId, ValueCapture};
 
 /// What a run has to see calls with.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -38,6 +41,8 @@ pub struct TraceSpec {
     pub standalone_calls: Vec<String>,
     /// Patterns for the kernel's events.
     pub events: Vec<String>,
+    /// The names of events that modules are known to have, which those patterns may name.
+    pub module_events: Vec<String>,
 }
 
 impl TraceSpec {
@@ -54,18 +59,40 @@ pub enum Role {
     /// It is at this function's mcount site.
     Entry(FunctionId),
     /// It is at an instruction that leaves a function.
-    Exit {
-        /// Whether the instruction is a return. Otherwise it is a jump into text that is never probed.
-        is_return: bool,
-        /// Whether a function that renames a task can leave through it.
-        follows_rename: bool,
-    },
+    Exit(ExitKind),
     /// It is where swapped return addresses point.
     ReturnStub,
     /// It gives the tracer control for its own sake.
     Hook(HookKind, HookSite),
-    /// It gives an event, in a function that has no mcount site.
-    Event(EventId, HookSite),
+    /// It gives events, in the middle of a function.
+    Event {
+        /// The length of its instruction.
+        len: u8,
+        /// What it fetches.
+        recipe: RecipeId,
+    },
+    /// It makes the guest take the branch that leads to a tracepoint, and reports nothing.
+    Switch(Replacement),
+}
+
+/// An instruction that takes the place of one of the guest's, which has the same length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Replacement {
+    bytes: [u8; 9],
+    len: u8,
+}
+
+impl Replacement {
+    pub(crate) fn new(instruction: &[u8]) -> Option<Self> {
+        let mut replacement = Self { bytes: Default::default(), len: instruction.len() as u8 };
+        replacement.bytes.get_mut(..instruction.len())?.copy_from_slice(instruction);
+        Some(replacement)
+    }
+
+    /// The instruction.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len.into()]
+    }
 }
 
 /// When a probe has to be armed.
@@ -91,7 +118,7 @@ pub struct Probe {
 impl Probe {
     /// Says whether this is an exit that no traced call is known to leave through.
     pub fn is_unused_exit(&self) -> bool {
-        matches!(self.role, Role::Exit { .. }) && self.when == ArmWhen::Never
+        matches!(self.role, Role::Exit(_)) && self.when == ArmWhen::Never
     }
 }
 
@@ -100,25 +127,15 @@ impl Probe {
 pub struct Policy {
     /// Indexed by [`FunctionId`].
     pub rules: Vec<Rule>,
-    /// The names of the events that are wanted.
-    events: Vec<String>,
     /// Whether probes see every subtree begin, so that there is no need to single-step outside one.
     pub is_focused: bool,
     /// Whether a probe is hit whenever a task that is inside a call is switched to.
     pub sees_switches: bool,
-    /// Whether an event is wanted at a function's return, which may go through any exit.
-    pub awaits_returns: bool,
     /// Whether a traced call may leave through any exit, and so through a module's too.
     pub needs_every_exit: bool,
 }
 
-impl Policy {
-    pub fn wants_event(&self, name: &str) -> bool {
-        self.events.iter().any(|event| event == name)
-    }
-}
-
-/// The probes of the kernel itself, and what their hits mean.
+/// The probes for the kernel's own calls, and what their hits mean.
 ///
 /// Whatever is to be recorded, all the plans of one run have the same probes in the same order, with those in init text
 /// last. Only the times at which they are armed differ.
@@ -135,31 +152,27 @@ impl ProbePlan {
         kernel: &Kernel,
         spec: &TraceSpec,
         settings: RunSettings,
+        requests: &[Request],
         open_calls: &[FunctionId],
     ) -> Result<Self, Error> {
         let sites = probed_sites(kernel, settings);
-        let KernelRules { mut rules, is_focused } = KernelRules::new(kernel, &sites, spec, settings)?;
-        let events = matching_events(kernel, &spec.events)?;
-        if events.is_empty() && records_no_call(&rules, spec, settings) {
+        let KernelRules { rules, is_focused } = KernelRules::new(kernel, &sites, spec, settings)?;
+        check_events(kernel, &spec.events, &spec.module_events)?;
+        if spec.events.is_empty() && records_no_call(&rules, spec, settings) {
             let message = reword("`Filter::hidden` hides every function that would be recorded");
             return Err(Error::Usage(message.into()));
         }
 
         let mut probes = Vec::new();
-        let mut awaits_returns = false;
         if settings.has_probes {
-            let EventProbes { hooks, awaited_functions } = plan_events(kernel, &events, &mut rules);
-            awaits_returns = !awaited_functions.is_empty();
-            probes.extend(hooks);
-
-            let follows_all_tasks = settings.has_guest_branches || settings.is_live || !events.is_empty();
+            let follows_all_tasks = settings.has_guest_branches || settings.is_live || !spec.events.is_empty();
             for site in &sites {
                 let when = rules[site.function.index()].arm_entry_when(is_focused, follows_all_tasks);
                 probes.push(Probe { address: site.address, role: Role::Entry(site.function), when });
             }
 
             let traced = sites.iter().map(|site| site.function).filter(|function| rules[function.index()].is_traced());
-            probes.extend(exit_probes(kernel, traced.chain(open_calls.iter().copied()), &awaited_functions)?);
+            probes.extend(exit_probes(kernel, traced.chain(open_calls.iter().copied()), requests)?);
             probes.extend(hook_probes(kernel));
         }
         let (mut probes, in_init_text): (Vec<_>, Vec<_>) =
@@ -170,7 +183,7 @@ impl ProbePlan {
 
         let sees_switches = sites.iter().any(|site| rules[site.function.index()].mark == Some(TaskMark::SwitchedIn));
         let needs_every_exit = !probes.iter().any(Probe::is_unused_exit);
-        let policy = Policy { rules, events, is_focused, sees_switches, awaits_returns, needs_every_exit };
+        let policy = Policy { rules, is_focused, sees_switches, needs_every_exit };
         Ok(Self { policy, probes })
     }
 
@@ -197,41 +210,11 @@ fn records_no_call(rules: &[Rule], spec: &TraceSpec, settings: RunSettings) -> b
     !rules.iter().any(is_recorded) && !may_record_later
 }
 
-struct EventProbes {
-    /// The probes for the event sources that have no mcount site.
-    hooks: Vec<Probe>,
-    /// The functions whose returns are events that are wanted.
-    awaited_functions: Vec<FunctionId>,
-}
-
-/// Plans the probes for the events with these names, and notes in `rules` those that are at an mcount site.
-fn plan_events(kernel: &Kernel, wanted: &[String], rules: &mut [Rule]) -> EventProbes {
-    let wants = |name: &str| wanted.iter().any(|event| event == name);
-    let mut planned = EventProbes { hooks: Vec::new(), awaited_functions: Vec::new() };
-    for (event, source) in kernel.events_with_ids() {
-        let wants_return = source.names().exit.is_some_and(wants);
-        let is_wanted = wants_return || wants(source.names().entry);
-        match source.place {
-            Place::Site(function) => {
-                rules[function.index()].event = is_wanted.then_some(event);
-                if wants_return {
-                    planned.awaited_functions.push(function);
-                }
-            }
-            Place::Hook(site) => {
-                let when = if is_wanted { ArmWhen::Always } else { ArmWhen::Never };
-                planned.hooks.push(Probe { address: site.address, role: Role::Event(event, site), when });
-            }
-        }
-    }
-    planned
-}
-
-/// Plans a probe for every exit site, so that the returns of the `traced` and the `awaited` functions are seen.
+/// Plans a probe for every exit site, so that the returns of the `traced` functions are seen.
 fn exit_probes(
     kernel: &Kernel,
     traced: impl Iterator<Item = FunctionId>,
-    awaited: &[FunctionId],
+    requests: &[Request],
 ) -> Result<Vec<Probe>, Error> {
     let Some(exits) = kernel.exits() else {
         // Returns are then seen by swapping return addresses, which needs room for the stub.
@@ -242,18 +225,23 @@ fn exit_probes(
         kernel.functions().iter().filter(|(_, function)| linux::TASK_RENAMERS.contains(&source_name(function.name())));
     let rename_exits = exits.directly_reachable_from(renamers.map(|(id, _)| id));
     let traced_exits = exits.reachable_from(traced);
-    let awaited_exits = exits.reachable_from(awaited.iter().copied());
+    let patterns = Vec::from_iter(
+        requests.iter().filter(|request| request.needs_result()).map(|request| Pattern::new(&request.pattern)),
+    );
+    let fetching = kernel
+        .functions()
+        .iter()
+        .filter(|(_, function)| patterns.iter().any(|pattern| names_function(pattern, function, None)));
+    let fetching_exits = exits.reachable_from(fetching.map(|(id, _)| id));
 
     let plan_probe = |&Site { address, .. }: &Site| {
         let is_among = |sites: &[Site]| sites.binary_search_by_key(&address, |site| site.address).is_ok();
-        let when = if is_among(&awaited_exits) {
-            ArmWhen::Always
-        } else if is_among(&traced_exits) {
-            ArmWhen::InsideCall
-        } else {
-            ArmWhen::Never
-        };
-        let role = Role::Exit { is_return: exits.is_return(address), follows_rename: is_among(&rename_exits) };
+        let when = if is_among(&traced_exits) { ArmWhen::InsideCall } else { ArmWhen::Never };
+        let role = Role::Exit(ExitKind {
+            is_return: exits.is_return(address),
+            follows_rename: is_among(&rename_exits),
+            follows_fetch: is_among(&fetching_exits),
+        });
         Probe { address, role, when }
     };
     Ok(exits.sites().iter().map(plan_probe).collect())

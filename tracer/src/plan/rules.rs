@@ -1,15 +1,13 @@
 //! Works out what a call of each function means under a [`TraceSpec`].
 
 use guestgraph_graph::pattern::{Pattern, source_name};
-use guestgraph_guest::btf::Prototypes;
-use guestgraph_guest::events::EventId;
 use guestgraph_guest::{Function, FunctionId, Kernel, Site, linux};
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
 use super::matching::{Candidates, names_function};
 use super::{ArmWhen, RunSettings, TraceSpec};
-use crate::Error;
+use crate::{Error, RecipeId};
 
 /// What a call of some function says about the calling task. Such a function is watched whatever the filter says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,12 +45,12 @@ pub struct Rule {
     pub is_probed: bool,
     /// Whether only interrupts call the function.
     pub is_interrupt_only: bool,
-    /// How many words of its arguments are fetched from the stack.
-    pub stack_words: u8,
     /// What the call says about its task.
     pub mark: Option<TaskMark>,
-    /// The source of the event that is wanted at this function.
-    pub event: Option<EventId>,
+    /// Whether events are wanted at its entry. This is set only as the guest runs, and so is the next field.
+    pub has_events: bool,
+    /// What its entry fetches.
+    pub recipe: RecipeId,
 }
 
 impl Rule {
@@ -70,7 +68,7 @@ impl Rule {
     /// Says when the function's entry probe has to be armed. `follows_all_tasks` is set if tasks matter that may never
     /// make a recorded call.
     pub fn arm_entry_when(self, is_focused: bool, follows_all_tasks: bool) -> ArmWhen {
-        if self.begins_recording() || self.event.is_some() {
+        if self.begins_recording() {
             return ArmWhen::Always;
         }
         match self.mark {
@@ -81,13 +79,6 @@ impl Rule {
             None => ArmWhen::Never,
         }
     }
-}
-
-/// Returns [`Rule::stack_words`] for a function whose arguments are recorded.
-pub fn stack_words(kernel: &Kernel, prototypes: Option<&Prototypes>, function: &Function) -> u8 {
-    let parameters = prototypes.and_then(|all| all.of_function(function)).map(|prototype| prototype.parameters);
-    let end = parameters.into_iter().flatten().map(|parameter| parameter.words.end).max();
-    end.unwrap_or(0).saturating_sub(kernel.arch().argument_count()) as u8
 }
 
 /// Which of a [`TraceSpec`]'s lists of patterns name a function.
@@ -150,7 +141,6 @@ impl KernelRules {
             roots.extend(found);
         }
 
-        let prototypes = if settings.values.arguments { kernel.prototypes() } else { None };
         for ((id, function), rule) in functions.iter().zip(&mut rules) {
             if rule.is_probed || is_real(id) {
                 let matches = Matches {
@@ -162,7 +152,6 @@ impl KernelRules {
                 *rule = Rule {
                     is_probed: rule.is_probed,
                     is_interrupt_only: kernel.is_irq_text(function.extent().start),
-                    stack_words: stack_words(kernel, prototypes.as_ref(), function),
                     mark: TaskMark::of(function),
                     ..matches.rule(spec)
                 };

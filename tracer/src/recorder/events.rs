@@ -1,143 +1,137 @@
-//! Makes the kernel's events from the words that their probes fetched.
+//! Makes the kernel's events from what their probes have read.
 
+use guestgraph_graph::Kind;
 use guestgraph_graph::builder::Position;
-use guestgraph_graph::{Event, Field, Identity, Kind, TaskId};
-use guestgraph_guest::events::{EventId, Fetched, Occurrence, PendingReturn, Source, Value};
+use guestgraph_graph::value::{Schema, SchemaId};
+use guestgraph_guest::FunctionId;
+use guestgraph_values::{ReadId, Reader};
 use rustc_hash::FxHashMap;
 
-use super::graph::{Graph, outside_frames};
-use crate::plan::Policy;
-use crate::target::{Hit, KernelMemory, stored_identity};
+use super::graph::Graph;
+use crate::target::ProbeId;
 
-/// Calls that never return would otherwise pile up.
-const MAX_PENDING_RETURNS: usize = 1 << 16;
-
-/// A call whose return is an event.
-struct AwaitedReturn {
-    task: TaskId,
-    event: EventId,
-    pending: PendingReturn,
+/// How one site gives one event.
+#[derive(Clone)]
+pub struct Reading {
+    /// What [`Events::add_schema`] has returned.
+    pub schema: usize,
+    pub readers: Vec<Reader>,
 }
 
-pub struct Events<'k> {
-    sources: &'k [Source],
-    memory: KernelMemory,
-    /// For each vCPU, whether it last entered the scheduler to preempt a task.
-    is_preempting: Vec<bool>,
-    /// By the slot of the call's frame.
-    pending_returns: FxHashMap<u64, AwaitedReturn>,
+impl Reading {
+    fn add_reads(&self, reads: &mut Vec<ReadId>) {
+        self.readers.iter().for_each(|reader| reader.add_reads(reads));
+    }
 }
 
-impl<'k> Events<'k> {
-    pub fn new(sources: &'k [Source], memory: KernelMemory, cpu_count: u16) -> Self {
-        Self { sources, memory, is_preempting: vec![false; cpu_count.into()], pending_returns: FxHashMap::default() }
+/// The events at the ends of single system calls.
+#[derive(Clone)]
+pub struct SyscallExits {
+    pub number: ReadId,
+    pub is_compat: ReadId,
+    pub by_number: FxHashMap<u64, Reading>,
+}
+
+/// The events that a probe inside a function gives.
+#[derive(Clone)]
+pub struct InnerReadings {
+    pub always: Option<Reading>,
+    pub by_syscall: Option<SyscallExits>,
+}
+
+impl InnerReadings {
+    pub fn reads(&self) -> Vec<ReadId> {
+        let mut reads = Vec::from_iter(self.by_syscall.iter().flat_map(|exits| [exits.number, exits.is_compat]));
+        let of_syscalls = self.by_syscall.iter().flat_map(|exits| exits.by_number.values());
+        self.always.iter().chain(of_syscalls).for_each(|reading| reading.add_reads(&mut reads));
+        reads
+    }
+}
+
+/// An event at a function's entry, and a read that has to be 0 for it to occur.
+pub type EntryReading = (Reading, Option<ReadId>);
+
+/// The schemas that have been planned. Each goes into the trace when its event first occurs.
+#[derive(Default)]
+struct Schemas {
+    all: Vec<(Schema, Option<SchemaId>)>,
+    /// The indices of those that have each name.
+    by_name: FxHashMap<String, Vec<usize>>,
+}
+
+#[derive(Default)]
+pub struct Events {
+    schemas: Schemas,
+    at_entries: FxHashMap<FunctionId, Vec<EntryReading>>,
+    at_probes: FxHashMap<ProbeId, InnerReadings>,
+}
+
+impl Events {
+    /// Forgets which probes give events.
+    pub fn clear(&mut self) {
+        self.at_entries.clear();
+        self.at_probes.clear();
     }
 
-    #[inline(always)]
-    pub fn awaits_any_return(&self) -> bool {
-        !self.pending_returns.is_empty()
+    /// Returns the index of `schema`, which is the same for equal ones.
+    pub fn add_schema(&mut self, schema: Schema) -> usize {
+        let Schemas { all, by_name } = &mut self.schemas;
+        let namesakes = by_name.entry(schema.name.clone()).or_default();
+        namesakes.iter().copied().find(|&index| all[index].0 == schema).unwrap_or_else(|| {
+            namesakes.push(all.len());
+            all.push((schema, None));
+            all.len() - 1
+        })
     }
 
-    #[inline(always)]
-    pub fn awaits_return_at(&self, slot: u64) -> bool {
-        self.awaits_any_return() && self.pending_returns.contains_key(&slot)
+    pub fn set_at_entry(&mut self, function: FunctionId, readings: Vec<EntryReading>) {
+        self.at_entries.insert(function, readings);
     }
 
-    /// Returns `None` for words that cannot be this source's, which a corrupt buffer can give.
-    fn decode<'a>(&self, event: EventId, words: &'a [u64]) -> Option<Fetched<'a>>
-    where
-        'k: 'a,
-    {
-        self.sources.get(event.index())?.decode(words)
+    pub fn set_at_probe(&mut self, probe: ProbeId, readings: InnerReadings) {
+        self.at_probes.insert(probe, readings);
     }
 
-    fn occurrence(&self, fetched: &Fetched<'_>, cpu: u16) -> Option<Occurrence> {
-        fetched.at_entry(self.is_preempting[usize::from(cpu)], &self.memory)
-    }
-
-    /// Takes the hit's event if it is about a task that the vCPU is leaving or has just left, and says whether it has.
-    pub fn take_if_context_switch(
-        &mut self,
-        graph: &mut Graph<'_>,
-        policy: &Policy,
-        hit: &Hit<'_>,
-        event: EventId,
-        words: &[u64],
-    ) -> bool {
-        let Some(fetched) = self.decode(event, words) else { return false };
-        if let Some(is_preempting) = fetched.preempts() {
-            self.is_preempting[usize::from(hit.cpu)] = is_preempting;
-            graph.tasks.set_awaits_switch_event(hit.cpu, true);
-            return true;
+    /// Adds to `reads` those of the events at the entry of `function`.
+    pub fn add_reads_at_entry(&self, function: FunctionId, reads: &mut Vec<ReadId>) {
+        for (reading, unless) in self.at_entries.get(&function).into_iter().flatten() {
+            reads.extend(unless.filter(|read| !reads.contains(read)));
+            reading.add_reads(reads);
         }
-
-        let Some(previous) = fetched.previous_task() else { return false };
-        graph.tasks.set_awaits_switch_event(hit.cpu, false);
-        let Some(task) = graph.tasks.with_address(previous.task) else { return false };
-        let Some(occurrence) = self.occurrence(&fetched, hit.cpu) else { return false };
-        let identity = graph.whole_identity(Some(task), previous.task, stored_identity(previous.identity));
-        emit_as(graph, policy, &outside_frames(hit.time, hit.cpu, task), Some(identity), occurrence);
-        true
     }
 
-    /// Records the event at a function's entry, and starts to wait for the one at its return if that is wanted.
-    pub fn function_entered(
-        &mut self,
-        graph: &mut Graph<'_>,
-        policy: &Policy,
-        at: &Position,
-        event: EventId,
-        words: &[u64],
-    ) {
-        let Some(fetched) = self.decode(event, words) else { return };
-        let Some(occurrence) = self.occurrence(&fetched, at.cpu) else { return };
-        emit_event(graph, policy, at, occurrence);
-
-        if self.sources[event.index()].names().exit.is_some_and(|name| policy.wants_event(name)) {
-            if self.pending_returns.len() >= MAX_PENDING_RETURNS {
-                self.pending_returns.clear();
-                graph.sink.output.note_lost_hit(at.cpu);
+    /// Records the events at a function's entry, from the hit that was parsed last.
+    pub fn function_entered(&mut self, graph: &mut Graph<'_>, at: &Position, function: FunctionId) {
+        for (reading, unless) in self.at_entries.get(&function).into_iter().flatten() {
+            if unless.is_none_or(|read| graph.sink.capture().data.number(read) == Some(0)) {
+                self.schemas.record(graph, at, reading);
             }
-            // An inline exit does not say which task makes it.
-            graph.builder.name_task(at, graph.identity_at(at), &mut graph.sink);
-            self.pending_returns
-                .insert(at.slot, AwaitedReturn { task: at.task, event, pending: fetched.pending_return() });
         }
     }
 
-    /// Records the event at a function's return, if one is waiting for this frame.
-    #[inline(never)]
-    pub fn function_returned(&mut self, graph: &mut Graph<'_>, policy: &Policy, at: &Position, result: Option<u64>) {
-        let Some(awaited) = self.pending_returns.remove(&at.slot) else { return };
-        if awaited.task != at.task {
+    /// Does the same for a probe inside a function.
+    pub fn probe_hit(&mut self, graph: &mut Graph<'_>, at: &Position, probe: ProbeId) {
+        let Some(InnerReadings { always, by_syscall }) = self.at_probes.get(&probe) else { return };
+        let data = &graph.sink.capture().data;
+        let native = by_syscall.as_ref().filter(|exits| data.number(exits.is_compat) == Some(0));
+        let of_syscall = native.and_then(|exits| exits.by_number.get(&data.number(exits.number)?));
+        for reading in always.iter().chain(of_syscall) {
+            self.schemas.record(graph, at, reading);
+        }
+    }
+}
+
+impl Schemas {
+    fn record(&mut self, graph: &mut Graph<'_>, at: &Position, reading: &Reading) {
+        if graph.mutes(at.cpu) {
             return;
         }
-        match self.sources[awaited.event.index()].at_return(awaited.pending, result) {
-            Some(occurrence) => emit_event(graph, policy, at, occurrence),
-            None => graph.sink.output.note_lost_hit(at.cpu),
+        let (schema, id) = &mut self.all[reading.schema];
+        if !graph.selected.events.contains(&schema.name) {
+            graph.selected.events.insert(schema.name.clone());
         }
+        let id = *id.get_or_insert_with(|| graph.sink.output.writer().define_event(schema.clone()));
+        let values = graph.sink.capture().values(graph.sink.code(), &reading.readers);
+        graph.note(at, Kind::Occurrence(id, values));
     }
-}
-
-/// Records an event of the running task's, if it is wanted.
-pub fn emit_event(graph: &mut Graph<'_>, policy: &Policy, at: &Position, occurrence: Occurrence) {
-    let identity = graph.identity_at(at);
-    emit_as(graph, policy, at, identity, occurrence);
-}
-
-fn emit_as(graph: &mut Graph<'_>, policy: &Policy, at: &Position, identity: Option<Identity>, occurrence: Occurrence) {
-    if !policy.wants_event(occurrence.name) || graph.mutes(at.cpu) {
-        return;
-    }
-    graph.selected.events.insert(occurrence.name);
-    let to_field = |(name, value): (&str, Value)| match value {
-        Value::Number(number) => (name.into(), Field::Number(number)),
-        Value::Text(text) => (name.into(), Field::Text(text)),
-    };
-    let event = Event {
-        name: occurrence.name.into(),
-        fields: occurrence.fields.into_iter().map(to_field).collect(),
-        text: occurrence.text,
-    };
-    graph.builder.add_record(at, identity, Kind::Event(Box::new(event)), &mut graph.sink);
 }

@@ -2,7 +2,7 @@
 //! a trap, a target's buffer or a branch record delivered it.
 
 mod cache;
-mod events;
+pub mod events;
 pub mod graph;
 pub mod shadow;
 pub mod tasks;
@@ -11,23 +11,23 @@ use guestgraph_graph::branch::Source;
 use guestgraph_graph::builder::{EncodedCall, Entry, Position, Stack};
 use guestgraph_graph::{Identity, Origin};
 use guestgraph_guest::FunctionId;
-use guestgraph_guest::events::EventId;
 
 use self::cache::{CachedCall, CallCache};
-pub use self::events::{Events, emit_event};
+use self::events::Events;
 use self::graph::{Graph, HitPoint};
 use self::shadow::ShadowStacks;
 use crate::code::Code;
 use crate::output::Output;
 use crate::plan::{Policy, Role, Rule, TaskMark};
 use crate::probes::ProbeTable;
-use crate::recipes::Recipes;
-use crate::target::{Callee, EntryHit, Hit, HitKind, HitSink, HitTask, PlainHits, ProbeCosts};
+use crate::recipes::{Fetch, RecipeId};
+use crate::symbolizer::ExitExtras;
+use crate::target::{Callee, EntryHit, Hit, HitKind, HitSink, HitTask, PlainHits, ProbeCosts, ProbeId};
 
 pub struct Recorder<'k> {
     pub graph: Graph<'k>,
     pub shadows: ShadowStacks,
-    events: Events<'k>,
+    pub events: Events,
     cache: CallCache,
     /// Once recording has stopped, hits that are still on their way are dropped.
     pub is_stopped: bool,
@@ -44,11 +44,11 @@ struct Function {
 }
 
 impl<'k> Recorder<'k> {
-    pub fn new(graph: Graph<'k>, events: Events<'k>, cpu_count: u16) -> Self {
+    pub fn new(graph: Graph<'k>, cpu_count: u16) -> Self {
         Self {
             graph,
             shadows: ShadowStacks::new(cpu_count),
-            events,
+            events: Events::default(),
             cache: CallCache::new(),
             is_stopped: false,
             corrupt_units: 0,
@@ -84,7 +84,7 @@ impl<'k> Recorder<'k> {
             HitKind::Entry(entry) => return self.record_entry(table, hit, entry),
             HitKind::Exit(origin) => self.record_exit(table, hit, origin),
             HitKind::ExitBegins => self.record_start_of_exit(table, hit),
-            HitKind::Event(event) => self.record_hooked_event(table, hit, event),
+            HitKind::Event(probe) => self.record_events(table, hit, probe),
         }
         false
     }
@@ -95,23 +95,19 @@ impl<'k> Recorder<'k> {
             self.note_corruption(hit.cpu, 1);
             return false;
         };
-        let words = table.recipes().split_entry_words(hit.recipe, hit.words);
-        let mut event = Recipes::event_of(hit.recipe);
-        let needs_number = function.rule.begins_recording() || event.is_some();
-        // A context switch's event belongs to the task before, which the next step may retire.
-        if let Some(id) = event
-            && self.events.take_if_context_switch(&mut self.graph, table.policy(), hit, id, words.event)
-        {
-            event = None;
+        let rule = function.rule;
+        let needs_number = rule.begins_recording() || rule.has_events;
+        let Some(at) = self.place(table.policy(), hit, function.origin, rule.mark, needs_number) else { return false };
+        let has_data = !hit.emitted.is_empty() || rule.has_events;
+        let has_values = has_data && (needs_number || self.graph.builder.is_inside_root(at.task));
+        if has_values {
+            self.graph.sink.code_and_capture().1.parse(table.recipes(), hit);
+            if rule.has_events {
+                self.events.function_entered(&mut self.graph, &at, function.id);
+            }
         }
-
-        let Some(at) = self.place(table.policy(), hit, function.origin, function.rule.mark, needs_number) else {
-            return false;
-        };
-        if let Some(id) = event {
-            self.events.function_entered(&mut self.graph, table.policy(), &at, id, words.event);
-        }
-        let has_opened = self.open_frame(at, function, entry, words.arguments);
+        let arguments = (!hit.words.is_empty()).then_some(hit.words);
+        let has_opened = self.open_frame(at, function, entry, arguments, has_values);
         if has_opened || function.rule.is_root {
             self.graph.selected.note_call(function.id, self.graph.sink.code());
         }
@@ -121,13 +117,20 @@ impl<'k> Recorder<'k> {
         {
             self.cache_call(table, key, function, entry.return_address);
         }
-        has_opened || self.events.awaits_return_at(hit.slot)
+        has_opened
     }
 
     /// Returns whether a frame was opened. While recording is paused, frames still open without being shown, so that the
     /// nesting is right afterwards.
     #[inline(always)]
-    fn open_frame(&mut self, at: Position, function: Function, entry: EntryHit, arguments: Option<&[u64]>) -> bool {
+    fn open_frame(
+        &mut self,
+        at: Position,
+        function: Function,
+        entry: EntryHit,
+        arguments: Option<&[u64]>,
+        has_values: bool,
+    ) -> bool {
         let graph = &mut self.graph;
         let is_muted = graph.mutes(at.cpu);
         let code = graph.sink.code();
@@ -149,6 +152,7 @@ impl<'k> Recorder<'k> {
             alone: rule.is_standalone && !is_muted,
             origin: function.origin,
             arguments,
+            has_values,
         };
         graph.builder.enter(&entry, &mut graph.sink)
     }
@@ -156,7 +160,7 @@ impl<'k> Recorder<'k> {
     fn cache_call(&mut self, table: &ProbeTable, key: u64, function: Function, return_address: u64) {
         let rule = function.rule;
         let code = self.graph.sink.code();
-        if !rule.is_shown || rule.mark.is_some() || rule.event.is_some() || code.is_guest_return_hook(return_address) {
+        if !rule.is_shown || rule.mark.is_some() || rule.has_events || code.is_guest_return_hook(return_address) {
             return;
         }
         let is_always_interrupt = rule.is_interrupt_only || code.is_interrupt_text(return_address);
@@ -171,26 +175,41 @@ impl<'k> Recorder<'k> {
         if matches!(hit.task, HitTask::Known { .. }) {
             self.graph.record_rename(&at);
         }
-        let result = hit.words.first().copied();
-        // The result may have been fetched only for an event.
-        let shown_result = result.filter(|_| table.recipes().records_results());
-        self.graph.builder.exit(&Position { result: shown_result, ..at }, &mut self.graph.sink);
-        if origin == Origin::Probe && self.events.awaits_any_return() {
-            self.events.function_returned(&mut self.graph, table.policy(), &at, result);
+        if hit.recipe == RecipeId::PLAIN {
+            self.graph.builder.exit(&at, &mut self.graph.sink);
+        } else {
+            self.record_exit_with_values(table, hit, at);
         }
+    }
+
+    #[inline]
+    fn record_exit_with_values(&mut self, table: &ProbeTable, hit: &Hit<'_>, at: Position) {
+        let fetches = &table.recipes().get(hit.recipe).fetches;
+        let word = |wanted| fetches.iter().zip(hit.words).find(|&(&fetch, _)| fetch == wanted).map(|(_, &word)| word);
+        let Graph { builder, sink, .. } = &mut self.graph;
+        let extras = ExitExtras {
+            site: word(Fetch::Site).filter(|&site| site != 0),
+            has_data: !hit.emitted.is_empty() && builder.innermost(at.task).is_some_and(|(_, slot)| slot <= at.slot),
+        };
+        if extras.has_data {
+            sink.code_and_capture().1.parse(table.recipes(), hit);
+        }
+        sink.exit_extras = (extras.has_data || extras.site.is_some()).then_some(extras);
+        builder.exit(&Position { result: word(Fetch::Result), ..at }, sink);
+        sink.exit_extras = None;
     }
 
     fn record_start_of_exit(&mut self, table: &ProbeTable, hit: &Hit<'_>) {
         let Some(at) = self.place(table.policy(), hit, Origin::Probe, None, false) else { return };
         self.graph.builder.begin_exit(&at);
-        self.events.function_returned(&mut self.graph, table.policy(), &at, hit.words.first().copied());
     }
 
-    fn record_hooked_event(&mut self, table: &ProbeTable, hit: &Hit<'_>, event: EventId) {
+    #[inline(never)]
+    fn record_events(&mut self, table: &ProbeTable, hit: &Hit<'_>, probe: ProbeId) {
         let point = HitPoint { time: hit.time, cpu: hit.cpu, slot: hit.slot };
         let Some(at) = self.find_task(point, hit.task, None, true) else { return };
-        let words = table.recipes().split_entry_words(hit.recipe, hit.words);
-        self.events.function_entered(&mut self.graph, table.policy(), &at, event, words.event);
+        self.graph.sink.code_and_capture().1.parse(table.recipes(), hit);
+        self.events.probe_hit(&mut self.graph, &at, probe);
     }
 
     /// Finds the task of a point, and gives it a number if `needs_number` is set. `mark` is that of the function that
@@ -279,11 +298,8 @@ impl<'k> Recorder<'k> {
     fn start_of_plain_hits(&self, cpu: u16, task_address: u64, identity: Option<Identity>) -> Option<Position> {
         let state = self.graph.cpu(cpu);
         let is_same_task = state.task_address == task_address && state.identity_as_read == identity;
-        let needs_attention = self.is_stopped
-            || self.shadows.is_in_use
-            || self.events.awaits_any_return()
-            || self.graph.tasks.any_exiting()
-            || state.is_muted();
+        let needs_attention =
+            self.is_stopped || self.shadows.is_in_use || self.graph.tasks.any_exiting() || state.is_muted();
         state.latest.filter(|_| is_same_task && !needs_attention)
     }
 }

@@ -15,8 +15,6 @@ struct ExitingTask {
     address: u64,
     stack: u64,
     last_hit: Position,
-    /// Whether the event for its last context switch, which the next task reports, is still to come.
-    awaits_switch_event: bool,
 }
 
 /// The numbers of the tasks that are alive. A task is known by its address, as in [`TaskLocation::task`].
@@ -84,21 +82,7 @@ impl TaskNumbers {
 
     /// Notes that a task has entered the last function that can be traced before it is gone.
     pub fn begin_exit(&mut self, location: &TaskLocation, at: Position) {
-        self.exiting.push(ExitingTask {
-            address: location.task,
-            stack: location.task_stack,
-            last_hit: at,
-            awaits_switch_event: false,
-        });
-    }
-
-    /// Notes whether `cpu` has begun a context switch whose event has not come yet.
-    pub fn set_awaits_switch_event(&mut self, cpu: u16, awaits: bool) {
-        for exiting in &mut self.exiting {
-            if exiting.last_hit.cpu == cpu {
-                exiting.awaits_switch_event = awaits;
-            }
-        }
+        self.exiting.push(ExitingTask { address: location.task, stack: location.task_stack, last_hit: at });
     }
 
     /// Retires one exiting task that must be gone, given that `cpu` is running the task at `location` and is entering a
@@ -109,7 +93,7 @@ impl TaskNumbers {
                 // A new task has been given the old one's `task_struct`.
                 mark == Some(TaskMark::Started)
             } else {
-                exiting.last_hit.cpu == cpu && (!exiting.awaits_switch_event || mark == Some(TaskMark::Exiting))
+                exiting.last_hit.cpu == cpu
             }
         };
         let gone = self.exiting.swap_remove(self.exiting.iter().position(is_gone)?);

@@ -3,13 +3,12 @@
 use guestgraph_graph::builder::Stack;
 use guestgraph_graph::{Comm, Identity, Nanos, Origin};
 use guestgraph_guest::FunctionId;
-use guestgraph_guest::events::EventId;
 use guestgraph_guest::tasks::{TaskIdentity, TaskLocation};
 
 use super::ProbeId;
 use crate::recipes::RecipeId;
 
-/// A vCPU has entered or left a function.
+/// A vCPU has entered or left a function, or has reached an event.
 #[derive(Clone, Copy, Debug)]
 pub struct Hit<'a> {
     /// The vCPU.
@@ -22,10 +21,12 @@ pub struct Hit<'a> {
     pub task: HitTask,
     /// What happened.
     pub kind: HitKind,
-    /// The recipe that says what `words` are.
+    /// The recipe that says what `words` and `emitted` are.
     pub recipe: RecipeId,
     /// The words that were fetched at that moment.
     pub words: &'a [u64],
+    /// The words that the recipe's programs emitted, which a few meaningless ones may follow.
+    pub emitted: &'a [u64],
 }
 
 /// What the source of a [`Hit`] knows about the running task.
@@ -65,8 +66,8 @@ pub enum HitKind {
     /// A stepped vCPU has reached an exit probe. The frame stays open until a branch shows whether the way out is a
     /// return or a tail call.
     ExitBegins,
-    /// A hook that gives one of the kernel's events was hit, in a function that has no mcount site.
-    Event(EventId),
+    /// This probe inside a function was hit. The slot is some address on the stack that is in use.
+    Event(ProbeId),
 }
 
 /// What a [`Hit`] knows at a function's entry.

@@ -18,6 +18,7 @@ pub use self::branches::{BranchRecord, BranchTracers, CollectReason, HostSymbols
 pub use self::hit::{
     Callee, EntryHit, Hit, HitKind, HitSink, HitTask, PlainEntry, PlainHit, PlainHits, ProbeCosts, stored_identity,
 };
+use crate::plan::Replacement;
 use crate::recipes::{Recipe, RecipeId};
 
 /// The kernel's address space, which can be read whatever the vCPUs are running.
@@ -54,6 +55,33 @@ pub enum ProbeKind {
     ReturnStub,
     /// An instruction near the start of any function. A hook is always a trap.
     Hook(guestgraph_guest::HookSite),
+    /// An instruction in the middle of a function, as a [`guestgraph_guest::events::InnerSite`] has it.
+    Inside {
+        /// The instruction's length.
+        len: u8,
+    },
+    /// An instruction that this one takes the place of while the probe is armed, in whichever form. It is never hit.
+    Replacement(Replacement),
+}
+
+/// Where a vCPU that has stopped is to fetch a recipe.
+#[derive(Clone, Copy, Debug)]
+pub struct FetchPoint {
+    /// The address of the probe or of the branch, or 0 if the vCPU has come from no known instruction.
+    pub site: u64,
+    /// The slot of the frame, or inside a function the stack pointer.
+    pub slot: u64,
+    /// At an exit, where the frame really returns to.
+    pub return_address: Option<u64>,
+}
+
+/// Room for [`Hit::words`] and [`Hit::emitted`].
+#[derive(Default)]
+pub struct Fetched {
+    /// The words that a recipe has fetched.
+    pub words: Vec<u64>,
+    /// The words that its programs have emitted.
+    pub emitted: Vec<u64>,
 }
 
 /// How an armed probe reports a hit.
@@ -163,14 +191,16 @@ pub trait Target {
     fn add_text(&mut self, pause: &Self::Pause, text: Range<u64>, owner: TextOwner) -> Result<(), Self::Error>;
     /// Gives the guest back text that was added, as the guest believes it to be, and forgets the probes in it.
     fn remove_text(&mut self, pause: &Self::Pause, text: Range<u64>) -> Result<(), Self::Error>;
-    /// Takes the recipes that probes will name. The tracer calls this once, before it adds a probe.
-    fn define_recipes(&mut self, recipes: &[Recipe]);
+    /// Takes the recipe that has the next id.
+    fn add_recipe(&mut self, recipe: Recipe);
     /// Adds a probe to text that has been added. The probe overlaps no other, and is not armed.
     fn add_probe(&mut self, address: u64, kind: ProbeKind) -> ProbeId;
     /// Arms a probe, or disarms it if `form` is `None`.
     fn set_probe(&mut self, pause: &Self::Pause, probe: ProbeId, form: Option<ProbeForm>);
     /// Returns the probes that should be armed, but whose sites hold code that a probe cannot stand in for.
     fn blocked_probes(&self) -> Vec<ProbeId>;
+    /// Returns how many probes are traps although they are armed as inline ones.
+    fn probes_that_stayed_traps(&self) -> usize;
     /// Sets up inline probes. `vcpu` has trapped at a function's entry, so it has the kernel's page tables.
     fn enable_inline_probes(
         &mut self,
@@ -200,9 +230,8 @@ pub trait Target {
 
     /// Gives access to the vCPU's registers and memory.
     fn inspect(vcpu: &Self::Vcpu<'_>) -> impl StoppedCpu;
-    /// Replaces the contents of `words` with what an inline probe with this recipe would have fetched in
-    /// the frame at `slot`.
-    fn fetch(&self, vcpu: &Self::Vcpu<'_>, slot: u64, recipe: RecipeId, words: &mut Vec<u64>);
+    /// Replaces the contents of `fetched` with what an inline probe with this recipe would have fetched.
+    fn fetch(&self, vcpu: &Self::Vcpu<'_>, at: FetchPoint, recipe: RecipeId, fetched: &mut Fetched);
     /// Returns the slot of the frame in which the vCPU has trapped at `probe`.
     fn trapped_slot(&self, vcpu: &Self::Vcpu<'_>, probe: ProbeId) -> u64;
     /// Returns where the frame at `slot` really returns to, or `None` if its stack is not mapped.

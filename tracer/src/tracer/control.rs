@@ -97,7 +97,7 @@ impl<T: Target> Tracer<'_, T> {
             standalone_calls.join(","),
             events.join(",")
         );
-        self.set_spec(TraceSpec { filter: self.filter().clone(), standalone_calls, events }, &description)
+        self.set_spec(TraceSpec { standalone_calls, events, ..self.selection.spec().clone() }, &description)
     }
 
     pub(super) fn set_spec(&mut self, spec: TraceSpec, description: &str) -> ControlResult<(), T> {

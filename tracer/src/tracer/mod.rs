@@ -8,23 +8,26 @@ use std::time::{Duration, Instant};
 use guestgraph_graph::Summary;
 use guestgraph_guest::printk::LastRecord;
 use guestgraph_guest::{HookKind, Kernel};
+use guestgraph_values::Request;
 
 pub use self::control::CpuRecording;
 use crate::arming::{self, Arming, EntryTrap, Mode};
 use crate::branches::{self, Branches};
+use crate::capture::Capture;
 use crate::code::Code;
+use crate::events::EventProbes;
 use crate::modules::{FreedText, Modules};
 use crate::order::{Core, Ordered};
 use crate::patching::Patching;
-use crate::plan::{Probe, ProbePlan, Role, RunSettings, TraceSpec};
+use crate::plan::{Probe, ProbePlan, Role, Rule, RunSettings, TraceSpec};
 use crate::probes::ProbeTable;
-use crate::recipes::Recipes;
+use crate::recipes::ExitKind;
 use crate::recorder::graph::Graph;
-use crate::recorder::{Events, Recorder, RecorderSink};
+use crate::recorder::{Recorder, RecorderSink};
 use crate::selection::Selection;
 use crate::summary::summarize;
 use crate::symbolizer::Symbolizer;
-use crate::target::{CollectReason, ProbeId, Step, StoppedCpu, Target, TextOwner};
+use crate::target::{CollectReason, FetchPoint, ProbeId, Step, StoppedCpu, Target, TextOwner};
 use crate::traps::{Edge, GraphProgress, Trap, Traps};
 use crate::{KernelLog, Output, misses};
 
@@ -39,7 +42,9 @@ pub struct Setup<'k> {
     pub spec: &'k TraceSpec,
     /// What the run has to see calls with.
     pub settings: RunSettings,
-    /// The plan that was made from those three.
+    /// The expressions to fetch.
+    pub requests: &'k [Request],
+    /// The plan that was made from all of that.
     pub plan: &'k ProbePlan,
     /// Whether probes are to be inline, if the guest allows that.
     pub prefers_inline: bool,
@@ -48,7 +53,7 @@ pub struct Setup<'k> {
 /// Records one guest's calls, events and branches.
 pub struct Tracer<'k, T> {
     core: Ordered<'k, T>,
-    selection: Selection,
+    selection: Selection<'k>,
     traps: Traps,
     branches: Branches,
     modules: Modules,
@@ -56,6 +61,8 @@ pub struct Tracer<'k, T> {
     log: KernelLog,
     /// The kernel's probes, which [`Self::start`] adds to the target.
     planned_probes: &'k [Probe],
+    /// How many inline probes were traps when recording stopped.
+    probes_that_stayed_traps: usize,
     /// The summary as it was when recording stopped.
     final_summary: Option<Summary>,
 }
@@ -64,33 +71,32 @@ pub struct Tracer<'k, T> {
 impl<'k, T: Target> Tracer<'k, T> {
     /// Makes a tracer that goes on with this `output` and `log`. It touches the guest only in [`Self::start`].
     pub fn new(target: T, setup: Setup<'k>, output: Output, log: KernelLog) -> Self {
-        let Setup { kernel, slide, spec, settings, plan, prefers_inline } = setup;
-        let values = settings.values;
+        let Setup { kernel, slide, spec, settings, requests, plan, prefers_inline } = setup;
         let cpu_count = target.cpu_count();
-        let code = Code::new(kernel, slide, values.arguments || values.results);
         let graph = Graph::new(
-            Symbolizer::new(output, code),
+            Symbolizer::new(output, Code::new(kernel, slide), Capture::new(settings.values, requests, slide)),
             kernel.tasks().slid(slide),
             target.kernel_memory(),
             cpu_count,
             spec.filter.depth,
         );
-        let events = Events::new(kernel.events(), target.kernel_memory(), cpu_count);
         let core = Core {
             target,
-            table: ProbeTable::new(plan.policy.clone(), Recipes::new(kernel, values)),
+            table: ProbeTable::new(plan.policy.clone()),
+            events: EventProbes::default(),
             arming: Arming::new(if prefers_inline { Mode::InlinePending } else { Mode::Traps }),
-            recorder: Recorder::new(graph, events, cpu_count),
+            recorder: Recorder::new(graph, cpu_count),
         };
         Self {
             core: Ordered::new(core),
-            selection: Selection::new(spec.clone(), settings),
+            selection: Selection::new(spec.clone(), settings, requests),
             traps: Traps::default(),
             branches: Branches::new(cpu_count, settings.has_probes),
             modules: Modules::default(),
             patching: Patching::default(),
             log,
             planned_probes: &plan.probes,
+            probes_that_stayed_traps: 0,
             final_summary: None,
         }
     }
@@ -105,8 +111,9 @@ impl<'k, T: Target> Tracer<'k, T> {
         if let Some(text) = self.selection.init_text(core) {
             core.target.add_text(&pause, text, TextOwner::Kernel)?;
         }
-        core.target.define_recipes(core.table.recipes().all());
+        core.table.recipes_mut().start(&mut core.target, &mut core.recorder.graph.sink.code_and_capture().1.reads);
         core.table.add_planned(&mut core.target, self.planned_probes, slide);
+        self.selection.prepare_kernel(core);
         arming::apply_to_all(core, &pause);
         for cpu in 0..core.target.cpu_count() {
             branches::update_focus(core, cpu);
@@ -129,6 +136,7 @@ impl<'k, T: Target> Tracer<'k, T> {
         }
         let released = self.branches.release_all(self.core.catch_up());
         self.final_summary = Some(self.summary());
+        self.probes_that_stayed_traps = self.target().probes_that_stayed_traps();
         self.core.catch_up().recorder.is_stopped = true;
         released
     }
@@ -150,8 +158,18 @@ impl<'k, T: Target> Tracer<'k, T> {
 
     /// Returns a message for each kind of pattern that has selected nothing so far.
     pub fn misses(&mut self) -> Vec<String> {
-        let graph = &self.core.catch_up().recorder.graph;
-        misses::describe(graph.sink.code().kernel, self.selection.spec(), &graph.selected, &self.modules)
+        let core = self.core.catch_up();
+        let graph = &core.recorder.graph;
+        let mut messages =
+            misses::describe(graph.sink.code().kernel, self.selection.spec(), &graph.selected, &self.modules);
+        messages.extend(graph.sink.capture().misses());
+        if let count @ 1.. = self.probes_that_stayed_traps.max(core.target.probes_that_stayed_traps()) {
+            messages.push(format!(
+                "{count} probes were breakpoints, which slow the guest much more: the inline engine had no room for their code, \
+                 or cannot read memory because the CPU has no gigabyte pages"
+            ));
+        }
+        messages
     }
 
     /// Ends the recording of a guest that will not run again, and gives back the output and the log with its summary.
@@ -192,9 +210,15 @@ impl<'k, T: Target> Tracer<'k, T> {
     /// Handles a vCPU that stopped at `probe` at the instant `began`, and sends it on its way.
     pub fn trap(&mut self, vcpu: &mut T::Vcpu<'_>, probe: ProbeId, mut began: Instant) -> Result<(), T::Error> {
         let core = self.core.catch_up();
-        let role = core.table.get(probe).expect("a target traps only at the probes that it holds").role;
-        if let Role::Entry(function) = role {
-            match arming::prepare_entry(core, vcpu, core.table.rule(function))? {
+        let Probe { role, address, .. } =
+            *core.table.get(probe).expect("a target traps only at the probes that it holds");
+        let rule = match role {
+            Role::Entry(function) => Some(core.table.rule(function)),
+            Role::Event { .. } => Some(Rule::default()),
+            _ => None,
+        };
+        if let Some(rule) = rule {
+            match arming::prepare_entry(core, vcpu, rule)? {
                 EntryTrap::Record => {}
                 EntryTrap::RecordFromNow => began = Instant::now(),
                 EntryTrap::Retry => {
@@ -206,6 +230,7 @@ impl<'k, T: Target> Tracer<'k, T> {
 
         let cpu = T::inspect(vcpu).index();
         let slot = core.target.trapped_slot(vcpu, probe);
+        let mut point = FetchPoint { site: address, slot, return_address: None };
         let edge = match role {
             Role::Entry(function) => {
                 let return_address = core.target.return_address(vcpu, slot);
@@ -214,12 +239,16 @@ impl<'k, T: Target> Tracer<'k, T> {
                 }
                 return_address.map(|return_address| Edge::Entry { function, return_address })
             }
-            Role::Exit { is_return, .. } => Some(Edge::Exit { is_return }),
-            Role::ReturnStub => Some(Edge::Exit { is_return: true }),
-            Role::Event(event, _) => {
-                self.traps.record_event(core, vcpu, event, slot);
+            Role::Exit(kind) => Some(Edge::Exit(kind)),
+            Role::ReturnStub => {
+                point.site = 0;
+                Some(Edge::Exit(ExitKind::ANY_RETURN))
+            }
+            Role::Event { recipe, .. } => {
+                self.traps.record_events(core, vcpu, probe, point, recipe);
                 None
             }
+            Role::Switch(_) => None,
             Role::Hook(kind, _) => {
                 self.hook(vcpu, kind, slot)?;
                 self.core.target_mut().resume(vcpu, probe);
@@ -231,9 +260,13 @@ impl<'k, T: Target> Tracer<'k, T> {
             return Ok(());
         };
 
+        if matches!(edge, Edge::Exit(kind) if !core.table.recipes().get(core.table.recipes().for_exit(kind)).reads.is_empty())
+        {
+            point.return_address = core.target.return_address(vcpu, slot);
+        }
         let before = GraphProgress::of(core);
         let time = (began - core.recorder.output().epoch()).into();
-        self.traps.record_and_resume(core, &mut self.branches, vcpu, Trap { probe, time, slot, edge })?;
+        self.traps.record_and_resume(core, &mut self.branches, vcpu, Trap { probe, time, point, edge })?;
         if role == Role::ReturnStub {
             self.patching.frame_returned(core, slot)?;
         }
@@ -248,16 +281,21 @@ impl<'k, T: Target> Tracer<'k, T> {
         let first = cpu.argument(0);
         match kind {
             HookKind::TextPoke => self.patching.poke_begins(core, vcpu, slot)?,
+            HookKind::JumpLabel => self.patching.static_branch_change_begins(core, vcpu, slot, first)?,
             HookKind::FtraceReplaceCode => self.patching.ftrace_switch_begins(core, vcpu, slot)?,
             HookKind::PrepareKprobe => self.patching.kprobe_preparation_begins(core, vcpu, slot, first)?,
             HookKind::OptimizeKprobes => self.patching.kprobe_optimisation_begins(core, vcpu, slot)?,
-            HookKind::FtraceProcessSites if first != 0 => self.modules.save_btf(core, &cpu, first),
+            HookKind::FtraceProcessSites if first != 0 => {
+                if self.selection.may_need_types() {
+                    self.modules.save_btf(core, &cpu, first);
+                }
+            }
             HookKind::FtraceProcessSites | HookKind::BootPatching => {
                 self.patching.full_rewrite_begins(core, vcpu, slot)?
             }
             HookKind::ApplyReturns => self.modules.save_return_sites(core, &cpu, first..cpu.argument(1)),
             HookKind::ModuleInit => {
-                self.modules.module_starts(core, &mut self.branches, self.selection.spec(), vcpu, first, slot)?;
+                self.modules.module_starts(core, &mut self.branches, &self.selection, &cpu, first)?;
             }
             HookKind::ModuleFreeInit => self.modules.text_is_freed(core, &mut self.branches, first, FreedText::Init)?,
             HookKind::ModuleFree => self.modules.text_is_freed(core, &mut self.branches, first, FreedText::All)?,
@@ -286,8 +324,7 @@ impl<'k, T: Target> Tracer<'k, T> {
         self.selection.drop_init_text(core)?;
         let code = core.recorder.code();
         let text = code.running_range(code.kernel.text());
-        core.table.remove_text(&text);
-        core.target.remove_text(&pause, text)?;
+        core.remove_text(&pause, text)?;
         core.target.release_kernel(&pause)
     }
 

@@ -18,3 +18,4 @@ mod script;
 mod standby;
 mod subtrees;
 mod tasks;
+mod values;

@@ -4,12 +4,10 @@ use guestgraph_guest::testing::FakeTask;
 
 use crate::script::{ENGINES, Engine, Start};
 
-const SAVED_REGISTERS: u64 = 0xffff_8880_5000_0000;
-
 #[test]
 fn inline_probes_see_renames_even_before_the_first_root() {
     let mut guest = Start::new(Engine::Inline).roots("a").events("sched_process_fork").boot();
-    guest.leaf("wake_up_new_task");
+    guest.tracepoint("sched_process_fork", &[]);
     assert!(guest.exit_probe("__set_task_comm").is_some());
 }
 
@@ -32,10 +30,9 @@ fn kernel_thread_has_its_whole_name_even_once_that_is_freed() {
 fn event_at_a_return_has_its_own_tasks_name_after_another_has_run() {
     for engine in ENGINES {
         let mut guest = Start::new(engine).roots("a").events("sys_exit").boot();
-        guest.memory().write(SAVED_REGISTERS, &[0; 64]);
-        guest.arguments[0] = SAVED_REGISTERS;
-        guest.call("x64_sys_call").switch_to(&FakeTask::new(2, "cat")).leaf("x64_sys_call");
-        guest.switch_to(&FakeTask::new(1, "sh")).ret();
+        guest.mkdir(&[], 0, |guest| {
+            guest.switch_to(&FakeTask::new(2, "cat")).mkdir(&[], 0, |_| ()).switch_to(&FakeTask::new(1, "sh"));
+        });
         assert_eq!(guest.finish().column("comm"), ["cat", "sh"], "{engine:?}");
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::FunctionEntry;
-use super::format::{COMMIT_CONTEXT, UNCOMMITTED, UNIT_SIZE, Unit, precedes};
+use super::format::{MAX_COMMIT_OF_WORDS, UNCOMMITTED, UNIT_SIZE, Unit, precedes};
 use crate::VirtAddr;
 use crate::arch::counter::Conversion;
 use crate::arch::trampoline::EXIT_SLOT_OFFSET;
@@ -65,7 +65,7 @@ impl<'a> Cursor<'a> {
         }
         let unit = self.units.get((self.tail / UNIT_SIZE) as usize & self.units.len().wrapping_sub(1))?;
         let commit = unit.commit.load(Ordering::Acquire);
-        if commit <= COMMIT_CONTEXT {
+        if commit <= MAX_COMMIT_OF_WORDS {
             return None;
         }
         let ticks = unit.ticks.load(Ordering::Relaxed);

@@ -4,7 +4,7 @@ use super::{Batch, RecipeId};
 use crate::VirtAddr;
 use crate::arch::trap::SITE_LEN;
 
-/// The part of an event that only a function's entry has.
+/// The part of an event that only a function's entry has, or a probe inside a function.
 #[derive(Clone, Copy, Debug)]
 pub struct FunctionEntry {
     /// The address of the probe.
@@ -50,6 +50,8 @@ pub struct Event<'a> {
     pub recipe: RecipeId,
     /// The words that the recipe fetched.
     pub words: &'a [u64],
+    /// The words that its programs emitted, and up to three more that mean nothing.
+    pub emitted: &'a [u64],
     /// The vCPU's context, if that has been recorded since its last event.
     pub context: Option<&'a [u64]>,
 }

@@ -23,16 +23,22 @@ pub const WORDS_PER_UNIT: usize = 3;
 pub const UNCOMMITTED: u64 = 0;
 /// The commit word of a unit of fetched words.
 pub const COMMIT_FETCHED: u64 = 1;
-/// The commit word of the last unit of a context's fetched words. Every greater value commits an event.
+/// The commit word of the last unit of a context's fetched words.
 pub const COMMIT_CONTEXT: u64 = 2;
+/// The last unit of the words that a recipe's programs have emitted has this plus the number of those units.
+pub const COMMIT_EMITTED: u64 = 2;
+/// Every greater commit word than this commits an event.
+pub const MAX_COMMIT_OF_WORDS: u64 = COMMIT_EMITTED + (MAX_EMITTED_WORDS / WORDS_PER_UNIT) as u64;
+/// The programs of one recipe may emit this many words together.
+pub const MAX_EMITTED_WORDS: usize = 3 << 16;
 
 /// One record in a ring. A trampoline writes only the fields that it has a value for, and the others stay 0.
 #[repr(C)]
 pub struct Unit {
-    /// The vCPU's counter.
-    pub ticks: AtomicU64,
     /// This is written last. For an event it is an address at a fixed distance from the frame's slot.
     pub commit: AtomicU64,
+    /// The vCPU's counter.
+    pub ticks: AtomicU64,
     /// For an entry: the per-CPU sample in the low half, and the low 32 bits of the site's end in the high half.
     pub sample_and_site: AtomicU64,
     /// The low 32 bits of an entry's return address in the low half, and the recipe's id in the high half.

@@ -9,20 +9,25 @@ mod ring;
 #[cfg(feature = "testing")]
 pub mod testing;
 
+use std::sync::Arc;
 use std::time::Instant;
 
+use guestgraph_fetch::Program;
 use rustc_hash::FxHashMap;
 
 pub use self::batch::{Batch, Cursor, PlainEvent};
 pub use self::event::{Drain, Event, FunctionEntry};
+pub use self::format::MAX_EMITTED_WORDS;
 use self::format::{HEADER_SIZE, RingLayout};
 pub use self::reader::Reader;
 pub(crate) use self::recipe::Point;
 pub use self::recipe::{PerCpu, Recipe, RecipeId};
+use crate::arch::compile::{self, Runtime};
 use crate::arch::counter::CounterClock;
 use crate::arch::layout::{INLINE_CODE, INLINE_RINGS, LARGE_PAGE, PAGE};
-use crate::arch::trampoline::Trampoline;
+use crate::arch::trampoline::{self, Trampoline};
 use crate::arch::trap::{self, Displaced, SiteBytes};
+use crate::arch::window::Window;
 use crate::arch::{cost, paging, registers};
 use crate::memory::Ram;
 use crate::{Error, Host, Paused, PhysAddr, Vcpu, VirtAddr};
@@ -38,6 +43,8 @@ pub struct Setup {
     pub recipes: Vec<Recipe>,
     /// Whether entry sites come after the function's prologue.
     pub after_prologue: bool,
+    /// The guest's variable that says where it maps all of RAM. Pointers into that mapping are read faster.
+    pub direct_map_variable: Option<VirtAddr>,
     /// How many bytes may wait in one vCPU's ring, if that is less than it could hold.
     pub ring_bytes: usize,
     /// The moment that events count their time from.
@@ -54,6 +61,10 @@ pub struct Costs {
     pub exit: u64,
     /// The added cost of each fetched word.
     pub word: u64,
+    /// The added cost of running any program.
+    pub programs: u64,
+    /// The added cost of each word that a program loads and emits.
+    pub emitted_word: u64,
 }
 
 impl Costs {
@@ -80,14 +91,26 @@ pub struct Inline {
     return_thunk: Option<VirtAddr>,
     /// Trampolines are never freed, because a preempted task may be at the start or the end of any of them.
     trampolines: FxHashMap<TrampolineKey, VirtAddr>,
-    /// How many bytes of the code area they take.
+    /// The routine for each program, by the program's address on the host. `recipes` keeps the programs alive.
+    routines: FxHashMap<usize, u64>,
+    /// This is set up when the first program is compiled.
+    runtime: Option<Runtime>,
+    /// The window, and the entries that will map it from then on. Without one, a probe that loads has to trap.
+    window: Option<(Window, Vec<NewMapping>)>,
+    /// How many bytes of the code area are in use.
     code_used: u64,
 }
 
 /// A page-table entry that is yet to be written.
-struct NewMapping {
-    location: PhysAddr,
-    entry: u64,
+pub(crate) struct NewMapping {
+    pub location: PhysAddr,
+    pub entry: u64,
+}
+
+impl NewMapping {
+    fn write(&self, ram: &Ram) {
+        ram.write(self.location, &self.entry.to_le_bytes());
+    }
 }
 
 /// Finds unused entries in the guest's page tables for the engine's memory.
@@ -99,7 +122,8 @@ fn plan_mappings(vcpu: &Vcpu<'_>) -> Result<Vec<NewMapping>, Error> {
     for (area, is_code) in [(INLINE_CODE, true), (INLINE_RINGS, false)] {
         for offset in (0..area.len).step_by(LARGE_PAGE as usize) {
             let address = VirtAddr(area.start + offset);
-            let Some(location) = vcpu.registers.tables.unused_large_page_entry(&vcpu.vm().ram, address) else {
+            let Some(location) = vcpu.registers.tables.unused_entry(&vcpu.vm().ram, address, paging::LEVEL_2_MIB)
+            else {
                 return Err(Error::NoInline("the top of the guest's address space has no room".into()));
             };
             let entry = paging::large_page_entry(PhysAddr(area.physical + offset), is_code);
@@ -122,9 +146,7 @@ impl Inline {
         let rings = RingLayout { start: INLINE_RINGS.start, count: vm.cpus, stride: stride as u32, size };
         let reader = Reader::new(&vm.ram, CounterClock::new(vm, paused, setup.epoch)?, rings, &setup);
         vm.memory_slots().map_inline_areas(&vm.fd, &vm.ram)?;
-        for mapping in mappings {
-            vm.ram.write(mapping.location, &mapping.entry.to_le_bytes());
-        }
+        mappings.iter().for_each(|mapping| mapping.write(&vm.ram));
         let inline = Self {
             ram: vm.ram.clone(),
             rings,
@@ -132,9 +154,17 @@ impl Inline {
             recipes: setup.recipes,
             return_thunk: None,
             trampolines: FxHashMap::default(),
+            routines: FxHashMap::default(),
+            runtime: None,
+            window: Window::plan(vcpu, setup.direct_map_variable),
             code_used: 0,
         };
         Ok((inline, reader))
+    }
+
+    /// Adds the recipe that has the next id. [`Reader::add_recipe`] must get it too.
+    pub fn add_recipe(&mut self, recipe: Recipe) {
+        self.recipes.push(recipe);
     }
 
     /// Makes the probes that are armed from now on return through `thunk`, as the guest's own functions do.
@@ -142,8 +172,8 @@ impl Inline {
         self.return_thunk = thunk;
     }
 
-    /// Returns the instruction that takes `site` to its trampoline, or `None` if there is no room for the trampoline
-    /// or it is out of reach.
+    /// Returns the instruction that takes `site` to its trampoline. Returns `None` if there is no room for the
+    /// trampoline, if it is out of reach, or if it would need a window and there is none.
     pub(crate) fn branch_to_trampoline(
         &mut self,
         site: VirtAddr,
@@ -158,26 +188,67 @@ impl Inline {
             Some(&address) => address,
             None => self.add_trampoline(key)?,
         };
-        trap::encode_branch(site, address, point != Point::Exit)
+        trap::encode_branch(site, address, trampoline::is_called(point, &self.recipes[usize::from(recipe)]))
     }
 
-    fn add_trampoline(&mut self, key: TrampolineKey) -> Option<VirtAddr> {
-        let address = VirtAddr(INLINE_CODE.start + self.code_used);
-        let trampoline = Trampoline {
-            rings: self.rings,
-            per_cpu: &self.per_cpu,
-            point: key.point,
-            recipe: self.recipes.get(usize::from(key.recipe))?,
-            tag: key.recipe,
-            continuation: key.continuation,
-        };
-        let code = trampoline.assemble(address.0);
+    /// The address that the next code gets.
+    fn next_address(&self) -> u64 {
+        INLINE_CODE.start + self.code_used
+    }
+
+    /// Puts `code` at [`Self::next_address`], and returns that address if there is room.
+    fn add_code(&mut self, code: &[u8]) -> Option<u64> {
+        let address = self.next_address();
         let end = self.code_used + code.len() as u64;
         if end > INLINE_CODE.len {
             return None;
         }
-        self.ram.write(PhysAddr(INLINE_CODE.physical + self.code_used), &code)?;
+        self.ram.write(PhysAddr(INLINE_CODE.physical + self.code_used), code)?;
         self.code_used = end.next_multiple_of(ALIGNMENT);
+        Some(address)
+    }
+
+    fn runtime(&mut self) -> Option<Runtime> {
+        if self.runtime.is_none() {
+            let window = self.window.as_ref().map(|(window, _)| window);
+            let (runtime, code) = trampoline::assemble_runtime(self.rings, &self.per_cpu, window, self.next_address());
+            self.add_code(&code)?;
+            self.window.iter().flat_map(|(_, mappings)| mappings).for_each(|mapping| mapping.write(&self.ram));
+            self.runtime = Some(runtime);
+        }
+        self.runtime.clone()
+    }
+
+    fn routine(&mut self, program: &Arc<Program>) -> Option<u64> {
+        let key = Arc::as_ptr(program).addr();
+        if let Some(&address) = self.routines.get(&key) {
+            return Some(address);
+        }
+        if self.window.is_none() && program.has_loads() {
+            return None;
+        }
+        let runtime = self.runtime()?;
+        let address = self.add_code(&compile::compile(program, &runtime, self.next_address()))?;
+        self.routines.insert(key, address);
+        Some(address)
+    }
+
+    fn add_trampoline(&mut self, key: TrampolineKey) -> Option<VirtAddr> {
+        let recipe = self.recipes.get(usize::from(key.recipe))?.clone();
+        let mut routines = Vec::new();
+        if !recipe.programs.is_empty() {
+            routines.push(self.runtime()?.first_unit);
+        }
+        for program in &recipe.programs {
+            routines.push(self.routine(program)?);
+        }
+        let trampoline = Trampoline {
+            tag: key.recipe,
+            continuation: key.continuation,
+            routines: &routines,
+            ..Trampoline::plain(self.rings, &self.per_cpu, key.point, &recipe)
+        };
+        let address = VirtAddr(self.add_code(&trampoline.assemble(self.next_address()))?);
         self.trampolines.insert(key, address);
         Some(address)
     }

@@ -1,8 +1,8 @@
 //! Merges the rings of all vCPUs into one sequence of events.
 
 use super::format::{RingLayout, UNIT_SIZE, precedes};
-use super::ring::Ring;
-use super::{Batch, Cursor, Drain, Event, FunctionEntry, RecipeId, Setup};
+use super::ring::{RecipeShape, Ring};
+use super::{Batch, Cursor, Drain, Event, FunctionEntry, Recipe, RecipeId, Setup};
 use crate::arch::counter::CounterClock;
 use crate::arch::layout::INLINE_RINGS;
 use crate::arch::trampoline::{AFTER_PROLOGUE_SLOT_OFFSET, ENTRY_SLOT_OFFSET, EXIT_SLOT_OFFSET};
@@ -24,8 +24,8 @@ pub struct Reader {
     /// How many of those the guest may fill before it has to wait.
     window: u32,
     entry_slot_offset: u64,
-    /// How many words each recipe fetches.
-    words_by_recipe: Vec<usize>,
+    /// Indexed by [`RecipeId`].
+    recipes: Vec<RecipeShape>,
     context_len: usize,
     clock: CounterClock,
     /// The time of the previous event.
@@ -40,16 +40,23 @@ impl Reader {
             let start = PhysAddr(INLINE_RINGS.physical + cpu * u64::from(layout.stride));
             rings.push(Ring::new(ram, start, layout.size, window, counter_offset));
         }
-        Self {
+        let mut reader = Self {
             rings,
             size: layout.size,
             window,
             entry_slot_offset: if setup.after_prologue { AFTER_PROLOGUE_SLOT_OFFSET } else { ENTRY_SLOT_OFFSET },
-            words_by_recipe: setup.recipes.iter().map(|recipe| recipe.fetches.len()).collect(),
+            recipes: Vec::new(),
             context_len: setup.per_cpu.context.len(),
             clock,
             time: 0,
-        }
+        };
+        setup.recipes.iter().for_each(|recipe| reader.add_recipe(recipe));
+        reader
+    }
+
+    /// Adds the recipe that has the next id. [`super::Inline::add_recipe`] must get it too.
+    pub fn add_recipe(&mut self, recipe: &Recipe) {
+        self.recipes.push(RecipeShape { fetches: recipe.fetches.len(), has_programs: !recipe.programs.is_empty() });
     }
 
     /// Gives `to` every event that was committed before this call, while the guest runs on. Returns how full the
@@ -111,8 +118,8 @@ impl Reader {
             let unit = ring.take_unit();
             let time = self.clock.time(ticks);
             let recipe = (unit.return_and_tag >> 32) as usize;
-            if let Some(&word_count) = self.words_by_recipe.get(recipe)
-                && let Some(first_word) = ring.start_of_last_words(word_count)
+            if let Some(&shape) = self.recipes.get(recipe)
+                && let Some((fetched, emitted)) = ring.words_of_event(shape)
                 && time <= now + MAX_FUTURE
             {
                 self.time = self.time.max(time.min(now));
@@ -124,10 +131,11 @@ impl Reader {
                     slot: VirtAddr(unit.commit) + slot_offset,
                     entry,
                     recipe: recipe as RecipeId,
-                    words: &ring.pending_words[first_word..first_word + word_count],
+                    words: &ring.pending_words[fetched.clone()],
+                    emitted: &ring.pending_words[emitted],
                     context: std::mem::take(&mut ring.context_is_new).then_some(&ring.context[..]),
                 });
-                ring.pending_words.truncate(first_word);
+                ring.pending_words.truncate(fetched.start);
             } else {
                 ring.corrupted += 1;
             }

@@ -1,8 +1,14 @@
 //! What trampolines are asked to record.
 
-use crate::fetch::Fetch;
+use std::sync::Arc;
 
-/// The index of a [`Recipe`] in [`super::Setup::recipes`]. Recipe 0 must be the default one.
+use guestgraph_fetch::Program;
+
+use crate::VirtAddr;
+use crate::arch::trap::Displaced;
+use crate::fetch::{Base, Fetch};
+
+/// The index of a [`Recipe`] among [`super::Setup::recipes`] and those that are added later. Recipe 0 must be the default one.
 pub type RecipeId = u16;
 
 /// The per-CPU variables that trampolines read, as offsets from the CPU's per-CPU base.
@@ -25,8 +31,17 @@ pub struct PerCpu {
 pub struct Recipe {
     /// The words to fetch.
     pub fetches: Vec<Fetch>,
+    /// The programs to run after that, in order. A program that several recipes share is compiled only once.
+    pub programs: Vec<Arc<Program>>,
     /// Whether the context is recorded even if its key is unchanged, here and at the next entry on every other vCPU.
     pub renews_context: bool,
+}
+
+impl Recipe {
+    /// Whether the trampoline has to know which site it has come from.
+    pub(crate) fn fetches_site(&self) -> bool {
+        self.fetches.iter().any(|fetch| fetch.base == Base::Site)
+    }
 }
 
 /// The place in a function that a trampoline is made for.
@@ -35,4 +50,10 @@ pub(crate) enum Point {
     Entry,
     EntryAfterPrologue,
     Exit,
+    /// Any other instruction. The trampoline serves only this site, and carries out the instruction itself.
+    Inside {
+        site: VirtAddr,
+        len: u8,
+        displaced: Displaced,
+    },
 }

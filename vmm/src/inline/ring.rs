@@ -1,16 +1,24 @@
 //! The host's side of one vCPU's ring. The guest can write anything to it, so nothing that is read here is trusted.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::format::{
-    COMMIT_CONTEXT, COMMIT_FETCHED, HEAD_OFFSET, HEADER_SIZE, LIMIT_OFFSET, UNCOMMITTED, UNIT_SIZE, Unit,
-    WORDS_PER_UNIT, precedes,
+    COMMIT_CONTEXT, COMMIT_EMITTED, COMMIT_FETCHED, HEAD_OFFSET, HEADER_SIZE, LIMIT_OFFSET, MAX_COMMIT_OF_WORDS,
+    MAX_EMITTED_WORDS, UNCOMMITTED, UNIT_SIZE, Unit, WORDS_PER_UNIT, precedes,
 };
 use crate::PhysAddr;
 use crate::memory::{Ram, SharedWords};
 
-/// This is far more than an event, an NMI within it and an exception within that can have fetched.
-const MAX_PENDING_WORDS: usize = 256;
+/// This is more than an event, an NMI within it and an exception within that can have fetched.
+const MAX_PENDING_WORDS: usize = 4 * MAX_EMITTED_WORDS;
+
+/// What a reader has to know of a recipe.
+#[derive(Clone, Copy)]
+pub struct RecipeShape {
+    pub fetches: usize,
+    pub has_programs: bool,
+}
 
 /// A copy of a [`Unit`].
 pub struct UnitValues {
@@ -35,7 +43,8 @@ pub struct Ring {
     pub next_ticks: Option<u64>,
     /// How far the vCPU's counter is ahead of the host's.
     pub counter_offset: u64,
-    /// Fetched words that wait for their event. They form a stack, because an NMI's may come in between.
+    /// Fetched words that wait for their event. They form a stack, because an NMI's may come in between. The words that
+    /// programs have emitted are followed by their number.
     pub pending_words: Vec<u64>,
     pub context: Vec<u64>,
     /// Whether the context has been recorded since the last event.
@@ -56,7 +65,7 @@ impl Ring {
             end: 0,
             next_ticks: None,
             counter_offset,
-            pending_words: Vec::with_capacity(MAX_PENDING_WORDS + WORDS_PER_UNIT),
+            pending_words: Vec::new(),
             context: Vec::new(),
             context_is_new: false,
             corrupted: 0,
@@ -113,7 +122,7 @@ impl Ring {
         while precedes(self.tail, self.end) {
             match self.unit_at_tail().commit.load(Ordering::Acquire) {
                 UNCOMMITTED => return,
-                COMMIT_FETCHED | COMMIT_CONTEXT => self.take_fetched_words(context_len),
+                COMMIT_FETCHED..=MAX_COMMIT_OF_WORDS => self.take_fetched_words(context_len),
                 _ => {
                     let guest_ticks = self.unit_at_tail().ticks.load(Ordering::Relaxed);
                     self.next_ticks = Some(guest_ticks.wrapping_sub(self.counter_offset));
@@ -131,6 +140,9 @@ impl Ring {
             self.corrupted += 1;
         }
         self.pending_words.extend([unit.ticks, unit.sample_and_site, unit.return_and_tag]);
+        if unit.commit > COMMIT_EMITTED {
+            self.pending_words.push((unit.commit - COMMIT_EMITTED).saturating_mul(WORDS_PER_UNIT as u64));
+        }
         if unit.commit != COMMIT_CONTEXT {
             return;
         }
@@ -146,8 +158,20 @@ impl Ring {
 
     /// The index in [`Self::pending_words`] of the newest `count` words, which were padded to whole units.
     #[inline]
-    pub fn start_of_last_words(&self, count: usize) -> Option<usize> {
+    fn start_of_last_words(&self, count: usize) -> Option<usize> {
         self.pending_words.len().checked_sub(count.next_multiple_of(WORDS_PER_UNIT))
+    }
+
+    /// Finds in [`Self::pending_words`] what an event with a recipe of this `shape` has fetched and emitted.
+    #[inline]
+    pub fn words_of_event(&self, shape: RecipeShape) -> Option<(Range<usize>, Range<usize>)> {
+        let mut emitted = self.pending_words.len()..self.pending_words.len();
+        if shape.has_programs {
+            emitted.end = emitted.end.checked_sub(1)?;
+            emitted.start = emitted.end.checked_sub(usize::try_from(self.pending_words[emitted.end]).ok()?)?;
+        }
+        let start = emitted.start.checked_sub(shape.fetches.next_multiple_of(WORDS_PER_UNIT))?;
+        Some((start..start + shape.fetches, emitted))
     }
 
     /// Skips the uncommitted units at the tail, up to `end`, and returns how many there were.

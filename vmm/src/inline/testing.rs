@@ -45,7 +45,7 @@ impl FakeRings {
         self.words(cpu)[HEAD_OFFSET as usize / WORD].fetch_add(UNIT_SIZE.into(), Ordering::Relaxed) as u32
     }
 
-    /// Writes the unit at `position`: its ticks, its commit word, its sample and site, and its return address and tag.
+    /// Writes the unit at `position`: its commit word, its ticks, its sample and site, and its return address and tag.
     pub fn write(&self, cpu: u16, position: u32, unit: [u64; 4]) {
         let offset = HEADER_SIZE as usize + (position & (RING_BYTES - UNIT_SIZE)) as usize;
         for (word, value) in self.words(cpu)[offset / WORD..].iter().zip(unit) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Armed, Form, Kind, Probe, ProbeId, Probes};
-use crate::arch::trap::{self, MAX_TRAP_LEN};
+use crate::arch::trap::{self, Displaced, MAX_TRAP_LEN};
 use crate::{Trap, Vcpu, VirtAddr};
 
 impl Probes {
@@ -40,16 +40,21 @@ impl Probes {
         None
     }
 
-    /// The inline probe that a stepped vCPU is about to run. It can be handled as a trap, and then is not stepped.
+    /// The inline probe, or the jump of ours, that a stepped vCPU is about to run. It can be handled as a trap, and then
+    /// is not stepped.
     pub fn inline_probe_at_step(&self, vcpu: &Vcpu<'_>) -> Option<ProbeId> {
         let id = self.at(vcpu.instruction_pointer())?;
-        matches!(self.probe(id).armed, Some(Armed { form: Form::Inline(_), .. })).then_some(id)
+        let Probe { kind, armed, .. } = *self.probe(id);
+        let Armed { form, displaced, .. } = armed?;
+        if matches!(kind, Kind::Replacement(_)) { displaced != Displaced::Nop } else { form != Form::Trap }
+            .then_some(id)
     }
 
-    /// The address of the return address of the function that the vCPU has trapped in. This reads no memory.
+    /// The address of the return address of the function that the vCPU has trapped in, or else the stack pointer.
     pub fn trapped_slot(&self, vcpu: &Vcpu<'_>, id: ProbeId) -> VirtAddr {
         match self.probe(id).kind {
             Kind::Entry | Kind::Exit => vcpu.slot_at_entry(),
+            Kind::Inside { .. } | Kind::Replacement(_) => vcpu.stack_pointer(),
             Kind::EntryAfterPrologue => vcpu.registers.slot_after_prologue(),
             Kind::ReturnStub => vcpu.slot_after_return(),
             Kind::Hook { pushed, .. } => vcpu.slot_at_entry() + u64::from(pushed),

@@ -37,32 +37,70 @@ pub enum Kind {
         /// How many bytes the function has pushed before the instruction.
         pushed: u8,
     },
+    /// The load of a variable, or a near `je` or `jne`, anywhere in a function.
+    Inside {
+        /// The instruction's length.
+        len: u8,
+    },
+    /// An instruction that another of the same length replaces while the probe is armed. It reports nothing.
+    Replacement(Replacement),
+}
+
+/// The instruction that a [`Kind::Replacement`] puts in the text.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Replacement {
+    bytes: [u8; MAX_TRAP_LEN],
+    len: u8,
+}
+
+impl Replacement {
+    /// Returns `None` if the instruction is too long for a probe.
+    pub fn new(instruction: &[u8]) -> Option<Self> {
+        let mut bytes = [0; MAX_TRAP_LEN];
+        bytes.get_mut(..instruction.len())?.copy_from_slice(instruction);
+        Some(Self { bytes, len: instruction.len() as u8 })
+    }
+
+    /// The instruction.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.len.into()]
+    }
+
+    /// Returns what the replacement does in place of `original`, if it may take that one's place. A jump may replace
+    /// anything, even half of a patch of the guest's. Another instruction must not cover a breakpoint of the guest's.
+    fn effect(&self, original: &[u8]) -> Option<Displaced> {
+        Displaced::decode_jump(self.bytes()).or((original.first() == self.bytes().first()).then_some(Displaced::Nop))
+    }
 }
 
 impl Kind {
     fn len(self) -> usize {
         match self {
             Self::Hook { len, .. } => usize::from(len).clamp(MIN_TRAP_LEN, MAX_TRAP_LEN),
+            Self::Inside { len } => usize::from(len).clamp(SITE_LEN as usize, MAX_TRAP_LEN),
+            Self::Replacement(replacement) => replacement.bytes().len(),
             _ => SITE_LEN as usize,
         }
     }
 
+    /// Whether its trap is that of a hook, which can have any length.
     fn is_hook(self) -> bool {
-        matches!(self, Self::Hook { .. })
+        matches!(self, Self::Hook { .. } | Self::Inside { .. })
     }
 
     /// Returns `None` if a site of this kind cannot have a trampoline.
-    fn trampoline_point(self) -> Option<Point> {
+    fn trampoline_point(self, site: VirtAddr, displaced: Displaced) -> Option<Point> {
         match self {
             Self::Entry => Some(Point::Entry),
             Self::EntryAfterPrologue => Some(Point::EntryAfterPrologue),
             Self::Exit => Some(Point::Exit),
-            Self::ReturnStub | Self::Hook { .. } => None,
+            Self::Inside { len } => Some(Point::Inside { site, len, displaced }),
+            Self::ReturnStub | Self::Hook { .. } | Self::Replacement(_) => None,
         }
     }
 
     /// Decodes the guest's instruction, if it is one that a site of this kind may hold.
-    fn decode(self, bytes: &[u8]) -> Option<Displaced> {
+    fn decode(self, bytes: &[u8], site: VirtAddr) -> Option<Displaced> {
         match self {
             Self::Entry | Self::EntryAfterPrologue => {
                 Displaced::decode_site(bytes).filter(|found| matches!(found, Displaced::Nop | Displaced::Call(_)))
@@ -72,6 +110,8 @@ impl Kind {
             }
             Self::ReturnStub => Some(Displaced::Nop),
             Self::Hook { .. } => Displaced::decode_hook(bytes),
+            Self::Inside { .. } => Displaced::decode_inside(bytes, site),
+            Self::Replacement(replacement) => replacement.effect(bytes),
         }
     }
 }
@@ -81,7 +121,7 @@ impl Kind {
 pub enum Form {
     /// The site makes a VM exit.
     Trap,
-    /// The site branches to a trampoline. If there is no room for another trampoline, it traps.
+    /// The site branches to a trampoline. If it can have none, it traps.
     Inline(RecipeId),
 }
 
@@ -92,6 +132,8 @@ pub type ProbeId = u32;
 struct Armed {
     form: Form,
     displaced: Displaced,
+    /// Whether the site traps although its form is inline.
+    lacks_trampoline: bool,
 }
 
 struct Probe {
@@ -205,6 +247,16 @@ impl Probes {
         self.probe(id).address
     }
 
+    /// The kind of a probe.
+    pub fn kind(&self, id: ProbeId) -> Kind {
+        self.probe(id).kind
+    }
+
+    /// How many probes are traps although they should be inline.
+    pub fn count_without_trampoline(&self) -> usize {
+        self.probes.iter().filter(|probe| probe.armed.is_some_and(|armed| armed.lacks_trampoline)).count()
+    }
+
     /// Lets probes be armed as [`Form::Inline`] from now on.
     pub fn use_trampolines(&mut self, inline: Inline) {
         self.inline = Some(inline);
@@ -235,21 +287,27 @@ impl Probes {
             return true;
         };
         let bytes = &mut [0; MAX_TRAP_LEN][..kind.len()];
-        let Some(displaced) = self.guard.read_original(address, bytes).and_then(|()| kind.decode(bytes)) else {
+        let Some(displaced) = self.guard.read_original(address, bytes).and_then(|()| kind.decode(bytes, address))
+        else {
             self.lift(paused, id);
             return false;
         };
-        if let Form::Inline(recipe) = form
+        let mut lacks_trampoline = false;
+        if let Kind::Replacement(replacement) = kind {
+            bytes.copy_from_slice(replacement.bytes());
+        } else if let Form::Inline(recipe) = form
             && let Some(inline) = &mut self.inline
-            && let Some(point) = kind.trampoline_point()
+            && let Some(point) = kind.trampoline_point(address, displaced)
             && let Some(branch) = inline.branch_to_trampoline(address, point, displaced, recipe)
         {
-            bytes.copy_from_slice(&branch);
+            bytes.fill(trap::INT3);
+            bytes[..branch.len()].copy_from_slice(&branch);
         } else {
             trap::encode_trap(bytes, address, kind.is_hook());
+            lacks_trampoline = form != Form::Trap;
         }
         self.guard.patch_shadow(paused, address, bytes);
-        self.probe_mut(id).armed = Some(Armed { form, displaced });
+        self.probe_mut(id).armed = Some(Armed { form, displaced, lacks_trampoline });
         true
     }
 

@@ -1,5 +1,6 @@
 //! Perfetto's protobuf format: a track of slices for each task, and a track for each vCPU that says which task it ran.
 
+mod scheduling;
 mod schema;
 
 use std::io::{self, BufWriter, Write};
@@ -7,8 +8,11 @@ use std::io::{self, BufWriter, Write};
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use self::schema::{Annotation, EventName, Interned, Packet, Thread, Track, TrackEvent};
+use self::scheduling::Flows;
+use self::schema::{Annotation, EventName, Interned, Packet, SystemInfo, Thread, Track, TrackEvent, Utsname};
+use super::scheduler;
 use crate::text::{printable, task_name};
+use crate::value::{NamedValue, Occurrence};
 use crate::{
     Call, Close, Ending, Error, Event, Field, Identity, Moment, Nanos, Note, Selection, SymbolId, Symbols, TaskId,
     Trace, Visitor, walk,
@@ -28,6 +32,9 @@ pub fn write(trace: &Trace, selection: &Selection, out: &mut dyn Write) -> Resul
         tasks: FxHashMap::default(),
         used_pids: FxHashSet::default(),
         cpus: FxHashMap::default(),
+        flows: Flows::default(),
+        woken_pids: FxHashSet::default(),
+        unwritten_release: trace.header().kernel_release.clone(),
         slices: 0,
     };
     exporter.write_packet(Packet { flags: schema::STATE_CLEARED, ..Packet::default() })?;
@@ -66,6 +73,11 @@ struct Exporter<'a> {
     tasks: FxHashMap<TaskId, TaskTrack>,
     used_pids: FxHashSet<u32>,
     cpus: FxHashMap<u16, CpuTrack>,
+    flows: Flows,
+    /// The pids that have a track for the ends of flows.
+    woken_pids: FxHashSet<u32>,
+    /// The kernel's release, until the first of the scheduler's events needs it.
+    unwritten_release: Option<String>,
     slices: u64,
 }
 
@@ -77,8 +89,38 @@ fn cpu_track_id(cpu: u16) -> u64 {
     1 + u64::from(cpu)
 }
 
+fn wakeups_track_id(pid: u32) -> u64 {
+    (2 << 32) | u64::from(pid)
+}
+
 fn text_annotation(name: &str, text: &str) -> Annotation {
-    Annotation { name: name.into(), text: Some(printable(text).into()), number: None }
+    Annotation { name: name.into(), text: Some(printable(text).into()), ..Annotation::default() }
+}
+
+/// A call's values are all text, since most are flags, constants and addresses.
+fn call_annotation(value: &NamedValue<'_>) -> Annotation {
+    match value.field() {
+        Field::Text(text) => text_annotation(&value.name, &text),
+        _ => text_annotation(&value.name, &value.to_string()),
+    }
+}
+
+/// Adds an annotation for a field of an event, or one for each of its parts.
+fn add_annotations(annotations: &mut Vec<Annotation>, name: &str, field: &Field) {
+    let plain = Annotation { name: name.into(), ..Annotation::default() };
+    match field {
+        Field::Number(number) => annotations.push(Annotation { number: Some(*number), ..plain }),
+        Field::Unsigned(number) => annotations.push(Annotation { unsigned: Some(*number), ..plain }),
+        Field::Bool(flag) => annotations.push(Annotation { flag: Some(*flag), ..plain }),
+        Field::Text(text) => annotations.push(text_annotation(name, text)),
+        Field::Null => annotations.push(text_annotation(name, "?")),
+        Field::List(items) => {
+            (0..).zip(items).for_each(|(index, item)| add_annotations(annotations, &format!("{name}[{index}]"), item));
+        }
+        Field::Record(members) => {
+            members.iter().for_each(|(member, item)| add_annotations(annotations, &format!("{name}.{member}"), item));
+        }
+    }
 }
 
 impl Exporter<'_> {
@@ -165,7 +207,7 @@ impl Exporter<'_> {
         self.end_cpu_slice(cpu, time)?;
         let time = self.advance_cpu(cpu, time, Some(task));
         let name = self.intern(&task_name(task, identity))?;
-        self.write_track_event(time, TrackEvent { kind: schema::SLICE_BEGIN, track, name, annotations: Vec::new() })
+        self.write_track_event(time, TrackEvent { kind: schema::SLICE_BEGIN, track, name, ..TrackEvent::default() })
     }
 
     /// Shows that from `time` on, `cpu` runs no task that is inside a call.
@@ -180,37 +222,73 @@ impl Exporter<'_> {
         )
     }
 
-    fn write_kernel_event(&mut self, moment: &Moment, event: &Event) -> io::Result<()> {
-        let annotations = event.fields.iter().map(|(name, field)| match field {
-            Field::Number(number) => Annotation { name: name.clone(), number: Some(*number), text: None },
-            Field::Text(text) => text_annotation(name, text),
-        });
+    /// Writes what Perfetto makes scheduling slices from, and ends the flow from a wake-up on the woken thread's track.
+    fn write_scheduling(&mut self, moment: &Moment, event: &Event) -> io::Result<()> {
+        let Some(bundle) = scheduling::bundle(moment, event) else { return Ok(()) };
+        // The meaning of a task's state depends on the release.
+        if let Some(release) = self.unwritten_release.take() {
+            let system = SystemInfo { utsname: Some(Utsname { system: "Linux".into(), release }) };
+            self.write_packet(Packet { system: Some(system), ..Packet::default() })?;
+        }
+        self.write_packet(Packet { ftrace: Some(bundle), ..Packet::default() })?;
+
+        let Some(flow) = self.flows.end(event) else { return Ok(()) };
+        let pid = scheduler::number(event, "next_pid").cast_unsigned();
+        let track = wakeups_track_id(pid);
+        if self.woken_pids.insert(pid) {
+            let thread = Thread { pid, tid: pid, name: printable(scheduler::text(event, "next_comm")).into() };
+            self.write_track(Track { id: track, name: None, thread: Some(thread) })?;
+        }
+        let name = self.intern("runs after wake-up")?;
+        let instant = TrackEvent { kind: schema::INSTANT, track, name, ends_flow: Some(flow), ..TrackEvent::default() };
+        self.write_track_event(moment.real_time, instant)
+    }
+}
+
+impl Visitor for Exporter<'_> {
+    fn event(&mut self, moment: &Moment, event: &Event, occurrence: Option<Occurrence<'_>>) -> io::Result<()> {
+        let mut annotations = Vec::new();
+        event.fields.iter().for_each(|(name, field)| add_annotations(&mut annotations, name, field));
+        for value in occurrence.into_iter().flat_map(Occurrence::fetched) {
+            add_annotations(&mut annotations, &value.name, &value.field());
+        }
+        annotations.extend(occurrence.and_then(Occurrence::syscall).map(|line| text_annotation("syscall", &line)));
         self.describe_task(moment.task, moment.identity)?;
         let instant = TrackEvent {
             kind: schema::INSTANT,
             track: task_track_id(moment.task),
             name: self.intern(&event.name)?,
-            annotations: annotations.collect(),
+            annotations,
+            begins_flow: occurrence.and_then(|_| self.flows.begin(event)),
+            ends_flow: None,
         };
-        self.write_track_event(moment.time, instant)
+        self.write_track_event(moment.time, instant)?;
+        // In a trace of format 1, the scheduler's events only come close to the kernel's.
+        if occurrence.is_some() { self.write_scheduling(moment, event) } else { Ok(()) }
     }
-}
 
-impl Visitor for Exporter<'_> {
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         self.describe_task(call.task, call.identity)?;
         self.begin_cpu_slice(call.cpu, call.start, call.task, call.identity)?;
         let name = self.intern_function(call.function)?;
-        let arguments = call.arguments.iter().flat_map(|words| self.symbols.show_arguments(call.function, words));
-        let annotations = arguments.map(|(name, value)| text_annotation(&name, &value)).collect();
+        let annotations = self.symbols.values(call).iter().map(call_annotation).collect();
         let track = task_track_id(call.task);
-        self.write_track_event(call.start, TrackEvent { kind: schema::SLICE_BEGIN, track, name, annotations })
+        let begin = TrackEvent { kind: schema::SLICE_BEGIN, track, name, annotations, ..TrackEvent::default() };
+        self.write_track_event(call.start, begin)
     }
 
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
         let mut annotations = Vec::new();
         if let Some(result) = close.result.and_then(|word| self.symbols[call.function].show_result(word)) {
             annotations.push(text_annotation("ret", &result));
+        }
+        let symbol = &self.symbols[call.function];
+        if !symbol.values.is_empty() || symbol.syscall.is_some() {
+            let values = self.symbols.values(call);
+            let arguments = symbol.syscall.as_ref().map_or(0, |syscall| syscall.arguments);
+            annotations.extend(values.iter().skip(arguments).filter(|value| value.is_from_return).map(call_annotation));
+            let line = symbol.syscall.as_ref().map(|syscall| syscall.line(&values, close.result));
+            annotations.extend(line.map(|line| text_annotation("syscall", &line)));
         }
         match close.ending {
             Ending::Returned => {}
@@ -219,7 +297,10 @@ impl Visitor for Exporter<'_> {
         }
         let end = call.start.plus(close.duration);
         let track = task_track_id(call.task);
-        self.write_track_event(end, TrackEvent { kind: schema::SLICE_END, track, name: 0, annotations })?;
+        self.write_track_event(
+            end,
+            TrackEvent { kind: schema::SLICE_END, track, annotations, ..TrackEvent::default() },
+        )?;
         if call.depth == 0 && self.is_running(close.cpu, call.task) {
             self.end_cpu_slice(close.cpu, end)?;
         }
@@ -234,7 +315,6 @@ impl Visitor for Exporter<'_> {
             Note::On(moment) if moment.depth > 0 && self.tasks.contains_key(&moment.task) => {
                 self.begin_cpu_slice(moment.cpu, moment.time, moment.task, moment.identity)?;
             }
-            Note::Event(moment, event) => self.write_kernel_event(moment, event)?,
             Note::TaskExit(task) => {
                 self.tasks.remove(&task);
             }

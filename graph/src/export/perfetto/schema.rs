@@ -14,6 +14,8 @@ pub const NEEDS_STATE: u32 = 2;
 
 #[derive(prost::Message)]
 pub struct Packet {
+    #[prost(message, optional, tag = "1")]
+    pub ftrace: Option<FtraceBundle>,
     #[prost(uint64, optional, tag = "8")]
     pub timestamp: Option<u64>,
     #[prost(uint32, tag = "10")]
@@ -24,6 +26,8 @@ pub struct Packet {
     pub interned: Option<Interned>,
     #[prost(uint32, tag = "13")]
     pub flags: u32,
+    #[prost(message, optional, tag = "45")]
+    pub system: Option<SystemInfo>,
     #[prost(message, optional, tag = "60")]
     pub track: Option<Track>,
 }
@@ -38,16 +42,92 @@ pub struct TrackEvent {
     pub name: u64,
     #[prost(uint64, tag = "11")]
     pub track: u64,
+    #[prost(fixed64, optional, tag = "47")]
+    pub begins_flow: Option<u64>,
+    #[prost(fixed64, optional, tag = "48")]
+    pub ends_flow: Option<u64>,
 }
 
 #[derive(prost::Message)]
 pub struct Annotation {
+    #[prost(bool, optional, tag = "2")]
+    pub flag: Option<bool>,
+    #[prost(uint64, optional, tag = "3")]
+    pub unsigned: Option<u64>,
     #[prost(int64, optional, tag = "4")]
     pub number: Option<i64>,
     #[prost(string, optional, tag = "6")]
     pub text: Option<String>,
     #[prost(string, tag = "10")]
     pub name: String,
+}
+
+#[derive(prost::Message)]
+pub struct SystemInfo {
+    #[prost(message, optional, tag = "1")]
+    pub utsname: Option<Utsname>,
+}
+
+#[derive(prost::Message)]
+pub struct Utsname {
+    #[prost(string, tag = "1")]
+    pub system: String,
+    #[prost(string, tag = "3")]
+    pub release: String,
+}
+
+// In the messages of ftrace's events, a field that can be 0 is optional, so that it is written all the same.
+
+#[derive(prost::Message)]
+pub struct FtraceBundle {
+    #[prost(uint32, optional, tag = "1")]
+    pub cpu: Option<u32>,
+    #[prost(message, repeated, tag = "2")]
+    pub events: Vec<FtraceEvent>,
+}
+
+#[derive(prost::Message)]
+pub struct FtraceEvent {
+    #[prost(uint64, tag = "1")]
+    pub timestamp: u64,
+    #[prost(uint32, optional, tag = "2")]
+    pub pid: Option<u32>,
+    #[prost(message, optional, tag = "4")]
+    pub switch: Option<Switch>,
+    #[prost(message, optional, tag = "17")]
+    pub wakeup: Option<Wakeup>,
+    #[prost(message, optional, tag = "20")]
+    pub waking: Option<Wakeup>,
+}
+
+#[derive(prost::Message)]
+pub struct Switch {
+    #[prost(string, tag = "1")]
+    pub prev_comm: String,
+    #[prost(int32, optional, tag = "2")]
+    pub prev_pid: Option<i32>,
+    #[prost(int32, tag = "3")]
+    pub prev_prio: i32,
+    #[prost(int64, optional, tag = "4")]
+    pub prev_state: Option<i64>,
+    #[prost(string, tag = "5")]
+    pub next_comm: String,
+    #[prost(int32, optional, tag = "6")]
+    pub next_pid: Option<i32>,
+    #[prost(int32, tag = "7")]
+    pub next_prio: i32,
+}
+
+#[derive(prost::Message)]
+pub struct Wakeup {
+    #[prost(string, tag = "1")]
+    pub comm: String,
+    #[prost(int32, optional, tag = "2")]
+    pub pid: Option<i32>,
+    #[prost(int32, tag = "3")]
+    pub prio: i32,
+    #[prost(int32, optional, tag = "5")]
+    pub target_cpu: Option<i32>,
 }
 
 #[derive(prost::Message)]

@@ -1,5 +1,9 @@
 //! Everything in a `trace.dat` that comes before the pages: the records' formats, the symbols and the tasks' names.
 
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use super::events::PRINT_FORMAT;
 use super::pages::{PAGE_HEADER_LEN, PAGE_LEN};
 use super::{Contents, ENTRY_ID, EXIT_ID, PRINT_ID, fake_address};
 use crate::Symbols;
@@ -11,14 +15,13 @@ const FILE_START: &[u8] = b"\x17\x08\x44tracing6\0\0\x08";
 const CPU_ENTRY_LEN: usize = 16;
 
 /// A field in one of ftrace's `format` files.
-#[derive(Clone, Copy)]
-struct FormatField {
-    declaration: &'static str,
-    size: usize,
+pub struct FormatField {
+    pub declaration: Cow<'static, str>,
+    pub size: usize,
 }
 
 const fn field(declaration: &'static str, size: usize) -> FormatField {
-    FormatField { declaration, size }
+    FormatField { declaration: Cow::Borrowed(declaration), size }
 }
 
 const COMMON_FIELDS: [FormatField; 4] = [
@@ -41,7 +44,7 @@ const PRINT_FIELDS: [FormatField; 2] = [field("unsigned long ip", 8), field("cha
 fn describe_fields(mut offset: usize, fields: &[FormatField]) -> String {
     let mut text = String::new();
     for FormatField { declaration, size } in fields {
-        let signed = u8::from(declaration.starts_with("int "));
+        let signed = u8::from(declaration.starts_with("int ") || declaration.starts_with("long "));
         text += &format!("\tfield:{declaration};\toffset:{offset};\tsize:{size};\tsigned:{signed};\n");
         offset += size;
     }
@@ -61,9 +64,28 @@ fn page_format() -> String {
         + &describe_fields(PAGE_HEADER_LEN, &[field("char data", PAGE_LEN - PAGE_HEADER_LEN)])
 }
 
+fn one_word(text: &str) -> String {
+    printable(text).replace(' ', "_")
+}
+
+/// Appends the formats of the events, by their systems.
+fn push_systems(bytes: &mut Vec<u8>, contents: &Contents) {
+    let mut systems = BTreeMap::<String, Vec<String>>::new();
+    for (name, (id, format)) in &contents.events {
+        let (system, name) = name.split_once(':').unwrap_or(("guestgraph", name));
+        let format = record_format(&one_word(name), *id, &format.fields(), PRINT_FORMAT);
+        systems.entry(one_word(system)).or_default().push(format);
+    }
+    push_u32(bytes, systems.len());
+    for (system, formats) in systems {
+        bytes.extend(system.bytes().chain([0]));
+        push_u32(bytes, formats.len());
+        formats.iter().for_each(|format| push_text(bytes, format));
+    }
+}
+
 /// Lists the functions and then the events in the format of `/proc/kallsyms`.
 fn kallsyms(symbols: &Symbols, event_names: &[String]) -> String {
-    let one_word = |text: &str| printable(text).replace(' ', "_");
     let functions = symbols.ids().map(|id| match &symbols[id].module {
         Some(module) => format!("{}\t[{}]", one_word(&symbols.distinct_name(id)), one_word(module)),
         None => one_word(&symbols.distinct_name(id)),
@@ -106,8 +128,7 @@ pub(super) fn encode(symbols: &Symbols, contents: &Contents) -> Vec<u8> {
     for format in &formats {
         push_text(&mut bytes, format);
     }
-    // There are no event subsystems.
-    push_u32(&mut bytes, 0);
+    push_systems(&mut bytes, contents);
 
     let kallsyms = kallsyms(symbols, &contents.event_names);
     push_u32(&mut bytes, kallsyms.len());

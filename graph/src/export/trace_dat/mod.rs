@@ -1,22 +1,27 @@
-//! trace-cmd's `trace.dat`, version 6, with function_graph's records. An event becomes a `print` record with its text.
+//! trace-cmd's `trace.dat`, version 6, with function_graph's records and the kernel's events. An event in a trace of
+//! format 1 has no schema, and becomes a `print` record with its text.
 //!
 //! The file has each CPU's pages together, and their number in its header. So the export makes one pass to count the
 //! pages, and one more for each CPU.
 
+mod events;
 mod header;
 mod pages;
 
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 
+use self::events::EventFormat;
 use self::pages::CpuBuffer;
 use crate::text::printable;
-use crate::{Call, Close, Ending, Error, Identity, Nanos, Note, Selection, TaskId, Trace, Visitor, walk};
+use crate::value::Occurrence;
+use crate::{Call, Close, Ending, Error, Event, Identity, Moment, Nanos, Selection, TaskId, Trace, Visitor, walk};
 
 // The ids of the record types.
 const PRINT_ID: u16 = 5;
 const EXIT_ID: u16 = 10;
 const ENTRY_ID: u16 = 11;
+const FIRST_EVENT_ID: u16 = 100;
 /// The bit in `common_flags` for a hard interrupt.
 const FLAG_HARDIRQ: u8 = 8;
 /// An event's text is cut to this length, so that its record fits in a page.
@@ -42,7 +47,7 @@ fn run_pass(
     only_cpu: Option<usize>,
     out: &mut dyn Write,
 ) -> Result<Contents, Error> {
-    let contents = Contents { cpus: vec![CpuBuffer::default()], task_names: BTreeMap::new(), event_names: Vec::new() };
+    let contents = Contents { cpus: vec![CpuBuffer::default()], ..Contents::default() };
     let mut pass = Pass { contents, function_count: trace.symbols().len(), only_cpu, out };
     walk(trace, selection, &mut pass)?;
     Ok(pass.contents)
@@ -54,11 +59,14 @@ fn fake_address(index: usize) -> u64 {
 }
 
 /// What the file's header must describe.
+#[derive(Default)]
 struct Contents {
     cpus: Vec<CpuBuffer>,
     /// The name of each pid.
     task_names: BTreeMap<u32, String>,
-    /// Each event gets a symbol, after those of the functions, and its `print` records appear to come from there.
+    /// The id and the format of each event that has a schema, by its name.
+    events: BTreeMap<String, (u16, EventFormat)>,
+    /// Each other event gets a symbol, after those of the functions, and its `print` records appear to come from there.
     event_names: Vec<String>,
 }
 
@@ -137,12 +145,28 @@ impl Visitor for Pass<'_> {
         )
     }
 
-    fn note(&mut self, time: Nanos, note: Note<'_>) -> io::Result<()> {
-        let Note::Event(moment, event) = note else { return Ok(()) };
+    fn event(&mut self, moment: &Moment, event: &Event, occurrence: Option<Occurrence<'_>>) -> io::Result<()> {
+        let Moment { real_time: time, cpu, task, identity, .. } = *moment;
+        let common = |id| Common { id, time, cpu, task, identity, irq: false };
+        let events = &mut self.contents.events;
+        // A module that is loaded again can give an event of the same name another schema.
+        let keeps_format = |(_, format): &(u16, EventFormat)| occurrence.is_some_and(|found| format.fits(found.schema));
+        if let Some(occurrence) = occurrence
+            && !events.contains_key(&event.name)
+            && let Ok(id) = u16::try_from(usize::from(FIRST_EVENT_ID) + events.len())
+        {
+            events.insert(event.name.clone(), (id, EventFormat::of(occurrence.schema)));
+        }
+        if let Some(((id, format), occurrence)) =
+            events.get(&event.name).filter(|known| keeps_format(known)).zip(occurrence)
+        {
+            let (id, record) = (*id, format.encode(event, occurrence));
+            return self.push_record(common(id), [&record]);
+        }
         let address = self.event_address(event.short_name());
         let text = printable(&event.text);
         self.push_record(
-            Common { id: PRINT_ID, time, cpu: moment.cpu, task: moment.task, identity: moment.identity, irq: false },
+            common(PRINT_ID),
             [&address.to_le_bytes(), &text.as_bytes()[..text.len().min(MAX_TEXT_LEN)], b"\n\0"],
         )
     }

@@ -1,13 +1,16 @@
 //! Decodes the records in the body of a chunk. The body is untrusted: every function returns `None` for bad input.
 
-use super::{Context, NUMBER_FIELD, op, unzigzag};
+use super::{Context, NUMBER_FIELD, op, tag, unzigzag};
 use crate::branch::{Cause, Gap, Seen, Source, Transfer};
+use crate::value::{SchemaId, Value};
 use crate::{Comm, Ending, Event, Field, Identity, Kind, Location, Nanos, Origin, Patch, Record, SymbolId, TaskId};
 
 /// A valid record's vCPU number is below this.
 const MAX_CPUS: u16 = 1024;
 /// A valid record's time is below this, which is about nine years.
 const MAX_TIME_NS: u64 = 1 << 58;
+/// Valid lists of values are nested less deeply than this.
+const MAX_VALUE_DEPTH: usize = 16;
 /// The length of the longest LEB128 that fits in 64 bits.
 const MAX_NUMBER_LEN: usize = 10;
 
@@ -86,6 +89,25 @@ fn read_event(operations: &mut &[u8]) -> Option<Event> {
     Some(Event { name, fields, text })
 }
 
+fn read_values(operations: &mut &[u8], depth: usize) -> Option<Vec<Value>> {
+    let count = read_number(operations).filter(|&count| count <= operations.len() && depth < MAX_VALUE_DEPTH)?;
+    let mut read_value = || {
+        Some(match *operations.split_off_first()? {
+            tag::UNKNOWN => Value::Unknown,
+            tag::UNREADABLE => Value::Unreadable(read_word(operations)?),
+            tag::NUMBER => Value::Number(read_word(operations)?),
+            tag @ (tag::BYTES | tag::CUT_BYTES) => {
+                Value::Bytes { bytes: read_bytes(operations)?.into(), is_cut: tag == tag::CUT_BYTES }
+            }
+            tag @ (tag::LIST | tag::CUT_LIST) => {
+                Value::List { items: read_values(operations, depth + 1)?.into(), is_cut: tag == tag::CUT_LIST }
+            }
+            _ => return None,
+        })
+    };
+    (0..count).map(|_: usize| read_value()).collect()
+}
+
 /// Decodes the operands of anything but an entry or a return. Also returns the rest of `operations`, which is passed by
 /// value so that the caller's copy can stay in registers.
 #[inline(never)]
@@ -121,6 +143,10 @@ fn read_rare_operation(operation: u8, mut operations: &[u8], symbol_count: usize
             Kind::Arguments((0..count).map(|_| read_word(operands)).collect::<Option<_>>()?)
         }
         op::RESULT => Kind::Result(read_word(operands)?),
+        op::VALUES => Kind::Values(read_values(operands, 0)?.into()),
+        op::RETURN_VALUES => Kind::ReturnValues(read_values(operands, 0)?.into()),
+        op::EXIT_SITE => Kind::ExitSite(read_location(operands, symbol_count)?),
+        op::OCCURRENCE => Kind::Occurrence(SchemaId(read_number(operands)?), read_values(operands, 0)?.into()),
         op::EVENT => Kind::Event(Box::new(read_event(operands)?)),
         op::PATCH => Kind::Patch(Box::new(Patch {
             target: read_location(operands, symbol_count)?,

@@ -2,8 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
-use super::{Context, NUMBER_FIELD, TEXT_FIELD, op, zigzag};
+use super::{Context, NUMBER_FIELD, TEXT_FIELD, op, tag, zigzag};
 use crate::branch::Seen;
+use crate::value::Value;
 use crate::{Ending, Event, Field, Identity, Kind, Location, Nanos, Origin, Record, SymbolId, TaskId};
 
 /// A body is full once it holds this many bytes of operations.
@@ -62,6 +63,28 @@ fn write_event(operations: &mut Vec<u8>, event: &Event) {
             Field::Text(text) => {
                 operations.push(TEXT_FIELD);
                 write_bytes(operations, text.as_bytes());
+            }
+            _ => unreachable!("an event of format 1 has only numbers and text"),
+        }
+    }
+}
+
+fn write_values(operations: &mut Vec<u8>, values: &[Value]) {
+    write_number(operations, values.len() as u64);
+    for value in values {
+        match value {
+            Value::Unknown => operations.push(tag::UNKNOWN),
+            Value::Unreadable(word) | Value::Number(word) => {
+                operations.push(if value.is_known() { tag::NUMBER } else { tag::UNREADABLE });
+                write_number(operations, zigzag(*word));
+            }
+            Value::Bytes { bytes, is_cut } => {
+                operations.push(if *is_cut { tag::CUT_BYTES } else { tag::BYTES });
+                write_bytes(operations, bytes);
+            }
+            Value::List { items, is_cut } => {
+                operations.push(if *is_cut { tag::CUT_LIST } else { tag::LIST });
+                write_values(operations, items);
             }
         }
     }
@@ -250,6 +273,19 @@ impl Encoder {
             Kind::Result(word) => {
                 operations.push(op::RESULT);
                 write_number(operations, zigzag(*word));
+            }
+            Kind::Values(values) | Kind::ReturnValues(values) => {
+                operations.push(if matches!(kind, Kind::Values(_)) { op::VALUES } else { op::RETURN_VALUES });
+                write_values(operations, values);
+            }
+            Kind::ExitSite(location) => {
+                operations.push(op::EXIT_SITE);
+                write_location(operations, *location);
+            }
+            Kind::Occurrence(schema, values) => {
+                operations.push(op::OCCURRENCE);
+                write_number(operations, schema.0.into());
+                write_values(operations, values);
             }
             Kind::Event(event) => write_event(operations, event),
             Kind::Patch(patch) => {

@@ -39,9 +39,24 @@ mod op {
     pub const RESULT: u8 = 21;
     pub const EVENT: u8 = 22;
     pub const PATCH: u8 = 23;
+    pub const VALUES: u8 = 24;
+    pub const RETURN_VALUES: u8 = 25;
+    pub const OCCURRENCE: u8 = 26;
+    pub const EXIT_SITE: u8 = 27;
 }
 
-// The tags that say what an event's field holds.
+/// The tags that say what kind of value follows.
+mod tag {
+    pub const UNKNOWN: u8 = 0;
+    pub const UNREADABLE: u8 = 1;
+    pub const NUMBER: u8 = 2;
+    pub const BYTES: u8 = 3;
+    pub const CUT_BYTES: u8 = 4;
+    pub const LIST: u8 = 5;
+    pub const CUT_LIST: u8 = 6;
+}
+
+// The tags that say what a field holds in an event of format 1.
 const NUMBER_FIELD: u8 = 0;
 const TEXT_FIELD: u8 = 1;
 

@@ -11,7 +11,7 @@ const MAX_OPERATIONS_LEN: usize = 1 << 20;
 
 /// The records that began an open call.
 struct OpenCall {
-    arguments: Option<Record>,
+    arguments: Vec<Record>,
     enter: Record,
 }
 
@@ -20,8 +20,8 @@ struct OpenCall {
 struct Task {
     name: Option<Record>,
     open_calls: Vec<OpenCall>,
-    /// The arguments of a call whose entry has not been dropped yet.
-    pending_arguments: Option<Record>,
+    /// The arguments and values of a call whose entry has not been dropped yet.
+    pending_arguments: Vec<Record>,
     /// The record with which the task left its CPU, if it has not been back since.
     off_cpu: Option<Record>,
 }
@@ -45,14 +45,15 @@ impl Prologue {
             match record.kind {
                 Kind::Enter { .. } => {
                     task.off_cpu = None;
-                    task.open_calls.push(OpenCall { arguments: task.pending_arguments.take(), enter: record });
+                    task.open_calls
+                        .push(OpenCall { arguments: std::mem::take(&mut task.pending_arguments), enter: record });
                 }
                 Kind::Leave(_) => {
                     task.off_cpu = None;
                     task.open_calls.pop();
                 }
                 Kind::Name(_) => task.name = Some(record),
-                Kind::Arguments(_) => task.pending_arguments = Some(record),
+                Kind::Arguments(_) | Kind::Values(_) => task.pending_arguments.push(record),
                 Kind::Off => task.off_cpu = Some(record),
                 Kind::On => task.off_cpu = None,
                 Kind::TaskExit => {

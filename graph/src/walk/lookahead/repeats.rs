@@ -55,7 +55,8 @@ impl Visitor for RepeatFinder {
         let callees_hash = levels.pop().unwrap_or_default().hash;
         let Some(parent) = levels.last_mut() else { return Ok(()) };
         let outcome = (close.ending as u8, close.result, close.overruns);
-        let hash = FxBuildHasher.hash_one((callees_hash, call.function, &call.arguments, outcome));
+        let values = (&call.arguments, &call.values, &call.return_values);
+        let hash = FxBuildHasher.hash_one((callees_hash, call.function, values, outcome));
 
         let is_interrupt = call.irq && !parent.is_in_irq;
         if !is_interrupt {

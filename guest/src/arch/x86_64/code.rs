@@ -15,9 +15,10 @@ pub const SITE_LEN: u64 = 5;
 /// The longest call instruction that a compiler emits.
 pub const MAX_CALL_LEN: usize = 8;
 pub const CALL: u8 = 0xe8;
+pub const JMP: u8 = 0xe9;
 pub const RET: u8 = 0xc3;
 const ENDBR64: &[u8] = b"\xf3\x0f\x1e\xfa";
-const NOP5: &[u8] = b"\x0f\x1f\x44\x00\x00";
+pub const NOP5: &[u8] = b"\x0f\x1f\x44\x00\x00";
 
 /// The lengths of the instructions that a hook's trap can replace.
 const HOOK_LENS: RangeInclusive<usize> = 2..=7;

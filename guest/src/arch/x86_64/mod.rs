@@ -3,11 +3,14 @@
 mod arguments;
 pub(crate) mod bzimage;
 mod code;
+mod evaluate;
 pub(super) mod tasks;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) mod testing;
+mod tracepoints;
 
-use super::{Arch, ArgumentPlace, ArgumentShape, Callee, Code, Conventions, SyscallDispatcher, Transfer};
+use super::{Arch, ArgumentPlace, ArgumentShape, Callee, Code, Conventions, SyscallConventions, Transfer};
+use crate::events::{InnerSite, Probes, Targets};
 use crate::sites::{EntrySites, SiteFinder};
 use crate::tasks::TaskVariables;
 use crate::{ByteOrder, DataModel, HookSite, Memory, MemoryReader, Prologue, Site, Types};
@@ -29,9 +32,20 @@ const CONVENTIONS: Conventions = Conventions {
     context_switch: &["__switch_to_asm", "__switch_to"],
     cpu_start_up: &["verify_cpu", "sev_verify_cbit"],
     page_tables: "init_top_pgt",
-    syscall_dispatcher: Some(SyscallDispatcher {
-        function: "x64_sys_call",
-        argument_members: ["di", "si", "dx", "r10", "r8", "r9"],
+    direct_map: Some("page_offset_base"),
+    per_cpu_base: Some("this_cpu_off"),
+    syscalls: Some(SyscallConventions {
+        prefix: "__x64_sys_",
+        compat_prefixes: &["__ia32_sys_", "__ia32_compat_sys_"],
+        other_prefixes: &["__x64_compat_sys_", "__x32_compat_sys_"],
+        table: "sys_call_table",
+        dispatchers: &["do_syscall_64", "x64_sys_call"],
+        first_saved_registers: "__top_init_kernel_stack",
+        compat_flag: ("thread_info.status", 2),
+        number: "orig_ax",
+        result: "ax",
+        arguments: ["di", "si", "dx", "r10", "r8", "r9"],
+        compat_arguments: ["bx", "cx", "dx", "si", "di", "bp"],
     }),
     is_return_thunk,
     is_dispatcher,
@@ -149,6 +163,26 @@ impl Arch for X86_64 {
 
     fn first_unpatched_instruction(&self, function: Code<'_>) -> Option<u64> {
         code::first_unpatched_instruction(function)
+    }
+
+    fn find_tracepoints(&self, function: Code<'_>, targets: &Targets, probes: &mut Probes) {
+        tracepoints::find(function, targets, probes);
+    }
+
+    fn static_branch(&self, memory: &dyn Memory, address: u64, target: Option<u64>) -> Option<Vec<u8>> {
+        tracepoints::static_branch(memory, address, target)
+    }
+
+    fn sole_argument(&self, function: Code<'_>, is_wanted: &dyn Fn(u64) -> bool) -> Option<u64> {
+        tracepoints::sole_argument(function, is_wanted)
+    }
+
+    fn first_per_cpu_load(&self, function: Code<'_>) -> Option<InnerSite> {
+        tracepoints::first_per_cpu_load(function)
+    }
+
+    fn guards_of_calls(&self, function: Code<'_>, callees: &[u64]) -> Vec<Option<InnerSite>> {
+        tracepoints::guards_of_calls(function, callees)
     }
 
     fn dead_padding(&self, function: Code<'_>) -> Option<u64> {

@@ -18,6 +18,8 @@ pub const FUNCTION_SIZE: u64 = 64;
 pub const RETURN_ADDRESS_OFFSET: u64 = 12;
 /// The offset of the function's exit.
 pub const EXIT_OFFSET: u64 = 14;
+/// The offset of the code that [`add_tracepoint`] adds.
+pub const TRACEPOINT_OFFSET: u64 = 24;
 
 const JMP: u8 = 0xe9;
 const NOP: u8 = 0x90;
@@ -30,6 +32,14 @@ const LOAD_PER_CPU: &[u8] = b"\x65\x4c\x8b\x1c\x25";
 /// `mov %rsp, (%r11)`.
 const SAVE_RSP: &[u8] = b"\x49\x89\x23";
 
+/// `mov DISTANCE(%rip), %rax`, without its 32-bit distance.
+const LOAD_VARIABLE: &[u8] = b"\x48\x8b\x05";
+/// `test %rax, %rax`, and a `je` over the next two.
+const SKIP_WITHOUT_CALLBACKS: &[u8] = b"\x48\x85\xc0\x74\x15";
+/// This moves four arguments to the next register each, and puts the callback's data in the first.
+const SHIFT_ARGUMENTS: &[u8] = b"\x49\x89\xc8\x48\x89\xd1\x48\x89\xf2\x48\x89\xfe\x48\x8b\x78\x08";
+const CALL_NEXT: &[u8] = b"\xe8\0\0\0\0";
+
 /// How a function ends.
 #[derive(Clone, Copy)]
 pub enum Exit {
@@ -38,6 +48,8 @@ pub enum Exit {
     IndirectJump,
     /// The function switches to the interrupt stack that this per-CPU variable points to, and returns.
     SwitchStackAndReturn(u64),
+    /// The function loads this per-CPU variable, and returns.
+    LoadAndReturn(u64),
 }
 
 /// Assembles the function at `address`. It has an mcount site if the address of `mcount` is given.
@@ -62,7 +74,16 @@ pub fn assemble(address: u64, mcount: Option<u64>, exit: Exit) -> Vec<u8> {
         Exit::SwitchStackAndReturn(variable) => {
             code.extend([LOAD_PER_CPU, &(variable as u32).to_le_bytes(), SAVE_RSP, &[RET]].concat())
         }
+        Exit::LoadAndReturn(variable) => code.extend([LOAD_PER_CPU, &(variable as u32).to_le_bytes(), &[RET]].concat()),
     }
     code.resize(FUNCTION_SIZE as usize, INT3);
     code
+}
+
+/// Makes the function at `address` pass its arguments to the callbacks that the variable at `callbacks` points to.
+pub fn add_tracepoint(code: &mut [u8], address: u64, callbacks: u64) {
+    let next = address + TRACEPOINT_OFFSET + (LOAD_VARIABLE.len() + size_of::<u32>()) as u64;
+    let distance = (callbacks.wrapping_sub(next) as u32).to_le_bytes();
+    let added = [LOAD_VARIABLE, &distance, SKIP_WITHOUT_CALLBACKS, SHIFT_ARGUMENTS, CALL_NEXT, &[RET]].concat();
+    code[TRACEPOINT_OFFSET as usize..][..added.len()].copy_from_slice(&added);
 }

@@ -9,8 +9,8 @@ use guestgraph_graph::{MemoryFile, Nanos, Origin, Trace};
 use guestgraph_guest::testing::{self, FakeMemory, FakeModule, FakeTask, HARDIRQ_COUNT, irq_stack_top};
 use guestgraph_guest::{HookKind, Kernel};
 use guestgraph_tracer::{
-    BranchRecord, BranchTracers, Callee, EntryHit, HitKind, HitTask, ProbeForm, ProbeKind, RecipeId, Step, TakenBranch,
-    Target, Tracer, stored_identity,
+    BranchRecord, BranchTracers, Callee, EntryHit, FetchPoint, Fetched, HitKind, HitTask, ProbeForm, ProbeKind,
+    RecipeId, Step, TakenBranch, Target, Tracer, stored_identity,
 };
 
 use super::Recorded;
@@ -223,6 +223,41 @@ impl Guest {
         self
     }
 
+    /// The stack pointer in the middle of the innermost function.
+    fn stack_pointer(&mut self) -> u64 {
+        let top = self.running[&self.cpu].slot(0);
+        self.open_frames().last().map_or(top, |frame| frame.slot) - WORD_SIZE
+    }
+
+    /// Says whether the static branch of the tracepoint `name` leads to its code.
+    pub fn is_switched_on(&self, name: &str) -> bool {
+        self.tracer.target().armed_at(testing::tracepoint_sites(self.kernel, name).0 + SLIDE).is_some()
+    }
+
+    /// Passes the tracepoint `name`, which the guest itself has left off.
+    pub fn tracepoint(&mut self, name: &str, arguments: &[u64]) -> &mut Self {
+        self.arguments[..arguments.len()].copy_from_slice(arguments);
+        if self.is_switched_on(name) {
+            let stack_pointer = self.stack_pointer();
+            self.pass(testing::tracepoint_sites(self.kernel, name).1 + SLIDE, stack_pointer);
+        }
+        self
+    }
+
+    /// Makes the system call `mkdir`, in which `body` runs.
+    pub fn mkdir(&mut self, arguments: &[u64], result: i64, body: impl FnOnce(&mut Self)) -> &mut Self {
+        let task = self.running[&self.cpu].clone();
+        let registers = self.memory().write_syscall(&task, testing::MKDIR, arguments, 0);
+        self.arguments[0] = registers;
+        body(self.call(testing::SYSCALL_DISPATCHER).call(testing::SYSCALL_FUNCTION));
+        self.result = result.cast_unsigned();
+        self.ret();
+        self.memory().write_syscall(&task, testing::MKDIR, arguments, self.result);
+        let stack_pointer = self.stack_pointer();
+        self.pass(testing::syscall_exit_site(self.kernel) + SLIDE, stack_pointer);
+        self.ret()
+    }
+
     /// Calls the function that has this kind of hook. It stays open until [`Self::ret`].
     pub fn call_hooked(&mut self, kind: HookKind, arguments: &[u64]) -> &mut Self {
         let site = testing::hook_site(self.kernel, kind).address;
@@ -286,7 +321,6 @@ impl Guest {
             index: self.cpu,
             instruction_pointer,
             stack_pointer,
-            current_task: self.running[&self.cpu].address,
             arguments: self.arguments,
             result: self.result,
             continuation: None,
@@ -333,11 +367,14 @@ impl Guest {
         let slot = vcpu.stack_pointer;
         let location = layout.locate(&vcpu, slot).unwrap();
 
+        let known = HitTask::Known { location, identity: layout.identity(&vcpu, location.task).map(stored_identity) };
         let (task, kind);
-        if probe.kind == ProbeKind::Entry {
+        if matches!(probe.kind, ProbeKind::Inside { .. }) {
+            (task, kind) = (known, HitKind::Event(probe.id));
+        } else if probe.kind == ProbeKind::Entry {
             let return_address = target.return_address(vcpu, slot).unwrap();
             let key = vcpu.instruction_pointer << 32 | u64::from(return_address as u32);
-            task = HitTask::Known { location, identity: layout.identity(&vcpu, location.task).map(stored_identity) };
+            task = known;
             kind = HitKind::Entry(EntryHit {
                 callee: Callee::Probe(probe.id),
                 return_address,
@@ -348,9 +385,11 @@ impl Guest {
             task = HitTask::ByStack { other_stack: location.other_stack };
             kind = HitKind::Exit(Origin::Probe);
         }
-        let mut words = Vec::new();
-        target.fetch(vcpu, slot, recipe, &mut words);
-        let hit = BufferedHit { cpu: self.cpu, time: Nanos::from(self.clock), slot, task, kind, recipe, words };
+        let mut fetched = Fetched::default();
+        let point =
+            FetchPoint { site: vcpu.instruction_pointer, slot, return_address: target.return_address(vcpu, slot) };
+        target.fetch(vcpu, point, recipe, &mut fetched);
+        let hit = BufferedHit { cpu: self.cpu, time: Nanos::from(self.clock), slot, task, kind, recipe, fetched };
         target.buffer.borrow_mut().push_back(hit);
     }
 

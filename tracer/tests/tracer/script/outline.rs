@@ -4,7 +4,8 @@ use std::io;
 
 use guestgraph_graph::branch::Seen;
 use guestgraph_graph::{
-    Branch, Call, Close, Ending, Nanos, Note, Origin, Selection, Summary, Symbols, TaskId, Trace, Visitor, jsonl, walk,
+    Branch, Call, Close, Ending, Nanos, Note, Origin, Selection, Summary, Symbols, TaskId, Trace, Visitor, jsonl,
+    replay, walk,
 };
 use guestgraph_tracer::{Counts, KernelLog};
 
@@ -56,6 +57,20 @@ impl Recorded {
     pub fn column(&self, field: &str) -> Vec<String> {
         let value = |line: &str| serde_json::from_str::<serde_json::Value>(line).unwrap()[field].to_string();
         self.jsonl().lines().map(|line| value(line).replace('"', "")).collect()
+    }
+
+    /// Returns the `values` of each line of [`Self::jsonl`] that has any.
+    pub fn json_values(&self) -> Vec<serde_json::Value> {
+        let values = |line: &str| serde_json::from_str::<serde_json::Value>(line).unwrap().get("values").cloned();
+        self.jsonl().lines().filter_map(values).collect()
+    }
+
+    /// Returns what `replay` prints right of its columns.
+    pub fn replay(&self) -> Vec<String> {
+        let mut text = Vec::new();
+        replay::write(&self.trace, &Selection::default(), Default::default(), &mut text).unwrap();
+        let graph = |line: &str| Some(line.rsplit_once(" |  ")?.1.to_owned());
+        str::from_utf8(&text).unwrap().lines().filter(|line| !line.starts_with('#')).filter_map(graph).collect()
     }
 
     /// Returns every field of every call, with times and costs.

@@ -8,6 +8,8 @@ use guestgraph_tracer::{
     Error, Filter, KernelLog, KernelMemory, Output, ProbePlan, RunSettings, Setup, TraceSpec, Tracer, ValueCapture,
 };
 
+use guestgraph_values::Request;
+
 use super::Guest;
 use super::target::{ScriptedTarget, SharedMemory};
 
@@ -46,15 +48,16 @@ pub struct Start {
     pub spec: TraceSpec,
     pub settings: RunSettings,
     pub engine: Engine,
+    requests: Vec<Request>,
     is_on_standby: bool,
 }
 
 impl Start {
-    /// Describes a run that records every call. Besides the functions that every Linux has, its kernel has `a` to `f`,
+    /// Describes a run that records every call. Besides the functions that every Linux has, its kernel has `a` to `f`, `inspect`,
     /// `jumper`, which leaves by a tail call to `c`, `notrace`, which has no mcount site, and `initcall` in init text.
     pub fn new(engine: Engine) -> Self {
         let mut kernel = KernelBuilder::linux().tail_call("jumper", "c").notrace("notrace").init_function("initcall");
-        for name in ["a", "b", "c", "d", "e", "f"] {
+        for name in ["a", "b", "c", "d", "e", "f", "inspect"] {
             kernel = kernel.function(name);
         }
         if engine == Engine::SwappedReturns {
@@ -67,7 +70,7 @@ impl Start {
             has_init_text: false,
             values: ValueCapture::default(),
         };
-        Self { kernel, spec: TraceSpec::default(), settings, engine, is_on_standby: false }
+        Self { kernel, spec: TraceSpec::default(), settings, engine, requests: Vec::new(), is_on_standby: false }
     }
 
     pub fn roots(mut self, list: &str) -> Self {
@@ -95,6 +98,16 @@ impl Start {
         self
     }
 
+    pub fn fetch(mut self, request: &str) -> Self {
+        self.requests.push(Request::parse(request).unwrap());
+        self
+    }
+
+    pub fn with_arguments(mut self) -> Self {
+        self.settings.values.arguments = true;
+        self
+    }
+
     pub fn live(mut self) -> Self {
         self.settings.is_live = true;
         self
@@ -111,7 +124,7 @@ impl Start {
     }
 
     pub fn plan(&self) -> Result<ProbePlan, Error> {
-        ProbePlan::new(&self.kernel.build(), &self.spec, self.settings, &[])
+        ProbePlan::new(&self.kernel.build(), &self.spec, self.settings, &self.requests, &[])
     }
 
     /// Starts the tracer. The guest's first vCPU is running the task `sh-1`.
@@ -131,6 +144,7 @@ impl Start {
             slide: SLIDE,
             spec,
             settings: self.settings,
+            requests: self.requests.leak(),
             plan,
             prefers_inline: self.engine == Engine::Inline,
         };

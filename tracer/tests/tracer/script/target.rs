@@ -6,14 +6,15 @@ use std::ops::Range;
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
+use guestgraph_fetch::{Input, Machine};
 use guestgraph_graph::{Identity, Nanos, Symbol};
 use guestgraph_guest::Memory;
 use guestgraph_guest::tasks::{Cpu, ExceptionStacks};
 use guestgraph_guest::testing::{FakeMemory, per_cpu_base};
 use guestgraph_tracer::{
-    CpuSnapshot, FetchBase, Hit, HitKind, HitSink, HitTask, HostSymbols, InlineSupport, KernelMemory, Overhead,
-    PlainEntry, PlainHit, PlainHits, ProbeCosts, ProbeForm, ProbeId, ProbeKind, Recipe, RecipeId, StoppedCpu, Target,
-    TextOwner,
+    CpuSnapshot, Fetch, FetchPoint, Fetched, Hit, HitKind, HitSink, HitTask, HostSymbols, InlineSupport, KernelMemory,
+    Overhead, PlainEntry, PlainHit, PlainHits, ProbeCosts, ProbeForm, ProbeId, ProbeKind, Recipe, RecipeId, StoppedCpu,
+    Target, TextOwner,
 };
 
 use super::tracers::ScriptedTracers;
@@ -50,7 +51,6 @@ pub struct ScriptedVcpu {
     pub index: u16,
     pub instruction_pointer: u64,
     pub stack_pointer: u64,
-    pub current_task: u64,
     pub arguments: [u64; 6],
     pub result: u64,
     /// Set when the tracer has said how the vCPU is to go on.
@@ -105,6 +105,32 @@ impl StoppedCpu for &ScriptedVcpu {
     }
 }
 
+/// A vCPU at a probe, as a program sees it.
+struct AtProbe<'a>(&'a ScriptedVcpu, FetchPoint);
+
+impl Machine for AtProbe<'_> {
+    fn input(&self, input: Input) -> Option<u64> {
+        /// The numbers of the registers that hold the arguments.
+        const ARGUMENTS: [u8; 6] = [7, 6, 2, 1, 8, 9];
+        let Self(vcpu, point) = self;
+        match input {
+            Input::Argument(index) => Some(vcpu.arguments[usize::from(index)]),
+            Input::Register(number) => Some(vcpu.arguments[ARGUMENTS.iter().position(|&known| known == number)?]),
+            Input::Result => Some(vcpu.result),
+            Input::ReturnAddress => point.return_address,
+            Input::Slot => Some(point.slot),
+            Input::Stack(offset) => vcpu.memory.read_word(point.slot.wrapping_add_signed(offset.into())),
+            Input::PerCpu(offset) => vcpu.memory.read_word(per_cpu_base(vcpu.index).wrapping_add_signed(offset.into())),
+        }
+    }
+
+    fn load(&self, address: u64, size: u8) -> Option<u64> {
+        let mut word = [0; 8];
+        self.0.memory.read(address, &mut word[..size.into()])?;
+        Some(u64::from_le_bytes(word))
+    }
+}
+
 pub struct ScriptedProbe {
     pub id: ProbeId,
     pub kind: ProbeKind,
@@ -124,7 +150,7 @@ pub struct BufferedHit {
     pub task: HitTask,
     pub kind: HitKind,
     pub recipe: RecipeId,
-    pub words: Vec<u64>,
+    pub fetched: Fetched,
 }
 
 /// Proof of a pause. Only [`ScriptedTarget::pause`] makes one.
@@ -253,8 +279,9 @@ impl Target for ScriptedTarget {
     }
 
     fn drain(&mut self, sink: &mut impl HitSink) {
-        while let Some(BufferedHit { cpu, time, slot, task, kind, recipe, words }) = self.buffer.get_mut().pop_front() {
-            sink.hit(&Hit { cpu, time, slot, task, kind, recipe, words: &words });
+        while let Some(BufferedHit { cpu, time, slot, task, kind, recipe, fetched }) = self.buffer.get_mut().pop_front()
+        {
+            sink.hit(&Hit { cpu, time, slot, task, kind, recipe, words: &fetched.words, emitted: &fetched.emitted });
             sink.charge(cpu, if matches!(kind, HitKind::Entry(_)) { COSTS.entry } else { COSTS.exit });
             if self.offers_plain_hits
                 && let HitTask::Known { location, identity } = task
@@ -304,8 +331,8 @@ impl Target for ScriptedTarget {
         Ok(())
     }
 
-    fn define_recipes(&mut self, recipes: &[Recipe]) {
-        self.recipes = recipes.to_vec();
+    fn add_recipe(&mut self, recipe: Recipe) {
+        self.recipes.push(recipe);
     }
 
     fn add_probe(&mut self, address: u64, kind: ProbeKind) -> ProbeId {
@@ -324,6 +351,10 @@ impl Target for ScriptedTarget {
 
     fn blocked_probes(&self) -> Vec<ProbeId> {
         self.probes.values().filter(|probe| probe.is_blocked && probe.wanted.is_some()).map(|probe| probe.id).collect()
+    }
+
+    fn probes_that_stayed_traps(&self) -> usize {
+        0
     }
 
     fn enable_inline_probes(&mut self, _: &ScriptedPause, _: &mut ScriptedVcpu) -> Result<InlineSupport, String> {
@@ -367,20 +398,19 @@ impl Target for ScriptedTarget {
         vcpu
     }
 
-    fn fetch(&self, vcpu: &ScriptedVcpu, slot: u64, recipe: RecipeId, words: &mut Vec<u64>) {
-        words.clear();
-        for fetch in &self.recipes[usize::from(recipe.0)].fetches {
-            let mut value = match fetch.base {
-                FetchBase::Argument(index) => vcpu.arguments[usize::from(index)],
-                FetchBase::Result => vcpu.result,
-                FetchBase::Slot => slot,
-                FetchBase::CurrentTask => vcpu.current_task,
-            };
-            for &offset in &fetch.offsets {
-                value = self.memory.read_word(value.wrapping_add_signed(offset.into())).unwrap_or(0);
-            }
-            words.push(value);
-        }
+    fn fetch(&self, vcpu: &ScriptedVcpu, point: FetchPoint, recipe: RecipeId, fetched: &mut Fetched) {
+        let (recipe, machine) = (&self.recipes[usize::from(recipe.0)], AtProbe(vcpu, point));
+        let read = |fetch: &Fetch| match *fetch {
+            Fetch::Argument(index) => machine.input(Input::Argument(index)),
+            Fetch::Stack(offset) => machine.input(Input::Stack(offset)),
+            Fetch::Result => machine.input(Input::Result),
+            Fetch::Site => Some(point.site),
+        };
+        *fetched = Fetched {
+            words: recipe.fetches.iter().map(|fetch| read(fetch).unwrap_or(0)).collect(),
+            emitted: Vec::new(),
+        };
+        recipe.programs.iter().for_each(|program| program.run(&machine, &mut fetched.emitted));
     }
 
     fn trapped_slot(&self, vcpu: &ScriptedVcpu, _: ProbeId) -> u64 {

@@ -1,12 +1,15 @@
 //! Measures what a trampoline costs on this host, by running the real ones in a scratch machine.
 
+use guestgraph_fetch::{Builder, Input, Operand, Register};
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
+use super::compile::compile;
 use super::counter::{NANOS_PER_MILLI, guest_tsc_khz};
 use super::layout::{HIGH_MEMORY, PAGE};
 use super::scratch::ScratchMachine;
-use super::trampoline::Trampoline;
+use super::trampoline::{Trampoline, assemble_runtime};
+use super::window::Window;
 use crate::fetch::Base;
 use crate::inline::format::{LIMIT_OFFSET, RingLayout};
 use crate::inline::{Costs, PerCpu, Point, Recipe};
@@ -23,6 +26,11 @@ const FETCHED_WORDS: usize = 3;
 const ENTRY_TRAMPOLINE: u64 = ScratchMachine::ENTRY + PAGE;
 const EXIT_TRAMPOLINE: u64 = ENTRY_TRAMPOLINE + 1024;
 const FETCHING_TRAMPOLINE: u64 = EXIT_TRAMPOLINE + 1024;
+/// These two run a program that loads and emits a word: the first once, and the second once more for each fetched word.
+const SHORT_TRAMPOLINE: u64 = FETCHING_TRAMPOLINE + 1024;
+const LONG_TRAMPOLINE: u64 = SHORT_TRAMPOLINE + 1024;
+const ROUTINE: u64 = LONG_TRAMPOLINE + 1024;
+const RUNTIME: u64 = ROUTINE + 1024;
 const PER_CPU: i32 = 0x3_0000;
 const STACK: u64 = 0x3_2000;
 const RINGS: RingLayout = RingLayout { start: 0x4_0000, count: 1, stride: HIGH_MEMORY as u32, size: 4096 };
@@ -34,11 +42,13 @@ struct Probed {
     exit: Option<u64>,
 }
 
-const FUNCTIONS: [Probed; 4] = [
+const FUNCTIONS: [Probed; 6] = [
     Probed { entry: None, exit: None },
     Probed { entry: Some(ENTRY_TRAMPOLINE), exit: None },
     Probed { entry: None, exit: Some(EXIT_TRAMPOLINE) },
     Probed { entry: None, exit: Some(FETCHING_TRAMPOLINE) },
+    Probed { entry: None, exit: Some(SHORT_TRAMPOLINE) },
+    Probed { entry: None, exit: Some(LONG_TRAMPOLINE) },
 ];
 
 /// Emits a loop that calls a function with these probes, and then exits with the elapsed ticks in `%eax`.
@@ -85,14 +95,30 @@ fn prepare_machine(host: &Host) -> Result<ScratchMachine, Error> {
     let machine = ScratchMachine::new(host, &program().expect("these instructions exist"))?;
     let per_cpu =
         PerCpu { cpu_number: PER_CPU, sample: PER_CPU, context_key: PER_CPU, context: Vec::new(), set_up_late: None };
-    let install = |address: u64, point: Point, recipe: &Recipe| {
-        let trampoline = Trampoline { rings: RINGS, per_cpu: &per_cpu, point, recipe, tag: 0, continuation: None };
+    let install = |address: u64, point: Point, recipe: &Recipe, routines: &[u64]| {
+        let trampoline = Trampoline { routines, ..Trampoline::plain(RINGS, &per_cpu, point, recipe) };
         machine.ram.write(PhysAddr(address), &trampoline.assemble(address));
     };
     let fetching = Recipe { fetches: vec![Base::Result.into(); FETCHED_WORDS], ..Recipe::default() };
-    install(ENTRY_TRAMPOLINE, Point::Entry, &Recipe::default());
-    install(EXIT_TRAMPOLINE, Point::Exit, &Recipe::default());
-    install(FETCHING_TRAMPOLINE, Point::Exit, &fetching);
+    install(ENTRY_TRAMPOLINE, Point::Entry, &Recipe::default(), &[]);
+    install(EXIT_TRAMPOLINE, Point::Exit, &Recipe::default(), &[]);
+    install(FETCHING_TRAMPOLINE, Point::Exit, &fetching, &[]);
+
+    // Memory is mapped at its own addresses here, which is where a variable that holds 0 says the direct map is.
+    let direct_map_variable = Some(PER_CPU as u64);
+    let window = Window { base: 0, low_end: HIGH_MEMORY, high: 0..0, levels: 4, direct_map_variable };
+    let (runtime, code) = assemble_runtime(RINGS, &per_cpu, Some(&window), RUNTIME);
+    machine.ram.write(PhysAddr(RUNTIME), &code);
+    let mut builder = Builder::new(0);
+    builder.compute(Register(0), &Operand::from(Input::Slot).load(size_of::<u64>() as u8));
+    builder.emit(Register(0));
+    let loading = Recipe { programs: vec![builder.finish().into()], ..Recipe::default() };
+    machine.ram.write(PhysAddr(ROUTINE), &compile(&loading.programs[0], &runtime, ROUTINE));
+    let mut routines = vec![runtime.first_unit, ROUTINE];
+    install(SHORT_TRAMPOLINE, Point::Exit, &loading, &routines);
+    routines.extend([ROUTINE; FETCHED_WORDS]);
+    install(LONG_TRAMPOLINE, Point::Exit, &loading, &routines);
+
     // Nothing reads the ring, so its limit is set where it is never reached.
     machine.ram.write(PhysAddr(RINGS.start + LIMIT_OFFSET), &i32::MAX.to_le_bytes());
     Ok(machine)
@@ -111,10 +137,13 @@ pub fn measure(host: &Host) -> Result<Costs, Error> {
     let divisor = u64::from(guest_tsc_khz(&machine.vcpu)?.max(1)) * u64::from(CALLS);
     let added_nanos =
         |with: u64, without: u64| (with.saturating_sub(without) * NANOS_PER_MILLI + divisor / 2) / divisor;
-    let [unprobed, with_entry, with_exit, with_fetches] = fastest;
+    let [unprobed, with_entry, with_exit, with_fetches, with_program, with_more_programs] = fastest;
+    let emitted_word = added_nanos(with_more_programs, with_program) / FETCHED_WORDS as u64;
     Ok(Costs {
         entry: added_nanos(with_entry, unprobed),
         exit: added_nanos(with_exit, unprobed),
         word: added_nanos(with_fetches, with_exit) / FETCHED_WORDS as u64,
+        programs: added_nanos(with_program, with_exit).saturating_sub(emitted_word),
+        emitted_word,
     })
 }

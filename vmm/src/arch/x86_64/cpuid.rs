@@ -26,6 +26,7 @@ const TSC_DEADLINE: u32 = 1 << 24;
 const HYPERVISOR: u32 = 1 << 31;
 const HTT: u32 = 1 << 28;
 const SVM: u32 = 1 << 2;
+const GIGABYTE_PAGES: u32 = 1 << 26;
 /// With this, Linux prefers the TSC to kvmclock, and only kvmclock can be slowed.
 const INVARIANT_TSC: u32 = 1 << 8;
 /// The guest gets kvmclock and its stable bit, no I/O delays, paravirtual EOI and paravirtual spinlocks. Steal time is
@@ -50,6 +51,12 @@ struct TopologyLevel {
 /// Whether the host's CPU is AMD's kind, with SVM.
 pub fn host_has_svm() -> bool {
     std::arch::x86_64::__cpuid(LEAF_EXTENDED_FEATURES).ecx & SVM != 0
+}
+
+/// Whether the page tables of `vcpu` can map a gigabyte with one entry.
+pub fn has_gigabyte_pages(vcpu: &VcpuFd) -> bool {
+    let has_them = |leaf: &kvm_cpuid_entry2| leaf.function == LEAF_EXTENDED_FEATURES && leaf.edx & GIGABYTE_PAGES != 0;
+    vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES).is_ok_and(|leaves| leaves.as_slice().iter().any(has_them))
 }
 
 /// The size of an XSAVE area with every state component that the host has enabled.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 pub const PAGE: u64 = 4096;
 pub const LARGE_PAGE: u64 = 2 << 20;
+pub const GIGABYTE_PAGE: u64 = 1 << 30;
 
 // What the boot loader leaves in low memory. The guest may reuse it.
 pub const GDT: u64 = 0x500;
@@ -49,6 +50,10 @@ impl Area {
 pub const INLINE_CODE: Area = Area { start: 0xffff_ffff_ff00_0000, physical: 0xd000_0000, len: LARGE_PAGE };
 /// This area stops short of the last large page, since a dereferenced error pointer has to fault.
 pub const INLINE_RINGS: Area = Area { start: 0xffff_ffff_ff80_0000, physical: 0xd020_0000, len: 3 * LARGE_PAGE };
+
+/// The virtual addresses that are free for the inline engine's window onto RAM. They are in the hole that Linux leaves in
+/// its last top-level entry, below the addresses that it keeps for EFI.
+pub const WINDOW: Range<u64> = 0xffff_ff90_0000_0000..0xffff_ffef_0000_0000;
 
 /// COM1.
 pub const SERIAL: u16 = 0x3f8;

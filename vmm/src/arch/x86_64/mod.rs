@@ -4,9 +4,10 @@ mod acpi;
 pub mod benchmark;
 pub mod boot;
 pub mod clock;
+pub(crate) mod compile;
 pub mod cost;
 pub mod counter;
-mod cpuid;
+pub(crate) mod cpuid;
 pub mod exit;
 pub mod layout;
 pub mod machine;
@@ -20,6 +21,7 @@ mod segment;
 pub mod step;
 pub mod trampoline;
 pub mod trap;
+pub(crate) mod window;
 
 use crate::VcpuHandle;
 

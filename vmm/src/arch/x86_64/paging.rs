@@ -12,17 +12,17 @@ const ACCESSED: u64 = 1 << 5;
 const DIRTY: u64 = 1 << 6;
 pub(super) const LARGE_PAGE: u64 = 1 << 7;
 const NO_EXECUTE: u64 = 1 << 63;
-const FRAME: u64 = 0x000f_ffff_ffff_f000;
+pub(super) const FRAME: u64 = 0x000f_ffff_ffff_f000;
 
 const CR4_LA57: u64 = 1 << 12;
 pub(super) const ENTRIES_PER_TABLE: u64 = 512;
 
 // Levels count from the tables of small pages, which are level 0.
-const LEVEL_2_MIB: u32 = 1;
-const LEVEL_1_GIB: u32 = 2;
+pub const LEVEL_2_MIB: u32 = 1;
+pub const LEVEL_1_GIB: u32 = 2;
 
 /// The number of address bits that one entry at `level` covers.
-fn covered_bits(level: u32) -> u32 {
+pub(super) fn covered_bits(level: u32) -> u32 {
     12 + 9 * level
 }
 
@@ -45,6 +45,11 @@ pub struct Mapping {
 /// page-table isolation would then not hide it.
 pub fn large_page_entry(address: PhysAddr, is_code: bool) -> u64 {
     address.0 | PRESENT | LARGE_PAGE | ACCESSED | if is_code { 0 } else { WRITABLE | DIRTY | NO_EXECUTE }
+}
+
+/// Returns an entry for a large kernel page that can only be read.
+pub fn read_only_page_entry(address: PhysAddr) -> u64 {
+    address.0 | PRESENT | LARGE_PAGE | ACCESSED | NO_EXECUTE
 }
 
 /// The page tables of one address space.
@@ -72,6 +77,11 @@ impl PageTables {
         Self { root: root.0 & FRAME, ..self }
     }
 
+    /// The number of levels.
+    pub fn levels(self) -> u32 {
+        self.levels
+    }
+
     pub(super) fn is_canonical(self, VirtAddr(address): VirtAddr) -> bool {
         let unused_bits = u64::BITS - covered_bits(self.levels);
         (address << unused_bits).cast_signed() >> unused_bits == address.cast_signed()
@@ -81,20 +91,20 @@ impl PageTables {
         self.walk(ram, address).map(|mapping| mapping.address)
     }
 
-    /// Finds the entry for a large page at `address`, if the entry is unused and the tables above it allow any access.
-    pub fn unused_large_page_entry(self, ram: &Ram, address: VirtAddr) -> Option<PhysAddr> {
+    /// Finds the entry for `address` at `wanted_level`, if the entry is unused and the tables above it allow any access.
+    pub fn unused_entry(self, ram: &Ram, address: VirtAddr, wanted_level: u32) -> Option<PhysAddr> {
         if self.levels == 0 {
             return None;
         }
         let mut table = self.root;
-        for level in (LEVEL_1_GIB..self.levels).rev() {
+        for level in (wanted_level + 1..self.levels).rev() {
             let entry = ram.load(entry_address(table, level, address))?;
             if entry & (PRESENT | WRITABLE | LARGE_PAGE | NO_EXECUTE) != PRESENT | WRITABLE {
                 return None;
             }
             table = entry & FRAME;
         }
-        let location = entry_address(table, LEVEL_2_MIB, address);
+        let location = entry_address(table, wanted_level, address);
         (ram.load(location)? == 0).then_some(location)
     }
 

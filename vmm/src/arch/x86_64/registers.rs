@@ -110,7 +110,7 @@ impl Registers {
     }
 
     /// Reads a general register, by the number that instructions encode it with.
-    pub(super) fn get(&self, number: u8) -> u64 {
+    pub fn get(&self, number: u8) -> u64 {
         let mut copy = self.general;
         *by_number(&mut copy, number)
     }

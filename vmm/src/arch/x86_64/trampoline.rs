@@ -4,16 +4,21 @@
 //! nor migrated. An NMI can still come anywhere, so each unit is reserved by one `xadd`, and its commit word is written
 //! last.
 
+use std::collections::BTreeSet;
 use std::mem::offset_of;
 
-use iced_x86::IcedError;
+use guestgraph_fetch::Input;
 use iced_x86::code_asm::*;
+use iced_x86::{BlockEncoderOptions, IcedError};
 
-use super::layout::RING_FULL_PORT;
+use super::compile::{self, ARGUMENTS, GENERAL, Runtime, frame};
+use super::layout::{PAGE, RING_FULL_PORT};
+use super::trap::{Displaced, SITE_LEN, relative_target};
+use super::window::{LoadRoutines, Window};
 use crate::fetch::{Base, Fetch};
 use crate::inline::format::{
-    COMMIT_CONTEXT, COMMIT_FETCHED, HEAD_OFFSET, HEADER_SIZE, KEY_PENDING, LAST_KEY_OFFSET, LIMIT_OFFSET, RingLayout,
-    UNIT_SIZE, Unit, WORDS_PER_UNIT,
+    COMMIT_CONTEXT, COMMIT_EMITTED, COMMIT_FETCHED, HEAD_OFFSET, HEADER_SIZE, KEY_PENDING, LAST_KEY_OFFSET,
+    LIMIT_OFFSET, RingLayout, UNIT_SIZE, Unit, WORDS_PER_UNIT,
 };
 use crate::inline::{PerCpu, Point, Recipe};
 
@@ -29,6 +34,7 @@ const FETCHED_WORDS: [usize; WORDS_PER_UNIT] = [TICKS, SAMPLE, RETURN_ADDRESS];
 
 // Offsets from `%rsp` while words are fetched. The TSC is on top of the stack then.
 const SAVED_TSC_BYTES: i32 = 8;
+const RETURN_ADDRESS_BYTES: i32 = 8;
 const SAVED_RDX: i32 = 8;
 const SAVED_RAX: i32 = 16;
 /// The size of the saved `%rdx`, `%rax` and flags, which are all that is on the stack when an event is committed.
@@ -40,7 +46,43 @@ pub const EXIT_SLOT_OFFSET: u64 = SAVED_BYTES as u64;
 pub const ENTRY_SLOT_OFFSET: u64 = EXIT_SLOT_OFFSET + 8;
 pub const AFTER_PROLOGUE_SLOT_OFFSET: u64 = 8;
 
-/// One trampoline. An entry site calls its trampoline, and an exit site jumps to it.
+/// The numbers of the registers that every program overwrites, besides `%rax` and `%rdx`: `%rcx`, `%rbp` and `%rdi`.
+const ALWAYS_OVERWRITTEN: [u8; 3] = [1, 5, 7];
+
+/// Whether the site calls its trampoline. Otherwise it jumps there, and leaves no trace of where it is.
+pub fn is_called(point: Point, recipe: &Recipe) -> bool {
+    match point {
+        Point::Entry | Point::EntryAfterPrologue => true,
+        Point::Exit => recipe.fetches_site(),
+        Point::Inside { .. } => false,
+    }
+}
+
+/// Returns the routines that compiled programs call, and their code, which must be placed at `address`.
+pub fn assemble_runtime(
+    rings: RingLayout,
+    per_cpu: &PerCpu,
+    window: Option<&Window>,
+    address: u64,
+) -> (Runtime, Vec<u8>) {
+    let assemble = || {
+        let recipe = &Recipe::default();
+        let trampoline = &Trampoline::plain(rings, per_cpu, Point::Exit, recipe);
+        let mut emitter = Emitter { code: CodeAssembler::new(64)?, trampoline, waits: Vec::new() };
+        let first_unit = emitter.unit_routines()?;
+        let loads = match window {
+            Some(window) => LoadRoutines::emit(&mut emitter.code, window, rbp + frame::TRANSLATION)?,
+            None => Vec::new(),
+        };
+        let assembled = emitter.code.assemble_options(address, BlockEncoderOptions::RETURN_NEW_INSTRUCTION_OFFSETS)?;
+        let loads = loads.iter().map(|label| assembled.label_ip(label)).collect::<Result<_, _>>()?;
+        let runtime = Runtime { next_unit: address, first_unit: assembled.label_ip(&first_unit)?, loads };
+        Ok::<_, IcedError>((runtime, assembled.inner.code_buffer))
+    };
+    assemble().expect("these instructions exist, whatever their operands")
+}
+
+/// One trampoline.
 pub struct Trampoline<'a> {
     pub rings: RingLayout,
     pub per_cpu: &'a PerCpu,
@@ -50,9 +92,21 @@ pub struct Trampoline<'a> {
     pub tag: u16,
     /// The address that it jumps to at its end. Without one, it returns.
     pub continuation: Option<u64>,
+    /// If the recipe has programs: [`Runtime::first_unit`], and then the routine for each.
+    pub routines: &'a [u64],
 }
 
-impl Trampoline<'_> {
+impl<'a> Trampoline<'a> {
+    /// A trampoline that writes no tag, runs no program and returns.
+    pub fn plain(rings: RingLayout, per_cpu: &'a PerCpu, point: Point, recipe: &'a Recipe) -> Self {
+        Self { rings, per_cpu, point, recipe, tag: 0, continuation: None, routines: &[] }
+    }
+
+    /// How many bytes the site has pushed on its way here.
+    fn pushed_by_site(&self) -> i32 {
+        if is_called(self.point, self.recipe) { RETURN_ADDRESS_BYTES } else { 0 }
+    }
+
     /// Returns the machine code, which must be placed at `address`.
     pub fn assemble(&self, address: u64) -> Vec<u8> {
         let assemble = || {
@@ -110,16 +164,27 @@ impl Emitter<'_> {
         self.code.and(eax, self.trampoline.rings.size - UNIT_SIZE)
     }
 
+    /// The frame's slot, or the stack pointer at a site inside a function, while `depth` bytes lie on top of the TSC.
+    fn slot(&self, depth: i32) -> AsmMemoryOperand {
+        match self.trampoline.point {
+            Point::EntryAfterPrologue => rbp + AFTER_PROLOGUE_SLOT_OFFSET as i32,
+            _ => rsp + depth + SAVED_TSC_BYTES + SAVED_BYTES + self.trampoline.pushed_by_site(),
+        }
+    }
+
     /// Puts the fetched word in `%rdx`.
     fn fetch(&mut self, fetch: &Fetch) -> Result<(), IcedError> {
         match fetch.base {
-            Base::Argument(2) => self.code.mov(rdx, rsp + SAVED_RDX)?,
-            Base::Argument(index) => self.code.mov(rdx, [rdi, rsi, rdx, rcx, r8, r9][usize::from(index)])?,
+            Base::Argument(index) => match GENERAL[usize::from(ARGUMENTS[usize::from(index)])] {
+                register if register == rdx => self.code.mov(rdx, rsp + SAVED_RDX)?,
+                register => self.code.mov(rdx, register)?,
+            },
             Base::Result => self.code.mov(rdx, rsp + SAVED_RAX)?,
-            Base::Slot if self.trampoline.point == Point::EntryAfterPrologue => {
-                self.code.lea(rdx, rbp + AFTER_PROLOGUE_SLOT_OFFSET as i32)?
+            Base::Slot => self.code.lea(rdx, self.slot(0))?,
+            Base::Site => {
+                self.code.mov(rdx, rsp + SAVED_TSC_BYTES + SAVED_BYTES)?;
+                self.code.sub(rdx, SITE_LEN as i32)?;
             }
-            Base::Slot => self.code.lea(rdx, rsp + SAVED_TSC_BYTES + ENTRY_SLOT_OFFSET as i32)?,
             Base::PerCpu(offset) => self.code.mov(rdx, per_cpu(offset))?,
         }
         if fetch.offsets.is_empty() {
@@ -153,6 +218,65 @@ impl Emitter<'_> {
             self.find_ring()?;
         }
         Ok(())
+    }
+
+    /// Emits [`Runtime::next_unit`], which runs on into [`Runtime::first_unit`]. Returns the label of the second.
+    fn unit_routines(&mut self) -> Result<CodeLabel, IcedError> {
+        let mut first_unit = self.code.create_label();
+        self.code.mov(qword_ptr(rdi - UNIT_SIZE as usize + COMMIT), COMMIT_FETCHED as i32)?;
+        self.code.set_label(&mut first_unit)?;
+        self.find_ring()?;
+        self.reserve()?;
+        self.code.lea(rdi, self.unit(TICKS) + rdx * 1)?;
+        self.code.inc(qword_ptr(rbp + frame::LAST_COMMIT))?;
+        self.code.ret()?;
+        self.code.int3()?;
+        self.waits_for_room()?;
+        Ok(first_unit)
+    }
+
+    /// Runs the recipe's programs. The ring's offset is in `%rdx` before and after.
+    fn run_programs(&mut self) -> Result<(), IcedError> {
+        let Trampoline { recipe: Recipe { programs, .. }, routines, .. } = *self.trampoline;
+        let written = programs.iter().flat_map(|program| compile::registers_written(program));
+        let overwritten: BTreeSet<u8> = written.chain(ALWAYS_OVERWRITTEN).collect();
+        let read = programs.iter().flat_map(|program| compile::registers_read(program));
+        let uses_slot = |input| matches!(input, Input::Slot | Input::Stack(_) | Input::ReturnAddress);
+
+        self.code.sub(rsp, frame::SIZE)?;
+        for number in BTreeSet::from_iter(read.chain(overwritten.iter().copied())) {
+            let mut register = GENERAL[usize::from(number)];
+            if register == rax || register == rdx {
+                self.code.mov(rax, rsp + frame::SIZE + if register == rax { SAVED_RAX } else { SAVED_RDX })?;
+                register = rax;
+            }
+            self.code.mov(rsp + frame::register(number), register)?;
+        }
+        if programs.iter().any(|program| program.inputs().any(uses_slot)) {
+            self.code.lea(rax, self.slot(frame::SIZE))?;
+            self.code.mov(rsp + frame::SLOT, rax)?;
+        }
+        if programs.iter().any(|program| program.has_loads()) {
+            // The page of the stack pointer is safe to read where it is, and many pointers lead there.
+            self.code.mov(rsp + frame::TRANSLATION, rsp)?;
+            self.code.and(qword_ptr(rsp + frame::TRANSLATION), -(PAGE as i32))?;
+            self.code.mov(qword_ptr(rsp + frame::TRANSLATION + 8), 0)?;
+        }
+        self.code.mov(qword_ptr(rsp + frame::LAST_COMMIT), COMMIT_EMITTED as i32)?;
+        self.code.mov(rbp, rsp)?;
+        for &routine in routines {
+            self.code.call(routine)?;
+        }
+
+        self.code.dec(rdi)?;
+        self.code.and(rdi, -UNIT_SIZE.cast_signed())?;
+        self.code.mov(rax, rsp + frame::LAST_COMMIT)?;
+        self.code.mov(rdi + COMMIT, rax)?;
+        for number in overwritten {
+            self.code.mov(GENERAL[usize::from(number)], rsp + frame::register(number))?;
+        }
+        self.code.add(rsp, frame::SIZE)?;
+        self.find_ring()
     }
 
     /// The key is pending meanwhile, so an NMI in between records the context too. If another vCPU clears the key
@@ -200,7 +324,9 @@ impl Emitter<'_> {
             ptr(0)
         };
         self.code.pop(qword_ptr(self.unit(TICKS) + ring))?;
-        if point != Point::Exit {
+        if let Point::Inside { site, .. } = point {
+            self.code.mov(dword_ptr(self.unit(SITE_END)), (site + SITE_LEN).0 as u32)?;
+        } else if point != Point::Exit {
             let slot = match point {
                 Point::EntryAfterPrologue => rbp + AFTER_PROLOGUE_SLOT_OFFSET as i32,
                 _ => rsp + ENTRY_SLOT_OFFSET as i32,
@@ -212,11 +338,50 @@ impl Emitter<'_> {
         if tag != 0 {
             self.code.mov(dword_ptr(self.unit(TAG) + ring), u32::from(tag))?;
         }
+        if point == Point::Exit && self.trampoline.pushed_by_site() != 0 {
+            self.code.add(eax, edx)?;
+            self.code.lea(rdx, rsp + self.trampoline.pushed_by_site())?;
+            return self.code.mov(self.unit(COMMIT), rdx);
+        }
         self.code.mov(self.unit(COMMIT) + ring, if point == Point::EntryAfterPrologue { rbp } else { rsp })
     }
 
+    /// Goes on in the guest, once its registers have been restored.
+    fn leave(&mut self) -> Result<(), IcedError> {
+        let Trampoline { point, continuation, .. } = *self.trampoline;
+        if let Point::Inside { site, len, displaced } = point {
+            let next = site + u64::from(len);
+            match displaced {
+                Displaced::Load { to, address, is_per_cpu } => {
+                    let variable = if is_per_cpu { per_cpu(address) } else { ptr(i64::from(address)) };
+                    self.code.mov(GENERAL[usize::from(to)], variable)?;
+                }
+                Displaced::JumpIf { zero: true, distance } => self.code.je(relative_target(next, distance).0)?,
+                Displaced::JumpIf { zero: false, distance } => self.code.jne(relative_target(next, distance).0)?,
+                _ => unreachable!("`Displaced::decode_inside` gives nothing else"),
+            }
+            return self.code.jmp(next.0);
+        }
+        if point == Point::Exit && self.trampoline.pushed_by_site() != 0 {
+            self.code.lea(rsp, rsp + self.trampoline.pushed_by_site())?;
+        }
+        match continuation {
+            Some(target) => self.code.jmp(target),
+            None => self.code.ret(),
+        }
+    }
+
+    fn waits_for_room(&mut self) -> Result<(), IcedError> {
+        for Wait { mut full, retry } in std::mem::take(&mut self.waits) {
+            self.code.set_label(&mut full)?;
+            self.code.out(u32::from(RING_FULL_PORT), al)?;
+            self.code.jmp(retry)?;
+        }
+        Ok(())
+    }
+
     fn emit(&mut self) -> Result<(), IcedError> {
-        let Trampoline { point, recipe, continuation, .. } = *self.trampoline;
+        let Trampoline { point, recipe, .. } = *self.trampoline;
         let mut key_changed = self.code.create_label();
         let mut context_recorded = self.code.create_label();
         self.code.pushfq()?;
@@ -239,15 +404,15 @@ impl Emitter<'_> {
             self.record_context()?;
         }
         self.record_words(&recipe.fetches, COMMIT_FETCHED)?;
+        if !recipe.programs.is_empty() {
+            self.run_programs()?;
+        }
         self.record_event()?;
 
         self.code.pop(rdx)?;
         self.code.pop(rax)?;
         self.code.popfq()?;
-        match continuation {
-            Some(target) => self.code.jmp(target)?,
-            None => self.code.ret()?,
-        }
+        self.leave()?;
         // This stops straight-line speculation, as it does after the guest's own returns.
         self.code.int3()?;
 
@@ -256,11 +421,6 @@ impl Emitter<'_> {
             self.record_context()?;
             self.code.jmp(context_recorded)?;
         }
-        for Wait { mut full, retry } in std::mem::take(&mut self.waits) {
-            self.code.set_label(&mut full)?;
-            self.code.out(u32::from(RING_FULL_PORT), al)?;
-            self.code.jmp(retry)?;
-        }
-        Ok(())
+        self.waits_for_room()
     }
 }

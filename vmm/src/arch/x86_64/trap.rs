@@ -2,7 +2,7 @@
 //!
 //! A trap is a port write, because that exits on every host, while `int3` and debug registers do not.
 
-use iced_x86::{Decoder, DecoderOptions, Mnemonic, OpKind};
+use iced_x86::{Code, Decoder, DecoderOptions, Mnemonic, OpKind, Register};
 
 use super::Trap;
 use super::layout::{HOOK_PORT, PROBE_PORT, TRIPWIRE_PORT};
@@ -13,15 +13,17 @@ use crate::{Vcpu, VirtAddr};
 pub const SITE_LEN: u64 = 5;
 /// The size of the shortest trap, and so of the shortest instruction that a hook can displace.
 pub const MIN_TRAP_LEN: usize = 2;
-/// The size of the longest instruction that a hook can displace.
-pub const MAX_TRAP_LEN: usize = 7;
+/// The size of the longest instruction that any probe can displace.
+pub const MAX_TRAP_LEN: usize = 9;
 pub type SiteBytes = [u8; SITE_LEN as usize];
 
 const OUT: u8 = 0xe6;
 const CALL: u8 = 0xe8;
 const JMP: u8 = 0xe9;
 const RET: u8 = 0xc3;
-const INT3: u8 = 0xcc;
+const SHORT_JMP: u8 = 0xeb;
+pub const INT3: u8 = 0xcc;
+const ZERO_FLAG: u64 = 1 << 6;
 const CS_PREFIX: u8 = 0x2e;
 
 pub const TRIPWIRE: [u8; MIN_TRAP_LEN] = [OUT, TRIPWIRE_PORT];
@@ -45,7 +47,7 @@ pub fn encode_branch(site: VirtAddr, target: VirtAddr, is_call: bool) -> Option<
 }
 
 /// The target of a relative branch that ends at `next`.
-fn relative_target(next: VirtAddr, distance: i32) -> VirtAddr {
+pub(super) fn relative_target(next: VirtAddr, distance: i32) -> VirtAddr {
     VirtAddr(next.0.wrapping_add_signed(distance.into()))
 }
 
@@ -72,7 +74,7 @@ pub fn is_from_tripwire(trap: Trap, rip: VirtAddr, address: VirtAddr) -> bool {
 
 /// The instruction that a site held before its probe. Distances count from the end of the site, and registers go by
 /// the numbers that instructions encode them with.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Displaced {
     Nop,
     Call(i32),
@@ -89,6 +91,17 @@ pub enum Displaced {
         to: u8,
         value: i32,
         is_64_bit: bool,
+    },
+    /// A load of 64 bits from a variable, whose address counts from the per-CPU base if it is a per-CPU one.
+    Load {
+        to: u8,
+        address: i32,
+        is_per_cpu: bool,
+    },
+    /// A jump that is taken only if the zero flag has this value.
+    JumpIf {
+        zero: bool,
+        distance: i32,
     },
 }
 
@@ -127,6 +140,38 @@ impl Displaced {
         }
     }
 
+    /// Decodes the instructions that a probe inside a function may displace, at the address `site`.
+    pub fn decode_inside(bytes: &[u8], site: VirtAddr) -> Option<Self> {
+        let instruction = Decoder::with_ip(64, bytes, site.0, DecoderOptions::NONE).decode();
+        if instruction.len() != bytes.len() {
+            return None;
+        }
+        let names_variable = instruction.op1_kind() == OpKind::Memory
+            && matches!(instruction.memory_base(), Register::RIP | Register::None)
+            && instruction.memory_index() == Register::None;
+        match instruction.code() {
+            Code::Mov_r64_rm64 if names_variable => Some(Self::Load {
+                to: instruction.op0_register().number() as u8,
+                address: instruction.memory_displacement64().cast_signed().try_into().ok()?,
+                is_per_cpu: instruction.segment_prefix() == Register::GS,
+            }),
+            code @ (Code::Je_rel32_64 | Code::Jne_rel32_64) => Some(Self::JumpIf {
+                zero: code == Code::Je_rel32_64,
+                distance: instruction.near_branch_target().wrapping_sub(instruction.next_ip()) as i32,
+            }),
+            _ => None,
+        }
+    }
+
+    /// Decodes the jump in `bytes`, if they are one.
+    pub fn decode_jump(bytes: &[u8]) -> Option<Self> {
+        match *bytes {
+            [SHORT_JMP, distance] => Some(Self::Jump(distance.cast_signed().into())),
+            [JMP, ..] => Self::decode_site(bytes),
+            _ => None,
+        }
+    }
+
     /// The target of a call or a jump at the entry or exit site `site`.
     pub fn branch_target(self, site: VirtAddr) -> Option<VirtAddr> {
         match self {
@@ -157,6 +202,15 @@ impl Displaced {
             }
             Self::MoveImmediate { to, value, is_64_bit } => {
                 vcpu.registers.set(to, truncate(i64::from(value).cast_unsigned(), is_64_bit));
+            }
+            Self::Load { to, address, is_per_cpu } => {
+                let base = if is_per_cpu { vcpu.per_cpu_base() } else { 0 };
+                vcpu.registers.set(to, vcpu.read_word(VirtAddr(base.wrapping_add_signed(address.into())))?);
+            }
+            Self::JumpIf { zero, distance } => {
+                if (vcpu.registers.general.rflags & ZERO_FLAG != 0) == zero {
+                    vcpu.jump(relative_target(next, distance));
+                }
             }
         }
         Some(())

@@ -5,7 +5,6 @@ use iced_x86::{FlowControl, Instruction, Mnemonic, Register};
 use super::cpu::{INTERRUPT_FLAG, TRAP_FLAG};
 use super::deliver::{self, Event};
 use super::{Stepper, fault, kvm, repeat};
-use crate::arch::trap;
 use crate::gate::Purpose;
 use crate::runner::Outcome;
 use crate::{Error, Step};
@@ -52,9 +51,6 @@ impl Stepper<'_, '_> {
     /// Lets the monitor carry out an instruction that an inline probe may have displaced. Returns whether it did.
     fn emulate_probe(&mut self, instruction: &Instruction) -> Result<bool, Error> {
         let (monitor, guest_trap_flag) = (self.runner.monitor, self.guest_trap_flag);
-        if instruction.len() as u64 != trap::SITE_LEN && instruction.mnemonic() != Mnemonic::Ret {
-            return Ok(false);
-        }
         let mut cpu = self.cpu();
         if !monitor.about_to_step(&mut cpu.vcpu)? {
             return Ok(false);

@@ -1,9 +1,21 @@
-//! Arguments and results. They are recorded as raw 64-bit words, and their types say how to show them.
+//! Arguments, results and what they point to.
+//!
+//! Arguments and results are recorded as raw 64-bit words, and what is read from memory as a [`Value`]. A [`Type`] says how to
+//! show either. [`Symbols::values`] gives all that a call has, and an [`Occurrence`] all that an event has.
+
+mod data;
+mod event;
+mod show;
+mod syscall;
 
 use std::borrow::Cow;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::data::{Column, NamedValue, ReadAt, Value};
+pub use self::event::{Occurrence, Schema, SchemaId};
+pub(crate) use self::show::join;
+pub use self::syscall::Syscall;
 use crate::arch::x86_64;
 use crate::trace::MAX_ARGUMENTS;
 use crate::{Symbol, SymbolId, Symbols};
@@ -55,6 +67,45 @@ pub enum Type {
     Struct(u16),
     /// An argument that could not be read. It is shown as `?`.
     Unreadable,
+    /// An unsigned integer of this size that is shown in hexadecimal.
+    Hex(u8),
+    /// A set of flags of this size. They are named in this order.
+    Flags(u8, Vec<Flag>),
+    /// A file's type and permissions.
+    Mode,
+    /// The kernel's `dev_t`.
+    DeviceNumber,
+    /// A C string, or the contents of a buffer.
+    String,
+    /// The path of a file.
+    Path,
+    /// The bytes of a `struct sockaddr`.
+    SocketAddress,
+    /// An address in the kernel's text, which is recorded as its symbol if it has one.
+    Function,
+    /// An array with elements of this type.
+    Array(Box<Type>),
+    /// Some or all of the members of a structure, with the name and the type of each.
+    Record(Vec<(String, Type)>),
+}
+
+/// A name for some bits of a [`Type::Flags`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Flag {
+    /// The bits that the name is about.
+    pub mask: u64,
+    /// What they have to be.
+    pub value: u64,
+    /// The name.
+    pub name: String,
+}
+
+impl Flag {
+    /// Makes a flag.
+    pub fn new(mask: u64, value: u64, name: impl Into<String>) -> Self {
+        Self { mask, value, name: name.into() }
+    }
 }
 
 /// A function's prototype.
@@ -97,6 +148,7 @@ impl Type {
         let value = match *self {
             Self::Signed(bytes @ 4..) | Self::Unsigned(bytes @ 8) => signed(word, bytes),
             Self::Pointer => word.cast_signed(),
+            _ if self.is_behind_pointer() => word.cast_signed(),
             _ => return None,
         };
         if !(-MAX_ERRNO..0).contains(&value) {
@@ -110,23 +162,39 @@ impl Type {
     pub fn number(&self, word: u64) -> i64 {
         match *self {
             Self::Signed(bytes) | Self::Enum(bytes, _) => signed(word, bytes),
-            Self::Unsigned(bytes) => unsigned(word, bytes).cast_signed(),
+            Self::Unsigned(bytes) | Self::Hex(bytes) | Self::Flags(bytes, _) => unsigned(word, bytes).cast_signed(),
+            Self::Mode => (word as u16).into(),
+            Self::DeviceNumber => (word as u32).into(),
             Self::Struct(bytes @ ..WORD_BYTES) => unsigned(word, bytes as u8).cast_signed(),
             Self::Bool => (word as u8).into(),
             _ => word.cast_signed(),
         }
     }
 
+    /// Returns whether a value of this type is what a pointer leads to. A word of the type is then that pointer.
+    pub(crate) fn is_behind_pointer(&self) -> bool {
+        matches!(
+            self,
+            Self::String | Self::Path | Self::SocketAddress | Self::Function | Self::Array(_) | Self::Record(_)
+        )
+    }
+
     /// Formats `word` as a value of this type. A small negative integer is shown as an error only if it is a result.
     pub fn show(&self, word: u64, is_result: bool) -> String {
-        if (is_result || *self == Self::Pointer)
+        let is_pointer = *self == Self::Pointer || self.is_behind_pointer();
+        if (is_result || is_pointer)
             && let Some(name) = self.error(word).and_then(error_name)
         {
             return name;
         }
         match self {
             Self::Bool => (word as u8 != 0).to_string(),
-            Self::Pointer if word == 0 => "NULL".into(),
+            _ if is_pointer && word == 0 => "NULL".into(),
+            Self::Hex(_) if self.number(word) == 0 => "0".into(),
+            Self::Hex(bytes) => format!("{:#x}", unsigned(word, *bytes)),
+            Self::Flags(bytes, flags) => show::flags(unsigned(word, *bytes), flags),
+            Self::Mode => show::mode(self.number(word).cast_unsigned()),
+            Self::DeviceNumber => show::device_number(self.number(word).cast_unsigned()),
             Self::Signed(bytes) => signed(word, *bytes).to_string(),
             Self::Unsigned(bytes) if unsigned(word, *bytes) <= MAX_DECIMAL => unsigned(word, *bytes).to_string(),
             Self::Enum(bytes, constants) => {

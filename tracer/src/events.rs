@@ -1,0 +1,218 @@
+//! Sets up the probes for the events that are wanted, in the kernel and in its modules.
+//!
+//! These probes are added only once their event is wanted, so a run without events pays nothing for them.
+
+use std::ops::Range;
+
+use guestgraph_guest::events::{Abi, InnerSite, Probes, SYS_ENTER, SYS_EXIT, Syscalls, Tracepoint};
+use guestgraph_values::{EventSource, syscall_number};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::order::Core;
+use crate::plan::matching::{names_event, syscall_event_names};
+use crate::plan::{ArmWhen, Probe, Replacement, Role};
+use crate::recipes::Needs;
+use crate::recorder::events::{InnerReadings, Reading, SyscallExits};
+use crate::target::{ProbeId, Target};
+
+/// A tracepoint that is wanted, at the addresses where it runs.
+struct Wanted {
+    tracepoint: Tracepoint,
+    /// The index of the loaded module that defines it.
+    module: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct EventProbes {
+    /// The patterns for the events that are wanted.
+    patterns: Vec<String>,
+    /// Every probe that has been added for an event, by its address.
+    by_address: FxHashMap<u64, ProbeId>,
+}
+
+impl EventProbes {
+    fn wants(&self, event: &str, module: Option<&str>) -> bool {
+        self.patterns.iter().any(|pattern| names_event(pattern, event, module))
+    }
+
+    /// Forgets the probes in text that is about to be removed.
+    pub fn remove_text(&mut self, text: &Range<u64>) {
+        self.by_address.retain(|address, _| !text.contains(address));
+    }
+
+    /// Returns the probe of a static branch at `address`, if there is one.
+    pub fn switch_at<T>(&self, core: &Core<'_, T>, address: u64) -> Option<ProbeId> {
+        let is_switch = |&id: &ProbeId| matches!(core.table.get(id), Some(Probe { role: Role::Switch(_), .. }));
+        self.by_address.get(&address).copied().filter(is_switch)
+    }
+}
+
+fn wanted_tracepoints<T>(core: &Core<'_, T>) -> Vec<Wanted> {
+    let code = core.recorder.code();
+    let mut wanted = Vec::new();
+    for tracepoint in code.kernel.tracepoints().iter().flat_map(|tracepoints| &tracepoints.all) {
+        if core.events.wants(&tracepoint.name, None) && ![SYS_ENTER, SYS_EXIT].contains(&tracepoint.name.as_str()) {
+            wanted.push(Wanted { tracepoint: tracepoint.slid(code.slide), module: None });
+        }
+    }
+    for (index, loaded) in code.modules.iter().enumerate() {
+        let own = loaded
+            .tracepoints
+            .iter()
+            .filter(|tracepoint| core.events.wants(&tracepoint.name, Some(&loaded.module.name)));
+        wanted.extend(own.map(|tracepoint| Wanted { tracepoint: tracepoint.clone(), module: Some(index) }));
+    }
+    wanted.retain(|wanted| wanted.tracepoint.obstacle.is_none());
+    wanted
+}
+
+/// Makes the events that `patterns` name the wanted ones, and sets up the kernel's probes for them. Those of modules are
+/// left off, for [`prepare_module`]. The probes have to be armed afterwards.
+pub fn prepare_kernel<T: Target>(core: &mut Core<'_, T>, patterns: &[String], init_text: Option<Range<u64>>) {
+    core.events.patterns = patterns.to_vec();
+    core.events.by_address.values().for_each(|&id| core.table.set_arm_when(id, ArmWhen::Never));
+    core.recorder.events.clear();
+    if patterns.is_empty() {
+        return;
+    }
+    let code = core.recorder.code();
+    let (kernel, slide) = (code.kernel, code.slide);
+    let texts = [code.running_range(kernel.text()), init_text.unwrap_or_default()];
+    if let Some(tracepoints) = kernel.tracepoints() {
+        let wanted = wanted_tracepoints(core);
+        add_tracepoints(core, &wanted, &tracepoints.probes, slide, &texts);
+    }
+    if let Some(syscalls) = kernel.syscalls() {
+        add_syscall_entries(core, syscalls);
+        add_syscall_exits(core, syscalls, slide);
+    }
+}
+
+/// Finds the probes that the loaded module with this index needs for the events that are wanted.
+pub fn find_in_module<T: Target>(core: &Core<'_, T>, index: usize) -> Probes {
+    let code = core.recorder.code();
+    let loaded = &code.modules[index];
+    let wanted = wanted_tracepoints(core);
+    let Some(layout) = code.kernel.modules().filter(|_| !wanted.is_empty()) else { return Probes::default() };
+    let tracepoints = wanted.iter().map(|wanted| &wanted.tracepoint);
+    layout.tracepoint_probes(&core.target.kernel_memory(), loaded.address, &loaded.module, code.kernel, tracepoints)
+}
+
+/// Sets up what [`find_in_module`] has found, once the target has the module's text. Returns the probes to arm.
+pub fn prepare_module<T: Target>(core: &mut Core<'_, T>, index: usize, probes: &Probes) -> Vec<ProbeId> {
+    let module = &core.recorder.code().modules[index].module;
+    let texts = [module.text.clone(), module.init_text.clone()];
+    let wanted = wanted_tracepoints(core);
+    add_tracepoints(core, &wanted, probes, 0, &texts)
+}
+
+/// Sets up those of `probes` that are in `texts` and belong to a wanted tracepoint. KASLR has moved them by `slide`.
+fn add_tracepoints<T: Target>(
+    core: &mut Core<'_, T>,
+    wanted: &[Wanted],
+    probes: &Probes,
+    slide: u64,
+    texts: &[Range<u64>],
+) -> Vec<ProbeId> {
+    let running = |address: u64| address.wrapping_add(slide);
+    let is_present = |address: u64| texts.iter().any(|text| text.contains(&running(address)));
+    let by_address: FxHashMap<u64, &Wanted> = wanted.iter().map(|wanted| (wanted.tracepoint.address, wanted)).collect();
+    let keys: FxHashSet<u64> = wanted.iter().flat_map(|wanted| wanted.tracepoint.keys.iter().copied()).collect();
+
+    let mut added = Vec::new();
+    for site in probes.sites.iter().filter(|site| is_present(site.site.address)) {
+        let Some(Wanted { tracepoint, module }) = by_address.get(&running(site.tracepoint)) else { continue };
+        let reading = plan_reading(core, &tracepoint.name, *module, EventSource::Tracepoint(&site.words));
+        let readings = InnerReadings { always: Some(reading), by_syscall: None };
+        added.push(add_inner(core, InnerSite { address: running(site.site.address), ..site.site }, readings));
+    }
+    for switch in
+        probes.switches.iter().filter(|switch| is_present(switch.address) && keys.contains(&running(switch.key)))
+    {
+        let role = Replacement::new(&switch.replacement).map(Role::Switch);
+        added.extend(role.map(|role| add(core, running(switch.address), role)));
+    }
+    added
+}
+
+/// Adds a probe unless there is one at `address`, and marks it as needed.
+fn add<T: Target>(core: &mut Core<'_, T>, address: u64, role: Role) -> ProbeId {
+    let probe = Probe { address, role, when: ArmWhen::Always };
+    let id = *core.events.by_address.entry(address).or_insert_with(|| core.table.add(&mut core.target, probe));
+    core.table.replace(id, probe);
+    id
+}
+
+fn add_inner<T: Target>(core: &mut Core<'_, T>, site: InnerSite, readings: InnerReadings) -> ProbeId {
+    let needs = Needs { reads: readings.reads(), ..Needs::default() };
+    let (_, capture) = core.recorder.graph.sink.code_and_capture();
+    let recipe = core.table.recipes_mut().add(&mut core.target, &mut capture.reads, needs);
+    let id = add(core, site.address, Role::Event { len: site.len, recipe });
+    core.recorder.events.set_at_probe(id, readings);
+    id
+}
+
+fn add_syscall_entries<T: Target>(core: &mut Core<'_, T>, syscalls: &Syscalls) {
+    let wants_any = core.events.wants(SYS_ENTER, None);
+    for entry in &syscalls.entries {
+        let mut readings = Vec::new();
+        if wants_any {
+            readings.push((plan_reading(core, SYS_ENTER, None, EventSource::AnySyscallEntry(entry)), None));
+        }
+        if let Some(syscall) = &entry.syscall
+            && let Some([name, _]) = syscall_event_names(syscall)
+            && core.events.wants(&name, None)
+        {
+            // A system call of the 32-bit ABI has no event of its own.
+            let reads = &mut core.recorder.graph.sink.code_and_capture().1.reads;
+            let unless = (entry.abi == Abi::Either).then(|| reads.word(syscalls.is_compat.clone()));
+            readings.push((plan_reading(core, &name, None, EventSource::SyscallEntry(syscall)), unless));
+        }
+        if !readings.is_empty() {
+            core.table.policy_mut().rules[entry.function.index()].has_events = true;
+            core.recorder.events.set_at_entry(entry.function, readings);
+        }
+    }
+    let has_events =
+        |probe: &Probe| matches!(probe.role, Role::Entry(function) if core.table.rule(function).has_events);
+    for id in core.table.select(has_events) {
+        core.table.set_arm_when(id, ArmWhen::Always);
+    }
+}
+
+fn add_syscall_exits<T: Target>(core: &mut Core<'_, T>, syscalls: &Syscalls, slide: u64) {
+    let Ok(sites) = &syscalls.exits else { return };
+    let always =
+        core.events.wants(SYS_EXIT, None).then(|| plan_reading(core, SYS_EXIT, None, EventSource::AnySyscallExit));
+    let mut by_number = FxHashMap::default();
+    for (_, syscall) in syscalls.described() {
+        if let Some([_, name]) = syscall_event_names(syscall)
+            && let Some(number) = syscall_number(syscall).filter(|_| core.events.wants(&name, None))
+        {
+            by_number.insert(number.into(), plan_reading(core, &name, None, EventSource::SyscallExit(syscall)));
+        }
+    }
+    if always.is_none() && by_number.is_empty() {
+        return;
+    }
+    let reads = &mut core.recorder.graph.sink.code_and_capture().1.reads;
+    let by_syscall = (!by_number.is_empty()).then(|| SyscallExits {
+        number: reads.word(syscalls.number(&syscalls.saved_registers)),
+        is_compat: reads.word(syscalls.is_compat.clone()),
+        by_number,
+    });
+    let readings = InnerReadings { always, by_syscall };
+    for site in sites {
+        add_inner(core, InnerSite { address: site.address.wrapping_add(slide), ..*site }, readings.clone());
+    }
+}
+
+/// Plans the values of the event `name` at one site. `module` is the index of the loaded module that defines the event.
+fn plan_reading<T>(core: &mut Core<'_, T>, name: &str, module: Option<usize>, source: EventSource<'_>) -> Reading {
+    let (code, capture) = core.recorder.graph.sink.code_and_capture();
+    let loaded = module.map(|index| &code.modules[index]);
+    let requests = capture.requests_for_event(name, loaded.map(|loaded| loaded.module.name.as_str()));
+    let values = code.scope(loaded).event_values(name, source, &requests, &mut capture.reads);
+    capture.note_outcome(name, &requests, &values.problems);
+    Reading { schema: core.recorder.events.add_schema(values.schema), readers: values.readers }
+}
