@@ -40,7 +40,7 @@ pub use guestgraph_record::{
     Branches, CommandError, CommandErrorKind, Copied, Disk, Engine, Error, Filter, HostChoice, KernelError,
     KernelErrorKind, MAX_CPUS, MachineError, MachineErrorKind, Options, Outcome, Progress, Recording, SCENARIOS,
     Scenario, Share, Stage, Streams, Terminal, TraceCommand, TraceFile, TraceWords, TraceableSite, consumers, control,
-    doctor, serve_emulated_host, traceable_events, traceable_functions, traceable_sites,
+    doctor, serve_emulated_host, traceable_events, traceable_functions, traceable_sites, traceable_sites_with,
 };
 
 /// The handles and buffers of branch tracers, for [`control::Control::request`].
@@ -79,7 +79,7 @@ pub mod graph {
     pub use guestgraph_graph::{
         Architecture, Branch, Call, Close, Comm, Damage, End, Ending, Error, Event, FORMAT_VERSION, Field, Header,
         Identity, Location, Moment, Nanos, Note, Origin, Patch, Selection, Summary, Symbol, SymbolId, Symbols, TaskId,
-        Trace, Visitor, Whereabouts, branch, branch_list, export, info, jsonl, pattern, replay, report, stacks, text,
-        tree, value, walk,
+        Trace, Visitor, Whereabouts, branch, branch_list, export, info, jsonl, lines, pattern, replay, report, stacks,
+        text, tree, value, walk,
     };
 }

@@ -113,7 +113,7 @@ fn record_in_bochs(workdir: &Workdir, runs: &[String]) {
     let script: String =
         runs.iter().map(|arguments| format!("guestgraph {RECORD} --host native {arguments}\n")).collect();
     workdir.shell(&format!(
-        "rm -rf bochs; mkdir bochs; cp -L vmlinuz load function_graph.sh bochs; cd bochs
+        "rm -rf bochs; mkdir bochs; cp -L vmlinuz load ./*.sh bochs; cd bochs
          '{REPOSITORY}/scripts/bochs' $G \"{script}\""
     ));
 }
@@ -136,6 +136,39 @@ pub fn never_called(workdir: &Workdir) {
             let measure = format!("`-g` never called, {engine}, {name}");
             print_row(&measure, "µs", &micros(&traced), "untraced", &micros(&untraced));
         }
+    }
+}
+
+/// Counts the instructions that an event and a fetch add to a `stat`, which has one of each.
+pub fn instructions_per_event(workdir: &Workdir) {
+    /// What is measured, our options for it, and the guest's own event.
+    const CASES: [(&str, &str, &str); 3] = [
+        ("`kmem_cache_alloc`", "-n '*' -e kmem:kmem_cache_alloc", "kmem:kmem_cache_alloc"),
+        ("`sys_enter`", "-n '*' -e raw_syscalls:sys_enter", "raw_syscalls:sys_enter"),
+        ("a fetch", "-l vfs_getattr_nosec --fetch 'vfs_getattr_nosec:path->dentry->d_inode->i_ino'", "kprobes:fetch"),
+    ];
+    const ROUNDS: usize = 4;
+    let load = format!("./load {ROUNDS} 1010 0 0");
+    let theirs = CASES.map(|(.., event)| format!("./tracefs_event.sh {event} {load}")).join("; ");
+    let mut runs =
+        vec![format!("--engine none --copy tracefs_event.sh -- sh -ec 'sleep 6; {load}; {theirs}' >out/theirs")];
+    for (index, (_, options, _)) in CASES.iter().enumerate() {
+        runs.push(format!("--engine inline {options} -o out/{index}.trace -- sh -c 'sleep 6; {load}' >out/{index}"));
+    }
+    record_in_bochs(workdir, &runs);
+
+    let ticks = |file: &str, part: usize| {
+        let command = format!("tail -n +{} bochs/out/{file} | head -n {ROUNDS}", part * ROUNDS + 1);
+        Rounds::parse(&workdir.shell(&command)).syscall_ticks
+    };
+    let untraced = ticks("theirs", 0).median();
+    for (index, (name, _, event)) in CASES.into_iter().enumerate() {
+        let [ours, theirs] =
+            [ticks(&index.to_string(), 0), ticks("theirs", index + 1)].map(|all| all.map(|ticks| ticks - untraced));
+        print_row(&format!("instructions added by {name}"), "", &ours, event, &theirs);
+        let trace = format!("bochs/out/{index}.trace");
+        let hits = workdir.shell(&format!("$G dump {trace} | wc -l"));
+        println!("| VM exits at probes, for {} of those | {} | | |", hits.trim(), workdir.info(&trace).vm_exits);
     }
 }
 

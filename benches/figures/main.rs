@@ -14,12 +14,13 @@ struct Part {
     measure: fn(&Workdir),
 }
 
-const PARTS: [Part; 8] = [
+const PARTS: [Part; 9] = [
     Part { name: "overhead", measure: guests::overhead },
     Part { name: "views", measure: views::against_uftrace },
     Part { name: "hit", measure: guests::breakpoint_hit },
     Part { name: "rebuild", measure: views::rebuild },
     Part { name: "bochs", measure: guests::instructions_per_call },
+    Part { name: "events", measure: guests::instructions_per_event },
     Part { name: "idle", measure: guests::never_called },
     Part { name: "start", measure: environment::starting },
     Part { name: "shares", measure: environment::transfers },

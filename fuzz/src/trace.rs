@@ -19,7 +19,8 @@ const CHUNK_KIND_OFFSET: usize = 3;
 const CHUNK_LENGTH_OFFSET: usize = 4;
 
 pub fn file_seeds() -> Vec<Vec<u8>> {
-    let entries = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/traces/v1")).unwrap();
+    let versions = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/traces")).unwrap();
+    let entries = versions.flat_map(|version| version.unwrap().path().read_dir().unwrap());
     let mut paths: Vec<PathBuf> = entries.map(|entry| entry.unwrap().path()).collect();
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "trace"));
     paths.sort();
@@ -75,7 +76,7 @@ fn run_views(trace: &Trace) {
         ..Selection::default()
     };
 
-    let style = replay::Style { colour: true, callers: true, log: true, branches: true, split_time: true };
+    let style = replay::Style { colour: true, callers: true, log: true, branches: true, split_time: true, lines: true };
     for selection in [&everything, &last_errors, &by_time] {
         replay::write(trace, selection, style, out).ok();
     }

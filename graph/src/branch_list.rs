@@ -25,6 +25,9 @@ impl<W: Write> Visitor for JsonWriter<'_, W> {
                 let side = if branch.source.sees_guest() { "guest" } else { "host" };
                 write!(out, r#""side":"{side}","from":"{}","to":"{}","#, address(from), address(to))?;
                 write!(out, r#""from_sym":{},"to_sym":{},"kind":{},"#, name(from), name(to), json!(transfer))?;
+                for (name, location) in [("from_site", from), ("to_site", to)] {
+                    symbols.site(location).map_or(Ok(()), |site| write!(out, r#""{name}":{},"#, json!(site)))?;
+                }
             }
             Seen::Gap(Gap { cause, lost }) => {
                 write!(out, r#""gap":"{}","lost":{},"#, cause.name(), json!((lost > 0).then_some(lost)))?;
@@ -102,7 +105,7 @@ pub fn write_last_rows(rows: &[LastBranches], symbols: &Symbols, out: &mut dyn W
         let taken = branches.iter().filter(|branch| !is_gap(branch)).count();
         writeln!(out, "# the last {taken} branches on vCPU {cpu}, oldest first")?;
         for branch in branches {
-            writeln!(out, " {cpu}) {:>13.6} s | {}", seconds(branch.time.0), describe(symbols, branch))?;
+            writeln!(out, " {cpu}) {:>13.6} s | {}", seconds(branch.time.0), describe(symbols, branch, true))?;
         }
     }
     out.flush()
@@ -113,13 +116,15 @@ pub fn write_last(trace: &Trace, selection: &Selection, count: usize, out: &mut 
     Ok(write_last_rows(&last_rows(trace, selection, count)?, trace.symbols(), out)?)
 }
 
-/// Describes a branch as `f+0x12 -> g+0x0`, or says what a gap is missing.
-pub(crate) fn describe(symbols: &Symbols, branch: &Branch) -> String {
+/// Describes a branch as `f+0x12 -> g+0x0`, or says what a gap is missing. `with_lines` adds those that the trace has.
+pub(crate) fn describe(symbols: &Symbols, branch: &Branch, with_lines: bool) -> String {
+    let show = |location| match symbols.site(location).filter(|_| with_lines) {
+        Some(site) => format!("{} ({site})", symbols.show_distinct(location)),
+        None => symbols.show_distinct(location),
+    };
     let side = if branch.source.sees_guest() { "" } else { "host: " };
     match branch.seen {
-        Seen::Branch { from, to, .. } => {
-            printable(&format!("{side}{} -> {}", symbols.show_distinct(from), symbols.show_distinct(to))).into()
-        }
+        Seen::Branch { from, to, .. } => printable(&format!("{side}{} -> {}", show(from), show(to))).into(),
         Seen::Gap(Gap { cause, lost: 0 }) => format!("{side}branches missing ({})", cause.name()),
         Seen::Gap(Gap { cause, lost }) => format!("{side}{lost} records missing ({})", cause.name()),
     }

@@ -27,6 +27,7 @@ mod error;
 pub mod export;
 pub mod info;
 pub mod jsonl;
+pub mod lines;
 pub mod misses;
 mod names;
 pub mod pattern;
@@ -48,7 +49,7 @@ pub use record::{Comm, Ending, Event, Field, Identity, Kind, Nanos, Origin, Patc
 pub use selection::Selection;
 pub use symbols::{Location, Symbol, SymbolId, Symbols};
 pub use trace::{
-    Chunk, Damage, End, FORMAT_VERSION, FileStore, Header, MemoryFile, Replace, Store, Summary, Trace, Whereabouts,
-    Window, Writer,
+    Annotator, Chunk, Damage, End, FORMAT_VERSION, FileStore, Header, MemoryFile, Replace, Resolver, Store, Summary,
+    Trace, Whereabouts, Window, Writer,
 };
-pub use walk::{Branch, Call, Close, Live, Moment, Note, Visitor, walk};
+pub use walk::{Branch, Call, Close, Live, Moment, Note, Outcome, Trail, Visitor, walk};

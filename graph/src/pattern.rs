@@ -11,7 +11,8 @@ const BYTE_ORDER_MARK: char = '\u{feff}';
 /// A pattern for function names: `GLOB`, `GLOB[MODULE]` or ftrace's `GLOB:mod:MODULE`.
 ///
 /// A function's name also matches the copies that the compiler has made of it, such as `NAME.part.0`. `NAME#N` matches
-/// no copy, and only the function whose [`Symbol::sympos`] is `N`.
+/// no copy, and only the function whose [`Symbol::sympos`] is `N`. `@GLOB` matches the functions that are defined in the
+/// source files which `GLOB` names, by their path from the top of the tree or by their name alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pattern {
     function: String,
@@ -56,23 +57,46 @@ impl Pattern {
 
     /// Returns whether the pattern matches the function of `module` that has this `name` and [`Symbol::sympos`].
     pub fn matches_at(&self, name: &str, sympos: Option<u32>, module: Option<&str>) -> bool {
-        let in_module = self.module.as_ref().is_none_or(|wanted| module.is_some_and(|module| glob(wanted, module)));
-        in_module
+        self.allows_module(module)
             && match self.sympos {
                 Some(wanted) => wanted == sympos.unwrap_or(1) && glob(&self.function, name),
                 None => glob(&self.function, name) || glob(&self.function, source_name(name)),
             }
     }
 
-    /// Returns whether the pattern matches the name or an alias of `symbol`.
+    /// Returns whether the pattern can match functions of `module`, or without one those of the kernel.
+    pub fn allows_module(&self, module: Option<&str>) -> bool {
+        self.module.as_ref().is_none_or(|wanted| module.is_some_and(|module| glob(wanted, module)))
+    }
+
+    /// Returns the glob for source files, if the pattern has one in place of a function's name.
+    pub fn file(&self) -> Option<&str> {
+        Some(self.function.strip_prefix('@')?.trim_start_matches("./"))
+    }
+
+    /// Returns whether the pattern matches the functions of `module` that are defined in `file`. A directory stands for all that
+    /// is in it.
+    pub fn matches_file(&self, file: &str, module: Option<&str>) -> bool {
+        let Some(wanted) = self.file().filter(|_| self.allows_module(module)) else { return false };
+        let wanted = wanted.trim_end_matches('/');
+        // Otherwise `@net/*` and `@net` would take in drivers/net. A file outside the tree has no top to count from.
+        let is_anchored = !file.starts_with('/') && (wanted.contains('/') || !wanted.contains('.'));
+        let prefixes: &[&str] = if is_anchored { &[""] } else { &["", "*/"] };
+        prefixes.iter().any(|prefix| ["", "/*"].iter().any(|suffix| glob(&format!("{prefix}{wanted}{suffix}"), file)))
+    }
+
+    /// Returns whether the pattern matches the name, an alias or the file of `symbol`.
     pub fn names(&self, symbol: &Symbol) -> bool {
+        if self.file().is_some() {
+            return symbol.file.as_ref().is_some_and(|file| self.matches_file(file, symbol.module.as_deref()));
+        }
         symbol.names().any(|name| self.matches_at(name, symbol.sympos, symbol.module.as_deref()))
     }
 
     /// Returns the name in the pattern, if it has no wildcard and no module. The pattern can then match only functions
     /// that have this name or this [`source_name`].
     pub fn literal(&self) -> Option<&str> {
-        (self.module.is_none() && !self.function.contains(['*', '?'])).then_some(&self.function)
+        (self.module.is_none() && !self.function.contains(['*', '?', '@'])).then_some(&self.function)
     }
 
     /// Returns the same pattern for the kernel and all modules alike.
@@ -92,7 +116,7 @@ impl Pattern {
 
     /// Returns ` (did you mean a, b?)` with the most similar of `names`, or an empty string if none is similar.
     pub fn suggest<'a>(&self, names: impl Iterator<Item = &'a str>) -> String {
-        let typed = self.function.replace('*', "").to_lowercase();
+        let typed = self.function.replace(['*', '@'], "").to_lowercase();
         let mut similar: Vec<(Distance, &str)> =
             names.filter_map(|name| Some((distance(&typed, name)?, name))).collect();
         similar.sort_unstable();
@@ -113,6 +137,13 @@ impl Pattern {
 
     /// Returns the end of the message for a pattern that matches none of a trace's `symbols`.
     fn explain_no_match(&self, symbols: &Symbols) -> String {
+        if self.file().is_some() {
+            let files = symbols.iter().filter_map(|symbol| symbol.file.as_deref());
+            return match symbols.has_lines() {
+                true => format!(": no function in it is from such a file{}", self.suggest(files)),
+                false => ": it was recorded without DWARF, so it does not know the files of its functions".into(),
+            };
+        }
         if let Some(wanted) = self.module() {
             let modules = || symbols.iter().filter_map(|symbol| symbol.module.as_deref());
             if !modules().any(|module| glob(wanted, module)) {
@@ -272,6 +303,19 @@ mod tests {
         assert_eq!(matched("show"), [true; 3]);
         assert_eq!(matched("show#2"), [false, true, false]);
         assert_eq!(matched("show#3 [m]"), [false, false, true]);
+    }
+
+    #[test]
+    fn file_is_named_by_its_path_its_directory_or_its_name() {
+        let files = ["net/core/dev.c", "drivers/net/tun.c", "network.c", "/home/me/driver/dev.c"];
+        let matched =
+            |text| Vec::from_iter(files.into_iter().filter(|file| Pattern::new(text).matches_file(file, Some("m"))));
+        for text in ["@net/*", "@net", " @./net/ ", "@net/core/dev.c", "@net/*.c [m]"] {
+            assert_eq!(matched(text), files[..1], "{text}");
+        }
+        assert_eq!(matched("@dev.c"), [files[0], files[3]]);
+        assert_eq!(matched("@driver/*"), files[3..]);
+        assert!(matched("@net/*[other]").is_empty() && matched("net/*").is_empty());
     }
 
     #[test]

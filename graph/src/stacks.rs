@@ -7,6 +7,7 @@ use std::{fmt, io};
 
 use serde::Serialize;
 
+use crate::lines::Site;
 use crate::text::{printable, short_time};
 use crate::{Architecture, Call, Close, Ending, Error, Selection, Symbols, TaskId, Trace, Visitor, Whereabouts, walk};
 
@@ -22,6 +23,9 @@ pub struct Frame {
     pub sympos: Option<u32>,
     /// The call's return address, as `function+0x1f` or a bare address.
     pub caller: String,
+    /// Where the call was made, if the trace has lines.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call_site: Option<Site>,
     /// How long the call had lasted.
     pub dur_ns: u64,
     /// Whether the call is inside an interrupt.
@@ -56,6 +60,10 @@ struct OpenCallCollector<'a> {
 }
 
 impl Visitor for OpenCallCollector<'_> {
+    fn wants_return_sites(&self) -> bool {
+        self.symbols.has_lines()
+    }
+
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
         if close.ending == Ending::Open {
             let stack = self.stacks.entry(call.task).or_default();
@@ -65,6 +73,7 @@ impl Visitor for OpenCallCollector<'_> {
             stack.frames.push(Frame {
                 function: self.symbols[call.function].full_name(),
                 caller: self.symbols.show(call.caller).to_string(),
+                call_site: self.symbols.call_site(call),
                 dur_ns: close.duration.0,
                 irq: call.irq,
                 sympos: self.symbols[call.function].sympos,
@@ -111,9 +120,13 @@ impl Stacks {
     }
 }
 
+fn at(site: &Option<Site>) -> String {
+    site.as_ref().map(|site| format!(" at {site}")).unwrap_or_default()
+}
+
 /// Returns the line that says which task a stack belongs to, and where it was running.
 fn heading(stack: &Stack) -> String {
-    let Whereabouts { rip: program_counter, symbol, user_mode, task, pid, comm } = &stack.whereabouts;
+    let Whereabouts { rip: program_counter, symbol, site, user_mode, task, pid, comm } = &stack.whereabouts;
     let name = match (comm, pid, task) {
         (Some(comm), Some(pid), _) => format!("{comm}-{pid}"),
         (_, _, Some(task)) => format!("<task {task}>"),
@@ -121,7 +134,7 @@ fn heading(stack: &Stack) -> String {
     };
     let Some(vcpu) = stack.vcpu else { return format!("{name}, not running") };
     let place = match (program_counter, symbol) {
-        (Some(address), Some(symbol)) => format!("{address:#x} in {symbol}"),
+        (Some(address), Some(symbol)) => format!("{address:#x} in {symbol}{}", at(site)),
         (Some(address), None) if *user_mode => format!("{address:#x} in user mode"),
         (Some(address), None) => format!("{address:#x}"),
         (None, _) => "unknown: it is not started, or KVM has reset it".into(),
@@ -133,9 +146,9 @@ impl fmt::Display for Stacks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for stack in &self.0 {
             writeln!(f, "{}", printable(&heading(stack)))?;
-            for Frame { text, dur_ns, irq, .. } in &stack.frames {
+            for Frame { text, call_site, dur_ns, irq, .. } in &stack.frames {
                 let suffix = if *irq { " (in an interrupt)" } else { "" };
-                let line = format!("{:>12}  {text}{suffix}", short_time(*dur_ns));
+                let line = format!("{:>12}  {text}{}{suffix}", short_time(*dur_ns), at(call_site));
                 writeln!(f, "{}", printable(&line))?;
             }
             if stack.frames.is_empty() {

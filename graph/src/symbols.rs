@@ -8,12 +8,13 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::Architecture;
+use crate::lines::{Lines, LinesBody};
 use crate::value::{Column, Schema, SchemaId, Signature, Syscall};
 
 const PAGE_SIZE: u64 = 4096;
 
 /// An index into a trace's [`Symbols`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SymbolId(pub u32);
 
 /// A function of the guest, or of the host for a host-side branch.
@@ -33,6 +34,9 @@ pub struct Symbol {
     pub sympos: Option<u32>,
     /// The function's address in the running guest.
     pub address: u64,
+    /// The source file that defines the function, if the trace has lines.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
     /// The function's prototype, if values were recorded and the guest describes it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub signature: Option<Signature>,
@@ -72,7 +76,7 @@ impl Symbol {
 }
 
 /// A code address, relative to a symbol where one covers it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Location {
     /// The function that holds the address.
     pub symbol: Option<SymbolId>,
@@ -85,6 +89,7 @@ pub struct Location {
 pub struct Symbols {
     list: Arc<Vec<Symbol>>,
     schemas: Arc<Vec<Schema>>,
+    lines: Option<Arc<Lines>>,
     /// For each full name that has a sympos: that number, or `None` if the list has more than one of those functions.
     sole_sympos: Arc<FxHashMap<String, Option<u32>>>,
     /// Whether the numbers count only the functions in this trace, because the recorder gave none.
@@ -115,6 +120,14 @@ impl Symbols {
 
     pub(crate) fn schema(&self, id: SchemaId) -> Option<&Schema> {
         self.schemas.get(id.0 as usize)
+    }
+
+    pub(crate) fn add_lines(&mut self, body: LinesBody) {
+        Arc::make_mut(self.lines.get_or_insert_default()).add(body);
+    }
+
+    pub(crate) fn lines(&self) -> Option<&Lines> {
+        self.lines.as_deref()
     }
 
     fn find_shared_names(&mut self, first: usize) {

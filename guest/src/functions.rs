@@ -24,6 +24,27 @@ pub struct Function {
     extent: Range<u64>,
     names: Vec<String>,
     sympos: Option<u32>,
+    file: Option<String>,
+}
+
+/// The source files of a kernel's or a module's functions.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct SourceFiles(HashMap<(String, Option<u32>), String>);
+
+impl<'a> FromIterator<(&'a Function, String)> for SourceFiles {
+    fn from_iter<T: IntoIterator<Item = (&'a Function, String)>>(files: T) -> Self {
+        let entries = |(function, file): (&'a Function, String)| {
+            function.names.iter().map(move |name| ((name.clone(), function.sympos), file.clone()))
+        };
+        Self(files.into_iter().flat_map(entries).collect())
+    }
+}
+
+impl SourceFiles {
+    /// The file of each function, in no order.
+    pub fn files(&self) -> impl Iterator<Item = &str> {
+        self.0.values().map(String::as_str)
+    }
 }
 
 impl Function {
@@ -46,6 +67,11 @@ impl Function {
     pub fn sympos(&self) -> Option<u32> {
         self.sympos
     }
+
+    /// The source file that defines the function, if that has been looked up.
+    pub fn file(&self) -> Option<&str> {
+        self.file.as_deref()
+    }
 }
 
 /// Every function of a kernel, in address order.
@@ -65,7 +91,7 @@ impl Functions {
             let is_padding = |name: &str| name.starts_with("__pfx_") || name.starts_with("__cfi_");
             if !group.iter().any(|symbol| is_padding(&symbol.name)) {
                 let names = group.iter().map(|symbol| symbol.name.clone()).collect();
-                functions.push(Function { extent: start..end, names, sympos: None });
+                functions.push(Function { extent: start..end, names, sympos: None, file: None });
             }
         }
         let mut functions = Self(functions);
@@ -84,6 +110,12 @@ impl Functions {
         let is_shared: Vec<bool> = self.0.iter().map(|function| counts[function.name()] > 1).collect();
         for ((function, position), is_shared) in self.0.iter_mut().zip(positions).zip(is_shared) {
             function.sympos = is_shared.then_some(position);
+        }
+    }
+
+    pub(crate) fn set_files(&mut self, files: &SourceFiles) {
+        for function in &mut self.0 {
+            function.file = files.0.get(&(function.name().into(), function.sympos)).cloned();
         }
     }
 

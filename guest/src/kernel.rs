@@ -1,6 +1,6 @@
 //! Everything that is read from an image before it boots.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use guestgraph_fetch::Operand;
@@ -16,7 +16,7 @@ use crate::sites::{EntrySites, SiteFinder};
 use crate::symbols::SymbolTable;
 use crate::{
     Arch, Capabilities, Error, Exits, FlagNames, FunctionId, Functions, Hook, Image, Missing, Prologue, Site,
-    SpecialCode, Variables, special_code, tasks, variables,
+    SourceFiles, SpecialCode, Variables, special_code, tasks, variables,
 };
 
 /// What a tracer needs to know about a kernel. Of the image's bytes it keeps only the BTF.
@@ -41,6 +41,8 @@ pub struct Kernel {
     direct_map_variable: Option<u64>,
     per_cpu_base: Option<u64>,
     variables: Variables,
+    /// By the module's name.
+    module_source_files: BTreeMap<String, SourceFiles>,
     gfp_names: FlagNames,
     vm_flag_names: FlagNames,
     /// The module names of the built-in code that has an initcall.
@@ -110,6 +112,7 @@ impl Kernel {
             direct_map_variable: arch.conventions().direct_map.and_then(|name| symbols.address(name)),
             per_cpu_base: arch.conventions().per_cpu_base.and_then(|name| symbols.address(name)),
             variables: Variables::new(symbols, &all_text),
+            module_source_files: BTreeMap::new(),
             gfp_names: flag_names(linux::GFP_NAMES),
             vm_flag_names: flag_names(linux::VM_FLAG_NAMES),
             built_in_modules: symbols
@@ -273,6 +276,21 @@ impl Kernel {
     /// Drops [`Self::variables`], which are large and which most runs do not need.
     pub fn forget_variables(&mut self) {
         self.variables = Variables::default();
+    }
+
+    /// Gives the kernel's functions their [`crate::Function::file`].
+    pub fn set_source_files(&mut self, files: &SourceFiles) {
+        self.functions.set_files(files);
+    }
+
+    /// Does the same for the functions of a module, once that is loaded.
+    pub fn add_module_source_files(&mut self, module: &str, files: SourceFiles) {
+        self.module_source_files.insert(module.into(), files);
+    }
+
+    /// What [`Self::add_module_source_files`] has been given, by module.
+    pub fn module_source_files(&self) -> &BTreeMap<String, SourceFiles> {
+        &self.module_source_files
     }
 
     /// The kernel's names for the bits of `gfp_t`. There are none if its variables have no symbols.

@@ -40,7 +40,7 @@ pub(crate) const INIT_STACK: &[Bounds] = &[
 ];
 
 /// The kernel's first C function that does not run at its physical address.
-pub(crate) const FIRST_FUNCTION: &str = "start_kernel";
+pub const FIRST_FUNCTION: &str = "start_kernel";
 /// Functions that are called just before the first user process starts, best first.
 pub(crate) const BEFORE_INIT: &[&str] = &["run_init_process", "rcu_end_inkernel_boot", "kernel_execve"];
 /// The function with which loading a module first does something that a tracer has to see, and else a later one.

@@ -232,9 +232,13 @@ impl ModuleLayout {
         let init_text = read_range(self.init_text)?;
         let all_text = [text.clone(), init_text.clone()];
         let symbols = self.read_symbols(&reader, address)?;
-        let functions = Functions::new(&symbols, &all_text);
+        let mut functions = Functions::new(&symbols, &all_text);
+        let name = self.name(memory, address);
+        if let Some(files) = kernel.module_source_files().get(&name) {
+            functions.set_files(files);
+        }
         let mut module = Module {
-            name: self.name(memory, address),
+            name,
             text,
             init_text,
             special_code: special_code::classify(arch, &symbols, &functions),

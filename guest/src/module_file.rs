@@ -61,6 +61,17 @@ impl<'a> ModuleFile<'a> {
         Some(Self { file, extents })
     }
 
+    /// Gives the sections of this, a module's debug file, the addresses that they have in the `module` itself.
+    pub fn placed_like(mut self, module: &ModuleFile<'_>) -> Self {
+        self.extents.clear();
+        for section in self.file.sections() {
+            let twin = section.name().ok().and_then(|name| module.file.section_by_name(name));
+            self.extents.resize(section.index().0, 0..0);
+            self.extents.push(twin.map_or(0..0, |twin| module.extent(twin.index())));
+        }
+        self
+    }
+
     /// The ELF file.
     pub fn elf(&self) -> &File<'a> {
         &self.file

@@ -15,8 +15,13 @@ impl Options {
         let program = self.command.first().and_then(|name| {
             if name.as_encoded_bytes().contains(&b'/') { Some(name.into()) } else { find_program(name) }
         });
-        let single =
-            [(!is_builtin).then(|| self.kernel.clone()), self.initrd.clone(), self.host_kernel.clone(), program];
+        let single = [
+            (!is_builtin).then(|| self.kernel.clone()),
+            self.initrd.clone(),
+            self.host_kernel.clone(),
+            self.debug_info.clone(),
+            program,
+        ];
         let disks = self.disks.iter().map(|disk| disk.path.clone());
         single.into_iter().flatten().chain(disks).chain(self.copies.iter().map(|copy| copy.source.clone())).collect()
     }

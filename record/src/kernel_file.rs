@@ -10,8 +10,9 @@ use guestgraph_rootfs::builtin::{self, SCENARIOS, Scenario};
 use guestgraph_rootfs::modules::Modules;
 use guestgraph_tracer::{Candidates, event_names, names_event};
 
-use crate::Error;
 use crate::module_files::ModuleFiles;
+use crate::plan::lines::{LinePlan, names_any_file};
+use crate::{Error, Options};
 
 /// A vmlinux with full debug information is about a third of this.
 const MAX_FILE_SIZE: u64 = 2 << 30;
@@ -167,7 +168,18 @@ pub struct TraceableSite {
 
 /// Does what [`traceable_functions`] does, and gives what tells functions of one name apart.
 pub fn traceable_sites(kernel: &Path, patterns: &[String], with_init: bool) -> Result<Vec<TraceableSite>, Error> {
-    let kernel = KernelFile::open_any_architecture(kernel)?.traceable()?;
+    traceable_sites_with(&Options { boot: with_init, ..Options::new(kernel) }, patterns)
+}
+
+/// Does the same for the kernel of `options`. It heeds their [`Options::boot`] and [`Options::debug_info`].
+pub fn traceable_sites_with(options: &Options, patterns: &[String]) -> Result<Vec<TraceableSite>, Error> {
+    let file = KernelFile::open_any_architecture(&options.kernel)?;
+    let (mut kernel, with_init) = (file.traceable()?, options.boot);
+    if (options.debug_info.is_some() || names_any_file(patterns))
+        && let Some(lines) = LinePlan::new(options, &file, &kernel)?
+    {
+        lines.add_files(&mut kernel, &[]);
+    }
     let init_sites = if with_init { kernel.init_sites() } else { &[] };
     let mut functions: Vec<_> = kernel.sites().iter().chain(init_sites).map(|site| site.function).collect();
     if !patterns.is_empty() {

@@ -99,6 +99,11 @@ pub struct Options {
     pub retval: bool,
     /// What else to read at calls and events, each as `GLOB:EXPR[,EXPR..]`, such as `vfs_write:file->f_inode->i_size`.
     pub fetch: Vec<String>,
+    /// A vmlinux with the kernel's DWARF, or the directory of an unpacked debug package. Without one, DWARF is looked for in the
+    /// kernel's own file, and then by its build id. A trace that is recorded with DWARF has source lines.
+    pub debug_info: Option<PathBuf>,
+    /// Whether to do without DWARF even if it is at hand.
+    pub no_lines: bool,
     /// Whether to record from the kernel's first C function on.
     pub boot: bool,
     /// If this is set, only that many of the newest bytes of the trace are kept. A stream gets them when the run ends.
@@ -154,6 +159,8 @@ impl Options {
             args: false,
             retval: false,
             fetch: Vec::new(),
+            debug_info: None,
+            no_lines: false,
             boot: false,
             ring: None,
             consumers: Consumers::default(),

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use guestgraph_graph::{End, FileStore, Store, Window};
+use guestgraph_graph::{Annotator, End, FileStore, Store, Window};
 use tracing::{debug, info};
 
 use crate::backlog::spool_outputs;
@@ -14,6 +14,7 @@ use crate::host::{self, ChosenHost, Host};
 use crate::plan::Plan;
 use crate::progress::{CountingStore, CountingWriter, Progress};
 use crate::streams::Destination;
+use crate::sync::lock;
 use crate::{Error, Options, Outcome, Streams};
 
 /// A run that has been checked, and is ready to boot.
@@ -85,7 +86,12 @@ impl Recording {
             inbox.allow_snapshots_of(window.clone(), inputs);
         }
         let trace = trace_store(streams.take_trace(), window, progress.clone());
-        let store = CountingStore { store: consumers.fan_out(trace, &streams.backlog), progress: progress.clone() };
+        let store = consumers.fan_out(trace, &streams.backlog);
+        let store: Box<dyn Store> = match plan.tracing.as_ref().and_then(|tracing| lock(&tracing.sources).take()) {
+            Some(sources) => Box::new(Annotator::new(store, sources)),
+            None => Box::new(store),
+        };
+        let store = CountingStore { store, progress: progress.clone() };
         let outputs = spool_outputs(&mut streams);
         for notice in &plan.notices {
             // A notice that cannot be written is no reason to give up the run.

@@ -22,6 +22,9 @@ pub struct Args {
     /// Add each function's address, and what tells it from others of its name
     #[arg(long, conflicts_with = "events")]
     long: bool,
+    /// The vmlinux or the unpacked debug package that has the kernel's DWARF, for patterns such as '@fs/ext4/*'
+    #[arg(long, value_name = "FILE", conflicts_with = "events")]
+    debug_info: Option<PathBuf>,
     /// List only those that match
     #[arg(value_name = "GLOB", value_parser = values::patterns)]
     patterns: Vec<Vec<String>>,
@@ -38,7 +41,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let names = if args.events {
         guestgraph::traceable_events(&args.kernel, &patterns)?
     } else {
-        let sites = guestgraph::traceable_sites(&args.kernel, &patterns, args.boot)?;
+        let mut options = guestgraph::Options::new(&args.kernel);
+        (options.boot, options.debug_info) = (args.boot, args.debug_info.clone());
+        let sites = guestgraph::traceable_sites_with(&options, &patterns)?;
         let is_typed = |site: &&TraceableSite| site.sympos.is_some() && patterns.contains(&site.name);
         if let Some(TraceableSite { name, .. }) = sites.iter().find(is_typed).filter(|_| !args.long) {
             say(format_args!("several functions are named {name}; --long tells them apart, and '{name}#N' picks one"));

@@ -3,6 +3,7 @@
 use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use clap::ColorChoice;
 use guestgraph::consumers::Topic;
 use guestgraph::graph::pattern::Pattern;
@@ -10,14 +11,20 @@ use guestgraph::graph::{self, Selection, Trace, branch_list, replay};
 use guestgraph::script::Script;
 
 use super::misses::{self, Sought};
-use super::pager;
 use super::source::TraceArgs;
+use super::{pager, say};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Show where each call came from
     #[arg(long)]
     caller: bool,
+    /// Show the source line of each call and of its return; with --errors, print the line that an error starts at
+    #[arg(long)]
+    lines: bool,
+    /// The kernel's source tree, if that is neither where the kernel was built nor here
+    #[arg(long, value_name = "DIR", requires = "lines")]
+    source: Option<PathBuf>,
     /// Show only the last N calls and the kernel log among them, with repeats folded
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     last: Option<u32>,
@@ -83,7 +90,16 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     if args.branches || args.last_branches.is_some() {
         opened.warn_if_no_branches();
     }
+    if args.lines && !trace.symbols().has_lines() {
+        say(format_args!(
+            "this trace has no source lines; record it with the kernel's DWARF at hand, or with --debug-info"
+        ));
+    }
+    if let Some(directory) = &args.source {
+        directory.read_dir().with_context(|| format!("cannot read {}", directory.display()))?;
+    }
     let style = replay::Style {
+        lines: args.lines,
         colour: pager::colour(args.color),
         callers: args.caller,
         log: args.verbose || args.last.is_some(),
@@ -92,6 +108,6 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     };
     Ok(pager::with_output(!args.no_pager, |out| match args.last_branches {
         Some(count) => branch_list::write_last(trace, &selection, count as usize, out),
-        None => replay::write(trace, &selection, style, out),
+        None => replay::write_with_source(trace, &selection, style, args.source.as_deref(), out),
     })?)
 }

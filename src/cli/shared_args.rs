@@ -66,6 +66,12 @@ pub struct TracingArgs {
     /// Read these at each call or event that matches, such as 'vfs_write:file->f_inode->i_size'
     #[arg(long, value_name = "GLOB:EXPR[,EXPR..]")]
     fetch: Vec<String>,
+    /// The vmlinux or the unpacked debug package that has the kernel's DWARF, for source lines
+    #[arg(long, value_name = "FILE")]
+    debug_info: Option<PathBuf>,
+    /// Record no source lines, even if the kernel's DWARF is at hand
+    #[arg(long, conflicts_with = "debug_info")]
+    no_lines: bool,
     /// How calls are observed
     #[arg(long, value_enum, default_value_t)]
     engine: Engine,
@@ -109,6 +115,8 @@ impl TracingArgs {
         options.args = self.args;
         options.retval = self.retval;
         options.fetch = self.fetch;
+        options.debug_info = self.debug_info;
+        options.no_lines = self.no_lines;
         options.engine = self.engine;
         options.inline_buffer = self.inline_buffer.map(|bytes| bytes as usize);
         if let Some(SourceChoice(source)) = self.branches {

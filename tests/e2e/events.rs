@@ -45,7 +45,7 @@ fn check_list(desk: &Desk, kernel: &str, output: &str) {
     println!("{} events are listed, and these are not: {unlisted:?}", listed.len());
     assert!(listed.len() > 1000 && unlisted.len() < 5, "{unlisted:?}");
     for event in unlisted {
-        desk.run(&format!("list --events -k {kernel} {event}")).exits(2).says("its registration function");
+        desk.run(&format!("list --events -k {kernel} {event}")).exits(2).says(" off, because ");
     }
 }
 

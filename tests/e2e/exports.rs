@@ -121,15 +121,61 @@ fn perfetto_tracks(trace: &Value) -> Vec<Track> {
     tracks.into_values().filter(|track| !track.slices.is_empty()).collect()
 }
 
+/// Exports the trace for Perfetto, and has Perfetto's own schema turn that into JSON.
+fn perfetto_json(desk: &Desk) -> Value {
+    desk.run("dump --format perfetto -o trace").exits(0);
+    let convert = "from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace; \
+                   from google.protobuf.json_format import MessageToJson; import sys; \
+                   print(MessageToJson(Trace.FromString(sys.stdin.buffer.read())))";
+    serde_json::from_str(&desk.shell(&format!("'{}' -c '{convert}' <trace", cached("python/bin/python")))).unwrap()
+}
+
+fn with_values() -> Desk {
+    let desk = Desk::new();
+    std::fs::copy(crate::harness::source("tests/traces/v2/values.trace"), desk.path("guestgraph.trace")).unwrap();
+    desk
+}
+
+#[test]
+fn perfetto_gets_values_context_switches_and_a_flow_from_each_wake_up() {
+    let desk = with_values();
+    let trace = perfetto_json(&desk);
+    let packets = trace["packet"].as_array().unwrap();
+    let lines = desk.dump::<Value>("jsonl");
+    let mut switches = Vec::from_iter(lines.iter().filter(|line| line["event"] == "sched:sched_switch"));
+    switches.sort_by_key(|line| line["time_ns"].as_u64());
+    let exported = packets.iter().filter_map(|packet| packet["ftraceEvents"]["event"][0].get("schedSwitch"));
+    assert!(
+        switches.len() > 10
+            && exported.map(|switch| &switch["nextPid"]).eq(switches.iter().map(|line| &line["fields"]["next_pid"]))
+    );
+
+    let flows = |name: &str| Vec::from_iter(packets.iter().filter_map(|packet| packet["trackEvent"][name][0].as_str()));
+    let (begun, ended) = (flows("flowIds"), flows("terminatingFlowIds"));
+    assert_eq!(begun.len(), lines.iter().filter(|line| line["event"] == "sched:sched_waking").count());
+    assert!(ended.len() * 2 > begun.len() && ended.iter().all(|flow| begun.contains(flow)), "{begun:?} {ended:?}");
+    for text in [r#""stringValue":"/x/f""#, r#""name":"file->f_inode->i_size""#, r#"rmdir(\"/x\") = -ENOTEMPTY"#] {
+        assert!(trace.to_string().contains(text), "{text}");
+    }
+}
+
+#[test]
+fn script_gets_values_and_unsigned_pointers() {
+    let desk = with_values();
+    let script = r#"on_call("vfs_write", |it| print(`${it.values.file} ${it.values["*pos"]} ${it.args.file > 0}`));
+                    on_call("__x64_sys_rmdir", |it| print(it.syscall));
+                    on_event("signal_generate", |event| print(event.values.task.comm));"#;
+    desk.write("script", script);
+    let printed = desk.run("replay --script script").exits(0).stdout;
+    for line in ["/x/f 0 true", r#"rmdir("/x") = -ENOTEMPTY"#, "guestgraph-init"] {
+        assert!(printed.lines().any(|found| found == line), "{line}\n{printed}");
+    }
+}
+
 #[test]
 fn perfettos_schema_reads_the_same_calls() {
     for (desk, calls) in [with_migrating_tasks(), with_awkward_names()] {
-        desk.run("dump --format perfetto -o trace").exits(0);
-        let convert = "from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace; \
-                       from google.protobuf.json_format import MessageToJson; import sys; \
-                       print(MessageToJson(Trace.FromString(sys.stdin.buffer.read())))";
-        let trace = desk.shell(&format!("'{}' -c '{convert}' <trace", cached("python/bin/python")));
-        let tracks = perfetto_tracks(&serde_json::from_str(&trace).unwrap());
+        let tracks = perfetto_tracks(&perfetto_json(&desk));
 
         assert!(tracks.iter().all(|track| track.open.is_empty()));
         let (vcpus, tasks): (Vec<_>, Vec<_>) = tracks.into_iter().partition(|track| track.is_vcpu);

@@ -10,17 +10,17 @@ fn parse_lines(text: &str) -> Vec<Value> {
 
 /// Each `NAME.trace` comes with the JSON that its release printed for it. Later releases may add fields, but not change any.
 #[test]
-fn traces_of_format_1_open_whole() {
+fn traces_of_every_format_open_whole() {
     let desk = Desk::new();
-    desk.shell(&format!("cp '{}'/* .", source("tests/traces/v1")));
-    for name in ["branches", "linux", "window"] {
+    desk.shell(&format!("cp '{}'/*/* .", source("tests/traces")));
+    for (name, version) in [("branches", 1), ("linux", 1), ("window", 1), ("values", 2)] {
         let mut found = vec![desk.json(&format!("info --json -v {name}.trace"))];
         for format in ["jsonl", "branches"] {
             found.extend(parse_lines(&desk.run(&format!("dump --format {format} {name}.trace")).exits(0).stdout));
         }
         found.push(desk.json(&format!("report --patches --format json {name}.trace")));
         let expected = parse_lines(&desk.shell(&format!("gzip -dc {name}.jsonl.gz")));
-        assert_eq!((found.len(), &found[0]["format_version"]), (expected.len(), &1.into()));
+        assert_eq!((found.len(), &found[0]["format_version"]), (expected.len(), &version.into()));
         for (found, expected) in found.iter().zip(&expected) {
             for (field, value) in expected.as_object().unwrap() {
                 assert_eq!(&found[field], value, "{name} {field}");

@@ -141,8 +141,13 @@ impl Desk {
     /// Builds the built-in kernel with the function `variant` of `programs/arch/x86_64/variant.c` as its scenario
     /// "variant".
     pub fn build_variant(&self, name: &str, variant: &str, flags: &str) {
-        let file = source("tests/e2e/programs/arch/x86_64/variant.c");
-        let flags = format!("-pg -mfentry -mrecord-mcount -mnop-mcount -gbtf -DVARIANT={variant} {flags} -I.");
+        self.build_around_kernel(name, "arch/x86_64/variant.c", &format!("-DVARIANT={variant} {flags}"));
+    }
+
+    /// Builds one of `tests/e2e/programs` that includes the built-in kernel.
+    pub fn build_around_kernel(&self, name: &str, program: &str, flags: &str) {
+        let file = source(&format!("tests/e2e/programs/{program}"));
+        let flags = format!("-pg -mfentry -mrecord-mcount -mnop-mcount -gbtf {flags} -I.");
         self.gcc(name, "rootfs/toy", &format!("@cflags {flags} '{file}'"));
     }
 

@@ -32,6 +32,7 @@ mod install;
 mod kernels;
 mod kexec;
 mod library;
+mod lines;
 mod linux;
 mod listing;
 mod logging;

@@ -22,7 +22,7 @@ const KVM_GUEST: &str = "for option in MODULES MODULE_UNLOAD UNIX98_PTYS FILE_LO
 
 /// Builds a kernel from Debian's `linux-source-6.12` unless that has been done, and returns its directory. `configure` is
 /// a line of shell that adds to [`OPTIONS`].
-fn build_kernel(name: &str, configure: &str) -> String {
+pub fn build_kernel(name: &str, configure: &str) -> String {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _guard = ONE_AT_A_TIME.lock();
     stay_on_this_machine();

@@ -1,7 +1,9 @@
 //! Arguments and return values, with `--args`, `--retval` and `--errors`.
 
+use serde_json::{Value, json};
+
 use crate::graph::{Call, named};
-use crate::harness::{Desk, THUNKS};
+use crate::harness::{Desk, THUNKS, run};
 use crate::kernels::{ENGINES, debian};
 
 fn arguments(call: &Call) -> String {
@@ -91,6 +93,33 @@ fn linux_values_are_typed(series: &str, engine: &str) {
     let depth = |line: &str| line.rsplit_once('|').map(|(_, call)| call.len() - call.trim_start().len());
     let origins = Vec::from_iter(text.lines().filter(|line| line.contains("starts here")).map(depth));
     assert_eq!(origins, [depth(text.lines().rfind(|line| line.contains("shmem_parse_one(")).unwrap())], "{text}");
+}
+
+/// The module's own BTF has `struct loop_device` and the names of its functions' parameters, and its file has its variables.
+fn modules_values_are_typed(series: &str, engine: &str) {
+    let (desk, kernel) = (Desk::new(), debian(series));
+    let number = "((struct loop_device *)disk->private_data)->lo_number";
+    let mut recorder =
+        desk.recorder(&kernel, &format!("--engine {engine} --args -g lo_free_disk[loop] -e kmem:kmalloc"));
+    recorder.args(["--fetch", &format!("lo_free_disk[loop]: {number}, max_loop")]);
+    run(recorder.args(["--", "sh", "-ec", "modprobe loop max_loop=2; rmmod loop"])).exits(0);
+    let lines = desk.dump::<Value>("jsonl");
+    let values = lines.iter().filter(|call| call["fn"] == "lo_free_disk").map(|call| call["values"].clone());
+    let expected = (0..2).map(|index| json!({"disk": format!("loop{index}"), number: index, "max_loop": 2}));
+    assert_eq!(Vec::from_iter(values), Vec::from_iter(expected));
+    assert!(desk.run("replay").exits(0).stdout.contains(" gfp_flags=GFP_KERNEL|__GFP_ZERO "));
+
+    let mut recorder = desk.recorder(&kernel, "--fetch");
+    run(recorder.arg(format!("lo_free_disk[loop]:{number}r")).args(["--", "true"]))
+        .exits(2)
+        .says("did you mean lo_number?");
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn modules_values_are_typed_under_both_engines() {
+    modules_values_are_typed("6.1", "breakpoint");
+    modules_values_are_typed("6.12", "inline");
 }
 
 #[test]

@@ -169,6 +169,7 @@ impl<'k> Code<'k> {
             module: found.module.map(|loaded| loaded.module.name.clone()),
             address: found.extent.start,
             sympos: found.function.sympos(),
+            file: found.function.file().map(String::from),
             ..Symbol::default()
         }
     }

@@ -50,7 +50,7 @@ pub use error::{ControlError, Error};
 pub use filter::{Filter, event_words, fetch_words, filter_words};
 pub use log::{KernelLog, LogTail};
 pub use output::{Counts, Output};
-pub use plan::matching::{Candidates, event_names, explain_no_event, names_event};
+pub use plan::matching::{Candidates, event_names, explain_no_event, names_event, names_function};
 pub use plan::{ProbePlan, Replacement, RequestCheck, RunSettings, TraceSpec};
 pub use recipes::{Fetch, MAX_EMITTED_WORDS, Recipe, RecipeId, ValueCapture};
 pub use recorder::RecorderSink;

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::code::Code;
 use crate::modules::Modules;
 use crate::plan::TraceSpec;
-use crate::plan::matching::explain_built_in;
+use crate::plan::matching::{explain_built_in, modules_with_file, names_function};
 
 /// A message lists this many names, and counts the rest.
 const MAX_LISTED: usize = 8;
@@ -77,7 +77,12 @@ fn list(names: &[impl AsRef<str>]) -> String {
 
 /// Returns a message for each kind of pattern in `spec` that has selected nothing.
 pub fn describe(kernel: &Kernel, spec: &TraceSpec, selected: &Selected, modules: &Modules) -> Vec<String> {
-    let unmatched = modules.unmatched_patterns(spec);
+    let mut unmatched = modules.unmatched_patterns(spec);
+    let names_own_file = |pattern: &Pattern| {
+        pattern.file().is_some()
+            && kernel.functions().iter().any(|(_, function)| names_function(pattern, function, None))
+    };
+    unmatched.retain(|text| !names_own_file(&Pattern::new(text)));
     let mut messages: Vec<String> = unmatched
         .iter()
         .map(|text| format!("'{text}' never matched: {}", explain_unmatched(kernel, &Pattern::new(text), modules)))
@@ -107,6 +112,9 @@ pub fn describe(kernel: &Kernel, spec: &TraceSpec, selected: &Selected, modules:
 
 /// Says why a pattern for a module matched no function.
 fn explain_unmatched(kernel: &Kernel, pattern: &Pattern, modules: &Modules) -> String {
+    if pattern.file().is_some() {
+        return format!("its files are in modules that were not loaded: {}", list(&modules_with_file(kernel, pattern)));
+    }
     let wanted = pattern.module().unwrap_or_default();
     let loaded: Vec<&str> = modules.names_so_far().collect();
     if let Some(module) = loaded.iter().find(|module| glob(wanted, module)) {

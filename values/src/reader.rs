@@ -77,7 +77,9 @@ impl Node {
                 .map_or(Value::Unknown, |address| symbol(address).map_or(Value::Number(address), Value::text)),
             Self::Behind(pointer, ref inner) => match data.number(pointer).map(without_pointee) {
                 Some(unread @ Value::Unreadable(_)) => {
-                    Some(inner.value(data, symbol)).filter(has_content).unwrap_or(unread)
+                    // A NULL in the structure must not pass for the pointer to it.
+                    let inner = inner.value(data, symbol);
+                    if has_content(&inner) && inner.number().is_none() { inner } else { unread }
                 }
                 other => other.unwrap_or(Value::Unknown),
             },

@@ -19,7 +19,7 @@ const MAX_BUFFERED_CALLS: u64 = 4096;
 
 /// Writes the selected calls and events of `trace` to `out`.
 pub fn write(trace: &Trace, selection: &Selection, out: &mut dyn Write) -> Result<(), Error> {
-    let mut finder = LargeCallFinder::default();
+    let mut finder = LargeCallFinder { has_lines: trace.symbols().has_lines(), ..LargeCallFinder::default() };
     walk(trace, selection, &mut finder)?;
     let mut writer = LineWriter {
         symbols: trace.symbols(),
@@ -54,12 +54,17 @@ impl SubtreeCounter {
 
 #[derive(Default)]
 struct LargeCallFinder {
+    has_lines: bool,
     tasks: FxHashMap<TaskId, SubtreeCounter>,
     /// Each large call as it was at its end, by the call's index.
     large_calls: FxHashMap<u64, (Call, Close)>,
 }
 
 impl Visitor for LargeCallFinder {
+    fn wants_return_sites(&self) -> bool {
+        self.has_lines
+    }
+
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         self.tasks.entry(call.task).or_default().enter();
         Ok(())
@@ -104,6 +109,10 @@ struct LineWriter<'a> {
 }
 
 impl Visitor for LineWriter<'_> {
+    fn wants_return_sites(&self) -> bool {
+        self.symbols.has_lines()
+    }
+
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         let task = self.tasks.entry(call.task).or_default();
         task.subtrees.enter();
@@ -120,7 +129,7 @@ impl Visitor for LineWriter<'_> {
         // The call's subtree is at the back of the buffer, unless the call is large.
         if let Some(index) = task.calls.len().checked_sub(task.subtrees.leave() as usize) {
             task.calls[index].close = Some(*close);
-            task.calls[index].call.return_values.clone_from(&call.return_values);
+            task.calls[index].call.clone_from(call);
         }
         while let Some(BufferedCall { call, close: Some(close), event_lines }) = task.calls.front() {
             write_call(&mut self.out, self.symbols, call, close, self.has_values)?;

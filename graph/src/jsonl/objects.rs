@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 
+use crate::lines::Site;
 use crate::value::{NamedValue, Occurrence, ReadAt};
 use crate::{Call, Close, Ending, Event, Field, Moment, Origin, Symbols};
 
@@ -130,6 +131,10 @@ struct CallObject<'a> {
     args: Option<OrderedMap<Cow<'a, str>, String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ret: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    call_site: Option<Site>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    return_site: Option<&'a Site>,
     #[serde(flatten)]
     values: Values<'a>,
 }
@@ -165,6 +170,8 @@ pub fn write_call(
         overruns: (close.overruns > 0).then_some(close.overruns),
         args: call.arguments.as_ref().map(|words| OrderedMap(symbols.show_arguments(call.function, words).collect())),
         ret: close.result.and_then(|word| function.show_result(word)),
+        call_site: symbols.call_site(call),
+        return_site: symbols.return_site(call, close),
         values: if has_values { Values::of_call(symbols, call, close) } else { Values::default() },
     };
     write_line(out, &object)

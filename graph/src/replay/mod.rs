@@ -5,8 +5,10 @@ mod printer;
 mod view;
 
 use std::io::Write;
+use std::path::Path;
 
 pub use self::view::Replay;
+use crate::lines::SourceTree;
 use crate::{Error, Selection, Trace, walk};
 
 /// How the graph looks.
@@ -22,11 +24,26 @@ pub struct Style {
     pub branches: bool,
     /// Say how much of each duration was spent off the CPU and in interrupts.
     pub split_time: bool,
+    /// Give the source line at which each call was made, and that at which it returned.
+    pub lines: bool,
 }
 
 /// Writes the selected calls of `trace` to `out`.
 pub fn write(trace: &Trace, selection: &Selection, style: Style, out: &mut dyn Write) -> Result<(), Error> {
+    write_with_source(trace, selection, style, None, out)
+}
+
+/// Does what [`write()`] does. With [`Style::lines`], the line at which an error starts is read from the source tree in
+/// `directory`, and not from where [`SourceTree::new`] would look by itself.
+pub fn write_with_source(
+    trace: &Trace,
+    selection: &Selection,
+    style: Style,
+    directory: Option<&Path>,
+    out: &mut dyn Write,
+) -> Result<(), Error> {
     let mut view = Replay::new(style, out);
+    view.source = Some(SourceTree::new(trace.symbols(), directory));
     if trace.summary().is_some_and(|summary| summary.probe_cost_ns > 0) && !selection.raw_time {
         view.printer().heading_line("# durations are less the tracer's own cost, as measured in this run");
     }

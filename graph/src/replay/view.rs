@@ -7,6 +7,7 @@ use super::layout::{Layout, LineKind, Owner, Placement, TaskIndex};
 use super::printer::{Colour, Label, Printer};
 use crate::branch::{Seen, Source};
 use crate::branch_list::describe;
+use crate::lines::SourceTree;
 use crate::text::printable;
 use crate::value::{error_name, join};
 use crate::{Branch, Call, Close, Ending, Event, Moment, Nanos, Note, Origin, SymbolId, Symbols, TaskId, Visitor};
@@ -37,6 +38,8 @@ pub struct Replay<W> {
     layout: Layout<W>,
     /// The pending entry of each vCPU.
     pending: Vec<Option<PendingEntry>>,
+    /// Where the lines at which errors start are read from.
+    pub(super) source: Option<SourceTree>,
 }
 
 fn name_colour(irq: bool) -> Colour {
@@ -54,6 +57,7 @@ impl<W: Write> Replay<W> {
             names: Vec::new(),
             layout: Layout::new(printer),
             pending: Vec::new(),
+            source: None,
         }
     }
 
@@ -122,6 +126,12 @@ impl<W: Write> Replay<W> {
             let caller = self.symbols.show_distinct(call.caller);
             printer.comment(Colour::Faint, &format!("<-{}", printable(&caller)));
         }
+        if self.style.lines
+            && let Some(site) = self.symbols.call_site(call)
+        {
+            let text = if site.certain { format!("from {site}") } else { "by a tail call".into() };
+            printer.comment(Colour::Faint, &text);
+        }
     }
 
     #[inline(always)]
@@ -168,6 +178,9 @@ impl<W: Write> Replay<W> {
             printer
                 .comment(Colour::Faint, &printable(&join(fetched.iter().filter(|value| value.is_from_return), ", ")));
         }
+        if let Some(site) = self.symbols.return_site(call, close).filter(|_| self.style.lines) {
+            printer.comment(Colour::Faint, &format!("returns at {site}"));
+        }
         if close.starts_error
             && let Some(name) = error.and_then(error_name)
         {
@@ -184,6 +197,26 @@ impl<W: Write> Replay<W> {
         if close.overruns > 0 {
             printer.comment(Colour::Warning, &format!("overruns: {} calls past the depth limit", close.overruns));
         }
+    }
+
+    /// Prints the source of the line that `call` returned at, if the file is at hand.
+    #[cold]
+    fn print_source(&mut self, call: &Call, close: &Close) -> io::Result<()> {
+        let Some((source, site)) = self.source.as_mut().zip(self.symbols.return_site(call, close)) else {
+            return Ok(());
+        };
+        let show = |(number, text): (u32, &str)| {
+            printable(&format!("{}:{number}: {}", site.line.file, text.trim())).into_owned()
+        };
+        let placement = Placement { cpu: close.cpu, irq: call.irq, depth: call.depth + 1 };
+        for line in Vec::from_iter(source.excerpt(site).into_iter().map(show)) {
+            self.print_comment_line(
+                Owner { task: call.task, identity: &close.identity, placement },
+                Colour::Highlight,
+                &line,
+            )?;
+        }
+        Ok(())
     }
 
     /// Prints a comment on a line of its own, among a task's calls.
@@ -217,11 +250,15 @@ impl<W: Write> Visitor for Replay<W> {
         self.symbols = symbols.clone();
     }
 
+    fn wants_return_sites(&self) -> bool {
+        self.style.lines
+    }
+
     #[inline]
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         self.print_pending(|cpu, task| cpu == call.cpu || task == call.task)?;
         let has_values = call.arguments.is_some() || call.values.is_some();
-        let is_name_only = !has_values && call.origin == Origin::Probe && !self.style.callers;
+        let is_name_only = !has_values && call.origin == Origin::Probe && !self.style.callers && !self.style.lines;
         let form = match self.layout.if_labelled(Owner::of(call)) {
             Some(task) if is_name_only => Form::NameOnly(task),
             _ => Form::Full(Box::new(call.clone())),
@@ -247,10 +284,11 @@ impl<W: Write> Visitor for Replay<W> {
             self.print_closing_brace(call, close)?;
         }
         let has_values = close.result.is_some() || call.return_values.is_some();
-        if has_values || close.repeats > 0 || close.overruns > 0 || self.style.split_time {
+        if has_values || close.repeats > 0 || close.overruns > 0 || self.style.split_time || self.style.lines {
             self.print_outcome(call, close);
         }
-        self.printer().end_line()
+        self.printer().end_line()?;
+        if close.starts_error && self.style.lines { self.print_source(call, close) } else { Ok(()) }
     }
 
     fn branch(&mut self, branch: &Branch, inside: Option<&Call>) -> io::Result<()> {
@@ -261,7 +299,7 @@ impl<W: Write> Visitor for Replay<W> {
         if !self.style.branches && !is_gap_in_graph {
             return Ok(());
         }
-        let text = describe(&self.symbols, branch);
+        let text = describe(&self.symbols, branch, self.style.lines);
         let Some(call) = inside else {
             if is_gap_in_graph {
                 self.print_pending(|cpu, _| cpu == branch.cpu)?;

@@ -3,12 +3,14 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Header, Summary};
+use crate::lines::LinesBody;
 use crate::value::Schema;
 use crate::{Architecture, Symbol, Symbols};
 
 pub const HEADER: u8 = b'H';
 pub const SYMBOLS: u8 = b'S';
 pub const SCHEMAS: u8 = b'V';
+pub const LINES: u8 = b'L';
 pub const RECORDS: u8 = b'R';
 pub const SUMMARY: u8 = b'E';
 /// The number of the next chunk. The file's store puts one before each chunk but the header.
@@ -51,10 +53,10 @@ pub(super) struct HeaderBody {
 
 /// The body of a symbols chunk.
 #[derive(Serialize, Deserialize)]
-struct SymbolsBody {
+pub(super) struct SymbolsBody {
     /// The id of the first of `symbols`.
-    first: usize,
-    symbols: Vec<Symbol>,
+    pub first: usize,
+    pub symbols: Vec<Symbol>,
 }
 
 /// The body of a chunk of events' schemas.
@@ -80,6 +82,10 @@ impl Chunk {
 
     pub(super) fn schemas(first: usize, events: Vec<Schema>) -> Self {
         Self::json(SCHEMAS, &SchemasBody { first, events })
+    }
+
+    pub(super) fn lines(body: &LinesBody) -> Self {
+        Self::json(LINES, body)
     }
 
     pub(super) fn records(body: Vec<u8>) -> Self {
@@ -114,7 +120,7 @@ impl Chunk {
 
     pub(crate) fn content(&self) -> Content<'_> {
         match self.kind {
-            SYMBOLS | SCHEMAS => Content::Symbols,
+            SYMBOLS | SCHEMAS | LINES => Content::Symbols,
             RECORDS => Content::Records(&self.body),
             SUMMARY => serde_json::from_slice(&self.body).map_or(Content::Other, Content::Summary),
             _ => Content::Other,
@@ -123,7 +129,7 @@ impl Chunk {
 }
 
 impl Symbols {
-    /// Adds the symbols or the schemas that `chunk` defines, or takes the architecture from it if it is the header. Other
+    /// Adds the symbols, the schemas or the lines that `chunk` defines, or takes the architecture from it if it is the header. Other
     /// chunks are ignored. Returns `false` if what the chunk defines is malformed.
     pub fn add(&mut self, chunk: &Chunk) -> bool {
         match chunk.kind {
@@ -138,6 +144,10 @@ impl Symbols {
                     self.define_schemas_from(body.first, body.events);
                 }
                 _ => return false,
+            },
+            LINES => match serde_json::from_slice(&chunk.body) {
+                Ok(body) => self.add_lines(body),
+                Err(_) => return false,
             },
             HEADER => {
                 if let Ok(HeaderBody { arch: Some(architecture), .. }) = serde_json::from_slice(&chunk.body) {

@@ -86,6 +86,9 @@ pub struct Whereabouts {
     pub rip: Option<u64>,
     /// The program counter as `function+0x1f`, if it is in a kernel function.
     pub symbol: Option<String>,
+    /// The source of the instruction there, if the trace has lines.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub site: Option<crate::lines::Site>,
     /// Whether the vCPU was in user mode.
     pub user_mode: bool,
     /// The [`TaskId`](crate::TaskId) of the task that the vCPU was running, if that task has one.

@@ -1,5 +1,6 @@
 //! The trace file. docs/trace-format.md describes it byte by byte.
 
+mod annotate;
 mod chunk;
 mod codec;
 mod file;
@@ -11,6 +12,7 @@ mod store;
 mod window;
 mod writer;
 
+pub use annotate::{Annotator, Resolver};
 pub use chunk::Chunk;
 pub(crate) use chunk::Content;
 pub(crate) use codec::{CallRecord, Decoder, EncodedOperands, Encoder, MAX_ARGUMENTS};

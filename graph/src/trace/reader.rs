@@ -38,7 +38,7 @@ impl Metadata {
         let mut metadata = Self::default();
         for extent in sequence::extents(file) {
             let Extent { offset, head: Some(head), .. } = extent? else { continue };
-            if matches!(head.kind, chunk::HEADER | chunk::SYMBOLS | chunk::SCHEMAS | chunk::SUMMARY)
+            if matches!(head.kind, chunk::HEADER | chunk::SYMBOLS | chunk::SCHEMAS | chunk::LINES | chunk::SUMMARY)
                 && let Some(body) = file.body(offset, &head)?
                 && metadata.add(&Chunk { kind: head.kind, body }).is_none()
             {

@@ -5,6 +5,7 @@
 //! - `nesting` keeps each task's open calls.
 //! - `timing` corrects each task's times, and divides a call's time among its callees, sleep and interrupts.
 //! - `filter` decides what the selection shows, with what `lookahead` has found in earlier passes.
+//! - `trail` gathers what shows the way that a call took to its return.
 //! - `walker` decodes the records, consults those parts, and calls the visitor.
 
 mod filter;
@@ -13,11 +14,13 @@ mod live;
 mod lookahead;
 mod nesting;
 mod timing;
+mod trail;
 mod visitor;
 mod walker;
 
 pub use self::live::Live;
 use self::lookahead::Lookahead;
+pub use self::trail::{Outcome, Trail};
 pub use self::visitor::{Branch, Call, Close, Moment, Note, Visitor};
 use self::walker::{Stop, Walker};
 use crate::trace::RecordsChunk;

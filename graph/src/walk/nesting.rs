@@ -42,6 +42,7 @@ impl Frame {
             arguments: None,
             values: None,
             return_values: None,
+            followed: None,
         };
         Self { call, verdict: Verdict::SHOWN, timer: CallTimer::default(), overruns: 0 }
     }

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use super::trail::Followed;
 use crate::branch::{Seen, Source};
 use crate::value::{Occurrence, Value};
 use crate::{Ending, Event, Identity, Location, Nanos, Origin, Patch, SymbolId, Symbols, TaskId};
@@ -40,6 +41,8 @@ pub struct Call {
     pub values: Option<Arc<[Value]>>,
     /// What was read at its return. This is set only once the call has ended.
     pub return_values: Option<Arc<[Value]>>,
+    /// This is set only for a visitor that wants return sites.
+    pub(super) followed: Option<Followed>,
 }
 
 /// A branch, or a gap in the branches.
@@ -140,6 +143,10 @@ pub enum Note<'a> {
 pub trait Visitor {
     /// Receives the symbols that later calls refer to. A live trace calls this again when it has more.
     fn symbols(&mut self, _symbols: &Symbols) {}
+    /// Returns whether the visitor will ask for [`Symbols::return_site`], which makes the walk slower.
+    fn wants_return_sites(&self) -> bool {
+        false
+    }
     /// Called when a call begins.
     fn enter(&mut self, _call: &Call) -> io::Result<()> {
         Ok(())

@@ -7,6 +7,7 @@ use super::filter::{Candidate, Filter, Verdict, Visibility};
 use super::lookahead::Lookahead;
 use super::nesting::{Frame, MAX_DEPTH, Tasks};
 use super::timing::Correction;
+use super::trail::Follower;
 use super::{Branch, Close, Moment, Note, Visitor};
 use crate::trace::{CallRecord, Decoder};
 use crate::value::Occurrence;
@@ -56,6 +57,8 @@ pub struct Walker {
     symbols: Symbols,
     /// Whether the trace has had any values, so that a frame may still hold those of an earlier call.
     has_values: bool,
+    /// This is set once the visitor wants return sites.
+    follower: Option<Follower>,
     /// The number of calls so far, shown or not, which is the index of the next one.
     calls_entered: u64,
     /// The latest real time of any record, except for the current task's latest entries and returns.
@@ -74,6 +77,7 @@ impl Walker {
             deferring_tasks: BTreeSet::new(),
             symbols: Symbols::default(),
             has_values: false,
+            follower: None,
             calls_entered: 0,
             latest_time: Nanos(0),
             has_missed_records: false,
@@ -90,6 +94,9 @@ impl Walker {
         self.symbols = symbols.clone();
         self.filter.update_symbols(symbols);
         visitor.symbols(symbols);
+        if visitor.wants_return_sites() {
+            self.follower.get_or_insert_default();
+        }
     }
 
     /// Handles the body of a records chunk.
@@ -142,6 +149,9 @@ impl Walker {
         let stamp = Stamp { time, cost, cpu };
         let is_wanted_time = self.filter.keeps_time(time, self.calls_entered);
         let task = &mut *self.tasks.current;
+        if let Some(follower) = &mut self.follower {
+            follower.note(&self.symbols, &kind, task.frames.last_mut().map(|frame| &mut frame.call));
+        }
         match kind {
             Kind::Enter { function, caller, irq, origin } => {
                 self.enter(stamp, Callee { function, caller, irq, origin }, visitor)?;
@@ -352,9 +362,14 @@ impl Walker {
             call.values = task.pending_values.take();
             call.return_values = None;
         }
+        if let Some(follower) = &self.follower
+            && let [outer @ .., frame] = &mut task.frames[..]
+        {
+            follower.enter(&self.symbols, &mut frame.call, outer.last_mut().map(|parent| &mut parent.call));
+        }
 
         if verdict.is_shown() {
-            visit(visitor, |visitor| visitor.enter(call))?;
+            visit(visitor, |visitor| visitor.enter(&task.frames[open_calls].call))?;
         }
         if open_calls < MAX_DEPTH { Ok(()) } else { Err(Stop::ImpossibleRecord) }
     }
@@ -378,6 +393,12 @@ impl Walker {
             self.judge_deferred(end, ending, visitor)?;
         }
         let task = &mut *self.tasks.current;
+        if let Some(follower) = &self.follower
+            && let [outer @ .., frame] = &mut task.frames[..]
+        {
+            let parent = outer.last_mut().map(|parent| &mut parent.call);
+            follower.leave(&mut frame.call, parent, task.pending_result, task.pending_exit_site);
+        }
         let Some((frame, parent)) = task.frames.pop() else { return self.check_missing_entry() };
         let result = task.pending_result.take();
         let exit_site = task.pending_exit_site.take();

@@ -72,6 +72,8 @@ struct SavedRegisters {
 pub struct Syscalls {
     /// In the order of their functions.
     pub entries: Vec<SyscallEntry>,
+    /// The names of the system calls whose functions have no mcount site, so that their starts cannot be seen.
+    pub unprobed: Vec<String>,
     /// The places that every system call passes once it has its result, and that a new task passes too.
     pub exits: Result<Vec<InnerSite>, Missing>,
     /// The functions that a system call returns into.
@@ -114,6 +116,7 @@ impl Syscalls {
             let status = current.clone().plus(types.offset("task_struct", status)?).load(INT_SIZE);
             let dispatchers = conventions.dispatchers.iter().filter_map(|name| finder.functions.named(name));
             Ok(Self {
+                unprobed: find_unprobed(finder, &entries, conventions),
                 entries,
                 exits: find_exits(finder),
                 dispatchers: dispatchers.map(|function| finder.functions[function].extent()).collect(),
@@ -207,6 +210,16 @@ fn find_entries(
         Some(SyscallEntry { function: site.function, abi, syscall })
     };
     sites.iter().filter(|site| finder.text.contains(&site.address)).filter_map(describe).collect()
+}
+
+fn find_unprobed(finder: &SiteFinder<'_>, entries: &[SyscallEntry], conventions: &SyscallConventions) -> Vec<String> {
+    let has_site = |id| entries.binary_search_by_key(&id, |entry| entry.function).is_ok();
+    let others = finder.functions.iter().filter(|&(id, _)| finder.special_code[id.index()].is_none() && !has_site(id));
+    others
+        .filter_map(|(_, function)| {
+            function.names().iter().find_map(|name| Some(name.strip_prefix(conventions.prefix)?.into()))
+        })
+        .collect()
 }
 
 /// Reads each `struct syscall_metadata`, and returns the parameters by the system call's name.

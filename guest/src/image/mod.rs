@@ -130,6 +130,11 @@ impl Image {
         self.vmlinux().ok()?.banner().map(|banner| banner.release())
     }
 
+    /// The unpacked kernel, if it is an ELF file.
+    pub fn elf(&self) -> Option<object::File<'_>> {
+        self.vmlinux().ok()?.elf
+    }
+
     pub(crate) fn vmlinux(&self) -> Result<Vmlinux<'_>, Error> {
         match self.format {
             Format::Elf => elf::parse(&self.contents),

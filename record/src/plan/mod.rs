@@ -6,6 +6,7 @@
 mod check;
 pub mod drivers;
 mod environment;
+pub mod lines;
 mod tracing;
 mod values;
 

@@ -1,12 +1,16 @@
 //! The part of a plan that says what is traced, and with which engine.
 
+use std::sync::Mutex;
+
 use guestgraph_bts::Source;
 use guestgraph_guest::{Capability, Kernel};
+use guestgraph_lines::Sources;
 use guestgraph_tracer::{ProbePlan, RunSettings, Setup, TraceSpec, ValueCapture};
 use guestgraph_values::Request;
 use guestgraph_wording::reword;
 use serde::{Deserialize, Serialize};
 
+use super::lines::{LinePlan, function_patterns, names_any_file};
 use super::values::ValuePlan;
 use crate::kernel_file::KernelFile;
 use crate::{Engine, Error, Filter, Options};
@@ -34,6 +38,9 @@ pub struct TracingPlan {
     pub may_branch: bool,
     /// What the user should know about the plan.
     pub notices: Vec<String>,
+    /// What gives the trace its lines. That is done where the plan was made.
+    #[serde(skip)]
+    pub sources: Mutex<Option<Sources>>,
 }
 
 /// Says whether the run starts with a tracer of the guest's branches.
@@ -56,14 +63,25 @@ impl TracingPlan {
             check_start_of_recording(&kernel, options)?;
         }
 
+        let subscriptions = options.consumers.subscriptions();
+        let patterns = function_patterns(options, &subscriptions.calls);
+        let lines = LinePlan::new(options, file, &kernel)?;
+        if let Some(lines) = lines.as_ref().filter(|_| is_live || names_any_file(&patterns)) {
+            lines.add_files(&mut kernel, &patterns);
+        }
+        let sources =
+            lines.map(|lines| lines.into_sources(&kernel, (has_probes && !is_live).then_some(&options.filter)));
+        // An exit that says which it is leaves the fast path, which a run that merely records everything cannot afford.
+        let is_bulk = patterns.is_empty() && !(options.args || options.retval || may_branch || is_live);
+        let exit_sites = sources.is_some() && (options.debug_info.is_some() || !is_bulk);
+
         let settings = RunSettings {
             has_probes,
             has_guest_branches: has_guest_branches(options),
             is_live,
             has_init_text: options.boot && is_linux,
-            values: ValueCapture { arguments: options.args, results: options.retval, exit_sites: false },
+            values: ValueCapture { arguments: options.args, results: options.retval, exit_sites },
         };
-        let subscriptions = options.consumers.subscriptions();
         let ValuePlan { requests, events, module_events, notices } =
             ValuePlan::new(options, file, &kernel, &subscriptions.events)?;
         if requests.is_empty() {
@@ -79,6 +97,7 @@ impl TracingPlan {
             probes: ProbePlan::new(&kernel, &spec, settings, &requests, &[])?,
             requests,
             notices,
+            sources: Mutex::new(sources),
             kernel,
             spec,
             settings,

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use guestgraph_graph::pattern::{self, Pattern};
 use guestgraph_graph::text::printable;
 use guestgraph_guest::btf::TypeIndex;
+use guestgraph_guest::events::SYS_ENTER;
 use guestgraph_guest::{Capability, Kernel, ModuleFile};
 use guestgraph_tracer::{Candidates, RequestCheck, event_names, names_event};
 use guestgraph_values::{Request, Scope};
@@ -52,6 +53,20 @@ impl ValuePlan {
         }
         if options.events.is_empty() && subscribed.is_empty() && options.fetch.is_empty() {
             return Ok(plan);
+        }
+
+        for name in kernel.syscalls().iter().flat_map(|syscalls| &syscalls.unprobed) {
+            let events = [SYS_ENTER.into(), format!("syscalls:sys_enter_{name}")];
+            if options
+                .events
+                .iter()
+                .chain(subscribed)
+                .any(|pattern| events.iter().any(|event| names_event(pattern, event, None)))
+            {
+                plan.notices.push(format!(
+                    "the start of the system call {name} gives no event: its function has no mcount site"
+                ));
+            }
         }
 
         let own_events = event_names(kernel);

@@ -129,6 +129,11 @@ impl Modules {
         self.built_in.contains(&normalise_name(name))
     }
 
+    /// The file of a module.
+    pub fn path(&self, name: &str) -> Option<&Path> {
+        self.files.get(name).map(PathBuf::as_path)
+    }
+
     /// The unpacked contents of a module.
     pub fn read(&self, name: &str) -> Result<Vec<u8>, Error> {
         read_unpacked(self.files.get(name).ok_or_else(|| Error::Missing(name.into()))?)

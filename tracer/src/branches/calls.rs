@@ -96,7 +96,9 @@ impl BranchCalls {
             return Ok(());
         };
         let task = traps::identify(layout, &cpu, location);
-        let point = FetchPoint { site: branch.from, slot, return_address: Some(branch.to) };
+        // A thunk's return says nothing of where the function was left.
+        let site = if core.recorder.code().special_code_at(branch.from).is_some() { 0 } else { branch.from };
+        let point = FetchPoint { site, slot, return_address: Some(branch.to) };
         core.target.fetch(vcpu, point, recipe, &mut self.fetched);
         let Fetched { words, emitted } = &self.fetched;
         record(core, &Hit { cpu: cpu.index(), time: branch.time, slot, task, kind, recipe, words, emitted })

@@ -13,7 +13,17 @@ const MIN_FUNCTIONS_OF_BUILT_IN: usize = 8;
 
 /// Says whether `pattern` matches one of the names of `function`, which is in `module`.
 pub fn names_function(pattern: &Pattern, function: &Function, module: Option<&str>) -> bool {
+    if pattern.file().is_some() {
+        return function.file().is_some_and(|file| pattern.matches_file(file, module));
+    }
     function.names().iter().any(|name| pattern.matches_at(name, function.sympos(), module))
+}
+
+/// Returns the modules that are known to have a source file which `pattern` names.
+pub fn modules_with_file<'a>(kernel: &'a Kernel, pattern: &Pattern) -> Vec<&'a str> {
+    let all = kernel.module_source_files().iter().filter(|_| pattern.file().is_some());
+    let named = all.filter(|(module, files)| files.files().any(|file| pattern.matches_file(file, Some(module))));
+    named.map(|(module, _)| module.as_str()).collect()
 }
 
 /// If the module of `pattern` is built into `kernel`, or seems to be, says so and what to write in its place.
@@ -77,7 +87,11 @@ impl<'a> Candidates<'a> {
             self.build_index();
             let pattern = Pattern::new(text);
             let found = self.named_by(&pattern);
-            let may_match_later = self.allows_module_patterns && pattern.module().is_some();
+            let may_match_later = self.allows_module_patterns
+                && match pattern.file() {
+                    Some(_) => !modules_with_file(self.kernel, &pattern).is_empty(),
+                    None => pattern.module().is_some(),
+                };
             if found.is_empty() && !may_match_later {
                 let explanation = self.explain_no_match(&pattern);
                 return Err(Error::Usage(format!("no traceable function matches '{pattern}'{explanation}")));
@@ -107,6 +121,17 @@ impl<'a> Candidates<'a> {
 
     /// Returns the end of the message for a pattern that names no candidate.
     fn explain_no_match(&self, pattern: &Pattern) -> String {
+        if pattern.file().is_some() {
+            let mut files = self.kernel.functions().iter().filter_map(|(_, function)| function.file()).peekable();
+            if files.peek().is_none() {
+                return reword(
+                    ": a source file can be named only with the kernel's DWARF; give `Options::debug_info` its vmlinux",
+                )
+                .into();
+            }
+            let advice = "; a path starts at the top of the tree. For a file of a module, try '@FILE[MODULE]'";
+            return pattern.suggest(files) + advice;
+        }
         if let Some(explanation) = explain_built_in(self.kernel, pattern) {
             return format!(": {explanation}");
         }
@@ -220,6 +245,11 @@ fn why_no_event(kernel: &Kernel, known: &[&str], pattern: &str) -> String {
     for (event, missing) in kernel.capabilities().missing_events() {
         if pattern::names_event(pattern, event) {
             return format!(": {event} is off, because {}; {}", missing.reason, missing.fix);
+        }
+    }
+    for name in kernel.syscalls().iter().flat_map(|syscalls| &syscalls.unprobed) {
+        if ["enter", "exit"].iter().any(|edge| pattern::names_event(pattern, &format!("syscalls:sys_{edge}_{name}"))) {
+            return format!(": the events of {name} are off, because its function has no mcount site");
         }
     }
     let is_of_syscall =

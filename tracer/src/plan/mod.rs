@@ -46,10 +46,13 @@ pub struct TraceSpec {
 }
 
 impl TraceSpec {
-    /// Returns the function patterns that name a module.
+    /// Returns the function patterns that name a module, or a source file, which may be a module's.
     pub(crate) fn module_patterns(&self) -> impl Iterator<Item = &String> {
         let lists = [&self.filter.roots, &self.filter.only, &self.filter.hidden, &self.standalone_calls];
-        lists.into_iter().flatten().filter(|pattern| Pattern::new(pattern).module().is_some())
+        lists.into_iter().flatten().filter(|text| {
+            let pattern = Pattern::new(text);
+            pattern.module().is_some() || pattern.file().is_some()
+        })
     }
 }
 
