@@ -211,7 +211,6 @@ impl Patching {
         overwritten_probes: usize,
     ) {
         self.text_writes += 1;
-        self.overwritten_probes += overwritten_probes as u64;
 
         let cpu = T::inspect(vcpu);
         let graph = &mut core.recorder.graph;
@@ -231,6 +230,7 @@ impl Patching {
         let is_static_branch =
             [address, address.wrapping_sub(1)].iter().any(|&site| core.events.switch_at(core, site).is_some());
         if overwritten_probes > 0 && !is_static_branch {
+            self.overwritten_probes += overwritten_probes as u64;
             let place = core.recorder.code().describe(address).unwrap_or_default();
             core.recorder.output().note_gap(&format!(
                 "the guest has overwritten the probe at {place}, which is out until that holds a site again"

@@ -217,7 +217,9 @@ fn find_unprobed(finder: &SiteFinder<'_>, entries: &[SyscallEntry], conventions:
     let others = finder.functions.iter().filter(|&(id, _)| finder.special_code[id.index()].is_none() && !has_site(id));
     others
         .filter_map(|(_, function)| {
-            function.names().iter().find_map(|name| Some(name.strip_prefix(conventions.prefix)?.into()))
+            function.names().iter().find_map(|name| {
+                Some(name.strip_prefix(conventions.prefix).filter(|&name| name != linux::UNKNOWN_SYSCALL)?.into())
+            })
         })
         .collect()
 }

@@ -43,7 +43,8 @@ impl ValuePlan {
     pub fn new(options: &Options, file: &KernelFile, kernel: &Kernel, subscribed: &[String]) -> Result<Self, Error> {
         let mut plan = Self { events: options.events.clone(), ..Self::default() };
         if options.args
-            && kernel.syscalls().is_some()
+            && kernel.banner().is_some()
+            && kernel.btf().is_some()
             && let Err(missing) = kernel.capabilities().check(Capability::SyscallTypes)
         {
             plan.notices.push(format!(
