@@ -139,21 +139,27 @@ pub fn never_called(workdir: &Workdir) {
     }
 }
 
-/// Counts the instructions that an event and a fetch add to a `stat`, which has one of each.
+/// Counts the instructions that an event and a fetch add to a `stat`, which has one of each, and that two context switches add to
+/// a round trip through pipes.
 pub fn instructions_per_event(workdir: &Workdir) {
-    /// What is measured, our options for it, and the guest's own event.
-    const CASES: [(&str, &str, &str); 3] = [
-        ("`kmem_cache_alloc`", "-n '*' -e kmem:kmem_cache_alloc", "kmem:kmem_cache_alloc"),
-        ("`sys_enter`", "-n '*' -e raw_syscalls:sys_enter", "raw_syscalls:sys_enter"),
-        ("a fetch", "-l vfs_getattr_nosec --fetch 'vfs_getattr_nosec:path->dentry->d_inode->i_ino'", "kprobes:fetch"),
+    const STATS: &str = "1010 0 0";
+    /// Each has the guest's own event, our options for the same, and the iterations of the loops.
+    const CASES: [(&str, &str, &str); 4] = [
+        ("kmem:kmem_cache_alloc", "-n '*' -e kmem:kmem_cache_alloc", STATS),
+        ("raw_syscalls:sys_enter", "-n '*' -e raw_syscalls:sys_enter", STATS),
+        ("sched:sched_switch", "-n '*' -e sched:sched_switch", "0 1010 0"),
+        ("kprobes:fetch", "-l generic_fillattr --fetch 'generic_fillattr:inode->i_sb->s_root->d_flags'", STATS),
     ];
     const ROUNDS: usize = 4;
-    let load = format!("./load {ROUNDS} 1010 0 0");
-    let theirs = CASES.map(|(.., event)| format!("./tracefs_event.sh {event} {load}")).join("; ");
-    let mut runs =
-        vec![format!("--engine none --copy tracefs_event.sh -- sh -ec 'sleep 6; {load}; {theirs}' >out/theirs")];
-    for (index, (_, options, _)) in CASES.iter().enumerate() {
-        runs.push(format!("--engine inline {options} -o out/{index}.trace -- sh -c 'sleep 6; {load}' >out/{index}"));
+    let load = |iterations: &str| format!("./load {ROUNDS} {iterations}");
+    let theirs =
+        CASES.map(|(event, _, iterations)| format!("{0}; ./tracefs_event.sh {event} {0}", load(iterations))).join("; ");
+    let mut runs = vec![format!("--engine none --copy tracefs_event.sh -- sh -ec 'sleep 6; {theirs}' >out/theirs")];
+    for (index, (_, options, iterations)) in CASES.iter().enumerate() {
+        runs.push(format!(
+            "--engine inline {options} -o out/{index}.trace -- sh -c 'sleep 6; {}' >out/{index}",
+            load(iterations)
+        ));
     }
     record_in_bochs(workdir, &runs);
 
@@ -161,11 +167,11 @@ pub fn instructions_per_event(workdir: &Workdir) {
         let command = format!("tail -n +{} bochs/out/{file} | head -n {ROUNDS}", part * ROUNDS + 1);
         Rounds::parse(&workdir.shell(&command)).syscall_ticks
     };
-    let untraced = ticks("theirs", 0).median();
-    for (index, (name, _, event)) in CASES.into_iter().enumerate() {
-        let [ours, theirs] =
-            [ticks(&index.to_string(), 0), ticks("theirs", index + 1)].map(|all| all.map(|ticks| ticks - untraced));
-        print_row(&format!("instructions added by {name}"), "", &ours, event, &theirs);
+    for (index, (event, ..)) in CASES.into_iter().enumerate() {
+        let untraced = ticks("theirs", 2 * index).median();
+        let added = |traced: Samples| traced.map(|ticks| ticks - untraced);
+        let (ours, theirs) = (added(ticks(&index.to_string(), 0)), added(ticks("theirs", 2 * index + 1)));
+        print_row(&format!("instructions added by `{event}`"), "", &ours, "the guest's own", &theirs);
         let trace = format!("bochs/out/{index}.trace");
         let hits = workdir.shell(&format!("$G dump {trace} | wc -l"));
         println!("| VM exits at probes, for {} of those | {} | | |", hits.trim(), workdir.info(&trace).vm_exits);

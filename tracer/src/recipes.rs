@@ -112,6 +112,8 @@ impl Recipes {
 
     /// Returns the recipe for `needs`, and gives it to the target if it is new.
     pub fn add(&mut self, target: &mut impl Target, reads: &mut Reads, mut needs: Needs) -> RecipeId {
+        // A trampoline reads single words fastest while nothing of unknown length has come before them.
+        needs.reads.sort_by_key(|&read| reads.max_words(read) > 1);
         let mut words = 0;
         needs.reads.retain(|&read| {
             words += reads.max_words(read);

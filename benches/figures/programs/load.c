@@ -2,7 +2,8 @@
  * The benchmarks' workloads. Usage: load ROUNDS SYSCALLS MESSAGES FORKS
  *
  * Each round prints the nanoseconds that each of three loops took, and the median time of one system call, in
- * ticks of the cycle counter.
+ * ticks of the cycle counter. If SYSCALLS is 0, that last number is the time of the fastest round trip of a message
+ * instead, since the scheduler takes a longer way for many of them.
  */
 #define _GNU_SOURCE
 #include <stdio.h>
@@ -18,6 +19,7 @@
 #define SAMPLES 101
 
 static long ticks[SAMPLES];
+static int times_messages;
 
 static void syscalls(int count)
 {
@@ -59,8 +61,12 @@ static void ping_pong(int count)
 
 	for (int i = 0; i < count; i++) {
 		if (child) {
+			long before = read_cycle_counter();
+
 			send_byte(there[1]);
 			receive_byte(back[0]);
+			if (times_messages)
+				ticks[i % SAMPLES] = read_cycle_counter() - before;
 		} else {
 			receive_byte(there[0]);
 			send_byte(back[1]);
@@ -100,6 +106,7 @@ int main(int argc, char **argv)
 	/* The fork loop runs this program with no arguments. */
 	if (argc != 5)
 		return 0;
+	times_messages = !atoi(argv[2]);
 	for (int round = 0; round < atoi(argv[1]); round++) {
 		for (int i = 0; i < 3; i++) {
 			long before = now();
@@ -108,7 +115,7 @@ int main(int argc, char **argv)
 			printf("%ld ", now() - before);
 		}
 		qsort(ticks, SAMPLES, sizeof(ticks[0]), compare);
-		printf("%ld\n", ticks[SAMPLES / 2]);
+		printf("%ld\n", ticks[times_messages ? 0 : SAMPLES / 2]);
 	}
 	return 0;
 }

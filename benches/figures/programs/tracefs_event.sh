@@ -5,7 +5,7 @@ set -e
 tracing=/sys/kernel/tracing
 if [ ! -e $tracing/trace ]; then
     mount -t tracefs nodev $tracing
-    echo 'p:fetch vfs_getattr_nosec ino=path->dentry->d_inode->i_ino' >$tracing/kprobe_events
+    echo 'p:fetch generic_fillattr flags=inode->i_sb->s_root->d_flags' >$tracing/kprobe_events
 fi
 echo "$1" >$tracing/set_event
 shift

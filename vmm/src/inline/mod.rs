@@ -224,9 +224,6 @@ impl Inline {
         if let Some(&address) = self.routines.get(&key) {
             return Some(address);
         }
-        if self.window.is_none() && program.has_loads() {
-            return None;
-        }
         let runtime = self.runtime()?;
         let address = self.add_code(&compile::compile(program, &runtime, self.next_address()))?;
         self.routines.insert(key, address);
@@ -235,16 +232,16 @@ impl Inline {
 
     fn add_trampoline(&mut self, key: TrampolineKey) -> Option<VirtAddr> {
         let recipe = self.recipes.get(usize::from(key.recipe))?.clone();
-        let mut routines = Vec::new();
-        if !recipe.programs.is_empty() {
-            routines.push(self.runtime()?.first_unit);
+        if self.window.is_none() && recipe.programs.iter().any(|program| program.has_loads()) {
+            return None;
         }
-        for program in &recipe.programs {
-            routines.push(self.routine(program)?);
-        }
+        let runtime = if recipe.programs.is_empty() { None } else { Some(self.runtime()?) };
+        let called = &recipe.programs[compile::count_inlined(&recipe.programs)..];
+        let routines = called.iter().map(|program| self.routine(program)).collect::<Option<Vec<_>>>()?;
         let trampoline = Trampoline {
             tag: key.recipe,
             continuation: key.continuation,
+            runtime: runtime.as_ref(),
             routines: &routines,
             ..Trampoline::plain(self.rings, &self.per_cpu, key.point, &recipe)
         };

@@ -3,12 +3,14 @@
 //! While a routine runs, `%rbp` points to a [frame](frame) with the guest's registers, and `%rdi` to the place in the ring
 //! for the next word. `%rax`, `%rcx` and `%rdx` are scratch.
 
+use std::sync::Arc;
+
 use guestgraph_fetch::{self as fetch, Comparison, Input, Instruction, Operator, Program, Source};
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
 use super::window::LOAD_SIZES;
-use crate::inline::format::UNIT_SIZE;
+use crate::inline::format::{UNIT_SIZE, WORDS_PER_UNIT};
 
 /// The general registers, by the numbers that instructions encode them with.
 pub const GENERAL: [AsmRegister64; 16] = [rax, rcx, rdx, rbx, rsp, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15];
@@ -65,18 +67,31 @@ pub fn register_of(input: Input) -> Option<u8> {
     }
 }
 
+/// How many of a recipe's first `programs` go into the trampoline itself. They are short and have no branches, so it is known which
+/// of their words start a unit. Most values are read by such programs.
+pub fn count_inlined(programs: &[Arc<Program>]) -> usize {
+    const MAX_INSTRUCTIONS: usize = 8;
+    programs
+        .iter()
+        .take_while(|program| program.label_count() == 0 && program.instructions().len() <= MAX_INSTRUCTIONS)
+        .count()
+}
+
+/// Adds those programs to a trampoline that has just reserved their first unit.
+pub fn inline(code: &mut CodeAssembler, programs: &[Arc<Program>], runtime: &Runtime) -> Result<(), IcedError> {
+    let mut compiler = Compiler { code, labels: Vec::new(), runtime, emitted: Some(0) };
+    programs.iter().try_for_each(|program| compiler.program(program))
+}
+
 /// Returns the routine for `program`, which must be placed at `address`. A program that has loads needs a window.
 pub fn compile(program: &Program, runtime: &Runtime, address: u64) -> Vec<u8> {
     let assemble = || {
         let mut code = CodeAssembler::new(64)?;
         let labels = (0..program.label_count()).map(|_| code.create_label()).collect();
-        let mut compiler = Compiler { code, labels, runtime };
-        for &instruction in program.instructions() {
-            compiler.instruction(instruction)?;
-        }
-        compiler.code.ret()?;
-        compiler.code.int3()?;
-        compiler.code.assemble(address)
+        Compiler { code: &mut code, labels, runtime, emitted: None }.program(program)?;
+        code.ret()?;
+        code.int3()?;
+        code.assemble(address)
     };
     assemble().expect("these instructions exist, whatever their operands")
 }
@@ -86,12 +101,55 @@ fn general(register: fetch::Register) -> AsmRegister64 {
 }
 
 struct Compiler<'a> {
-    code: CodeAssembler,
+    code: &'a mut CodeAssembler,
     labels: Vec<CodeLabel>,
     runtime: &'a Runtime,
+    /// How many words have been emitted at this point, if that is always the same.
+    emitted: Option<usize>,
 }
 
 impl Compiler<'_> {
+    fn program(&mut self, program: &Program) -> Result<(), IcedError> {
+        match *program.instructions() {
+            // The last word need not pass through a register of the program's.
+            [ref rest @ .., Instruction::Load { to, base, offset, size }, Instruction::Emit(source)]
+                if source == to.into() =>
+            {
+                rest.iter().try_for_each(|&instruction| self.instruction(instruction))?;
+                self.make_room()?;
+                self.load(base, offset, size)?;
+                self.code.stosq()
+            }
+            ref all => all.iter().try_for_each(|&instruction| self.instruction(instruction)),
+        }
+    }
+
+    /// Makes sure that `%rdi` points to room for a word.
+    fn make_room(&mut self) -> Result<(), IcedError> {
+        if let Some(emitted) = &mut self.emitted {
+            let is_full = *emitted > 0 && emitted.is_multiple_of(WORDS_PER_UNIT);
+            *emitted += 1;
+            return if is_full { self.code.call(self.runtime.next_unit) } else { Ok(()) };
+        }
+        let mut has_room = self.code.create_label();
+        self.code.test(dil, UNIT_SIZE - 1)?;
+        self.code.jnz(has_room)?;
+        self.code.call(self.runtime.next_unit)?;
+        self.code.set_label(&mut has_room)
+    }
+
+    /// Loads into `%rax`.
+    fn load(&mut self, base: Source, offset: i32, size: u8) -> Result<(), IcedError> {
+        if let Source::Register(base) = base {
+            self.code.lea(rax, general(base) + offset)?;
+        } else {
+            self.set(rax, base)?;
+            self.code.add(rax, offset)?;
+        }
+        let index = LOAD_SIZES.iter().position(|&known| known == size).expect("a load has one of these sizes");
+        self.code.call(self.runtime.loads[index])
+    }
+
     fn set(&mut self, to: AsmRegister64, source: Source) -> Result<(), IcedError> {
         let mut read_stack = |offset: i32| {
             self.code.mov(to, rbp + frame::SLOT)?;
@@ -152,22 +210,11 @@ impl Compiler<'_> {
             Instruction::Set(to, source) => self.set(general(to), source),
             Instruction::Apply(operator, to, source) => self.apply(operator, general(to), source),
             Instruction::Load { to, base, offset, size } => {
-                if let Source::Register(base) = base {
-                    self.code.lea(rax, general(base) + offset)?;
-                } else {
-                    self.set(rax, base)?;
-                    self.code.add(rax, offset)?;
-                }
-                let index = LOAD_SIZES.iter().position(|&known| known == size).expect("a load has one of these sizes");
-                self.code.call(self.runtime.loads[index])?;
+                self.load(base, offset, size)?;
                 self.code.mov(general(to), rax)
             }
             Instruction::Emit(source) => {
-                let mut has_room = self.code.create_label();
-                self.code.test(dil, UNIT_SIZE - 1)?;
-                self.code.jnz(has_room)?;
-                self.code.call(self.runtime.next_unit)?;
-                self.code.set_label(&mut has_room)?;
+                self.make_room()?;
                 self.set(rax, source)?;
                 self.code.stosq()
             }

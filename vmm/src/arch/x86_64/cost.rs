@@ -1,10 +1,12 @@
 //! Measures what a trampoline costs on this host, by running the real ones in a scratch machine.
 
+use std::sync::Arc;
+
 use guestgraph_fetch::{Builder, Input, Operand, Register};
 use iced_x86::IcedError;
 use iced_x86::code_asm::*;
 
-use super::compile::compile;
+use super::compile::Runtime;
 use super::counter::{NANOS_PER_MILLI, guest_tsc_khz};
 use super::layout::{HIGH_MEMORY, PAGE};
 use super::scratch::ScratchMachine;
@@ -29,8 +31,7 @@ const FETCHING_TRAMPOLINE: u64 = EXIT_TRAMPOLINE + 1024;
 /// These two run a program that loads and emits a word: the first once, and the second once more for each fetched word.
 const SHORT_TRAMPOLINE: u64 = FETCHING_TRAMPOLINE + 1024;
 const LONG_TRAMPOLINE: u64 = SHORT_TRAMPOLINE + 1024;
-const ROUTINE: u64 = LONG_TRAMPOLINE + 1024;
-const RUNTIME: u64 = ROUTINE + 1024;
+const RUNTIME: u64 = LONG_TRAMPOLINE + 1024;
 const PER_CPU: i32 = 0x3_0000;
 const STACK: u64 = 0x3_2000;
 const RINGS: RingLayout = RingLayout { start: 0x4_0000, count: 1, stride: HIGH_MEMORY as u32, size: 4096 };
@@ -95,14 +96,14 @@ fn prepare_machine(host: &Host) -> Result<ScratchMachine, Error> {
     let machine = ScratchMachine::new(host, &program().expect("these instructions exist"))?;
     let per_cpu =
         PerCpu { cpu_number: PER_CPU, sample: PER_CPU, context_key: PER_CPU, context: Vec::new(), set_up_late: None };
-    let install = |address: u64, point: Point, recipe: &Recipe, routines: &[u64]| {
-        let trampoline = Trampoline { routines, ..Trampoline::plain(RINGS, &per_cpu, point, recipe) };
+    let install = |address: u64, point: Point, recipe: &Recipe, runtime: Option<&Runtime>| {
+        let trampoline = Trampoline { runtime, ..Trampoline::plain(RINGS, &per_cpu, point, recipe) };
         machine.ram.write(PhysAddr(address), &trampoline.assemble(address));
     };
     let fetching = Recipe { fetches: vec![Base::Result.into(); FETCHED_WORDS], ..Recipe::default() };
-    install(ENTRY_TRAMPOLINE, Point::Entry, &Recipe::default(), &[]);
-    install(EXIT_TRAMPOLINE, Point::Exit, &Recipe::default(), &[]);
-    install(FETCHING_TRAMPOLINE, Point::Exit, &fetching, &[]);
+    install(ENTRY_TRAMPOLINE, Point::Entry, &Recipe::default(), None);
+    install(EXIT_TRAMPOLINE, Point::Exit, &Recipe::default(), None);
+    install(FETCHING_TRAMPOLINE, Point::Exit, &fetching, None);
 
     // Memory is mapped at its own addresses here, which is where a variable that holds 0 says the direct map is.
     let direct_map_variable = Some(PER_CPU as u64);
@@ -112,12 +113,11 @@ fn prepare_machine(host: &Host) -> Result<ScratchMachine, Error> {
     let mut builder = Builder::new(0);
     builder.compute(Register(0), &Operand::from(Input::Slot).load(size_of::<u64>() as u8));
     builder.emit(Register(0));
-    let loading = Recipe { programs: vec![builder.finish().into()], ..Recipe::default() };
-    machine.ram.write(PhysAddr(ROUTINE), &compile(&loading.programs[0], &runtime, ROUTINE));
-    let mut routines = vec![runtime.first_unit, ROUTINE];
-    install(SHORT_TRAMPOLINE, Point::Exit, &loading, &routines);
-    routines.extend([ROUTINE; FETCHED_WORDS]);
-    install(LONG_TRAMPOLINE, Point::Exit, &loading, &routines);
+    let program = Arc::new(builder.finish());
+    for (address, words) in [(SHORT_TRAMPOLINE, 1), (LONG_TRAMPOLINE, 1 + FETCHED_WORDS)] {
+        let loading = Recipe { programs: vec![program.clone(); words], ..Recipe::default() };
+        install(address, Point::Exit, &loading, Some(&runtime));
+    }
 
     // Nothing reads the ring, so its limit is set where it is never reached.
     machine.ram.write(PhysAddr(RINGS.start + LIMIT_OFFSET), &i32::MAX.to_le_bytes());

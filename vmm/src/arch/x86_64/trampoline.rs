@@ -92,14 +92,16 @@ pub struct Trampoline<'a> {
     pub tag: u16,
     /// The address that it jumps to at its end. Without one, it returns.
     pub continuation: Option<u64>,
-    /// If the recipe has programs: [`Runtime::first_unit`], and then the routine for each.
+    /// This is needed if the recipe has programs.
+    pub runtime: Option<&'a Runtime>,
+    /// The routine for each of those programs that is not inlined.
     pub routines: &'a [u64],
 }
 
 impl<'a> Trampoline<'a> {
     /// A trampoline that writes no tag, runs no program and returns.
     pub fn plain(rings: RingLayout, per_cpu: &'a PerCpu, point: Point, recipe: &'a Recipe) -> Self {
-        Self { rings, per_cpu, point, recipe, tag: 0, continuation: None, routines: &[] }
+        Self { rings, per_cpu, point, recipe, tag: 0, continuation: None, runtime: None, routines: &[] }
     }
 
     /// How many bytes the site has pushed on its way here.
@@ -237,7 +239,7 @@ impl Emitter<'_> {
 
     /// Runs the recipe's programs. The ring's offset is in `%rdx` before and after.
     fn run_programs(&mut self) -> Result<(), IcedError> {
-        let Trampoline { recipe: Recipe { programs, .. }, routines, .. } = *self.trampoline;
+        let Trampoline { recipe: Recipe { programs, .. }, runtime, routines, .. } = *self.trampoline;
         let written = programs.iter().flat_map(|program| compile::registers_written(program));
         let overwritten: BTreeSet<u8> = written.chain(ALWAYS_OVERWRITTEN).collect();
         let read = programs.iter().flat_map(|program| compile::registers_read(program));
@@ -264,6 +266,9 @@ impl Emitter<'_> {
         }
         self.code.mov(qword_ptr(rsp + frame::LAST_COMMIT), COMMIT_EMITTED as i32)?;
         self.code.mov(rbp, rsp)?;
+        let runtime = runtime.expect("a recipe that has programs comes with the runtime");
+        self.code.call(runtime.first_unit)?;
+        compile::inline(&mut self.code, &programs[..compile::count_inlined(programs)], runtime)?;
         for &routine in routines {
             self.code.call(routine)?;
         }
