@@ -10,7 +10,7 @@ use guestgraph_guest::HookKind;
 use crate::order::Core;
 use crate::plan::{ArmWhen, Probe, Role, Rule, TaskMark};
 use crate::probes::ProbeTable;
-use crate::recipes::{ExitKind, Recipes};
+use crate::recipes::ExitKind;
 use crate::target::{InlineSupport, ProbeForm, ProbeId, Target};
 
 /// Lifting probes stops every vCPU, so it waits for this many useless traps in a row.
@@ -137,7 +137,7 @@ impl Arming {
         }
         Some(match probe.role {
             Role::Entry(function) if !self.entry_must_trap(table, table.rule(function)) => {
-                ProbeForm::Inline(Recipes::for_entry(table.rule(function)))
+                ProbeForm::Inline(table.rule(function).recipe)
             }
             Role::Exit(kind) => ProbeForm::Inline(table.recipes().for_exit(kind)),
             Role::Event { recipe, .. } => ProbeForm::Inline(recipe),

@@ -190,7 +190,9 @@ pub fn prepare_calls<T: Target>(core: &mut Core<'_, T>, functions: Range<u32>) -
     for id in functions.map(FunctionId) {
         let rule = table.rule(id);
         let needs_plan = capture.is_on() && rule.is_traced();
-        if !needs_plan && !rule.has_events {
+        // A new task may have the address of one that has exited.
+        let rereads_task = rule.mark == Some(TaskMark::Started);
+        if !needs_plan && !rule.has_events && !rereads_task {
             continue;
         }
         let Some(found) = code.function(id) else { continue };
@@ -201,7 +203,6 @@ pub fn prepare_calls<T: Target>(core: &mut Core<'_, T>, functions: Range<u32>) -
         }
 
         let plan = capture.plans.get(id.index()).cloned().flatten().filter(|_| needs_plan);
-        let rereads_task = rule.mark == Some(TaskMark::Started);
         let key = (plan.as_ref().map(Arc::as_ptr), rereads_task, rule.has_events.then_some(id));
         let recipe = *recipes.entry(key).or_insert_with(|| {
             let mut needs = Needs { rereads_task, ..Needs::default() };

@@ -7,7 +7,6 @@ use guestgraph_values::{ReadId, Reads};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::plan::{Rule, TaskMark};
 use crate::target::Target;
 
 /// The programs of one recipe emit at most this many words together. Further values are left unread.
@@ -137,12 +136,6 @@ impl Recipes {
     #[inline(always)]
     pub fn get(&self, id: RecipeId) -> &Needs {
         self.all.get(usize::from(id.0)).unwrap_or(&self.all[0])
-    }
-
-    pub fn for_entry(rule: Rule) -> RecipeId {
-        // A new task may have the address of one that has exited.
-        let is_new_task = rule.mark == Some(TaskMark::Started);
-        if is_new_task && rule.recipe == RecipeId::PLAIN { RecipeId::REREADS_TASK } else { rule.recipe }
     }
 
     pub fn for_exit(&self, kind: ExitKind) -> RecipeId {

@@ -11,7 +11,7 @@ use crate::arming::{self, Mode};
 use crate::branches::{self, Branches};
 use crate::order::Core;
 use crate::plan::{Role, TaskMark};
-use crate::recipes::{ExitKind, RecipeId, Recipes};
+use crate::recipes::{ExitKind, RecipeId};
 use crate::recorder::graph::HitPoint;
 use crate::target::{
     Callee, CollectReason, EntryHit, FetchPoint, Fetched, Hit, HitKind, HitTask, ProbeId, StoppedCpu, Target,
@@ -151,7 +151,7 @@ impl Traps {
                     in_interrupt: graph.layout.in_interrupt(&cpu),
                     plain_key: None,
                 });
-                recipe = Recipes::for_entry(rule);
+                recipe = rule.recipe;
             }
             Edge::Exit(exit) => {
                 let step_shows_the_rest = branch_source == Some(Source::Step) && cpu.is_stepped();

@@ -8,7 +8,7 @@ use guestgraph_guest::{FunctionId, SpecialCode};
 
 use super::lose_branches;
 use crate::order::Core;
-use crate::recipes::{ExitKind, RecipeId, Recipes};
+use crate::recipes::{ExitKind, RecipeId};
 use crate::recorder::graph::outside_frames;
 use crate::recorder::shadow::Frame;
 use crate::target::{Callee, EntryHit, FetchPoint, Fetched, Hit, HitKind, HitTask, StoppedCpu, TakenBranch, Target};
@@ -80,7 +80,7 @@ impl BranchCalls {
         {
             slot = entry_slot;
             kind = entry(function, return_address, layout.in_interrupt(&cpu));
-            recipe = Recipes::for_entry(core.table.rule(function));
+            recipe = core.table.rule(function).recipe;
         } else if branch.transfer == Transfer::Return {
             slot = arch.slot_after_return(cpu.stack_pointer());
             kind = HitKind::Exit(Origin::Branch);
