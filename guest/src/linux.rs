@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::arch::Architecture;
-use crate::reword;
 use crate::symbols::Bounds;
+use crate::{DataModel, reword};
 
 pub(crate) const TEXT: Bounds = Bounds { start: "_stext", end: "_etext" };
 pub(crate) const INIT_TEXT: Bounds = Bounds { start: "_sinittext", end: "_einittext" };
@@ -17,6 +17,11 @@ pub(crate) const SYSCALL_METADATA: Bounds =
     Bounds { start: "__start_syscalls_metadata", end: "__stop_syscalls_metadata" };
 /// A kernel's code and data end within this many bytes of the start of its text.
 pub(crate) const MAX_IMAGE_SIZE: u64 = 512 << 20;
+
+/// The size of a `struct jump_entry`, which has the 32-bit distances to a static branch and to its target, and then a word.
+pub(crate) fn jump_entry_size(model: DataModel) -> usize {
+    2 * size_of::<i32>() + model.word_size
+}
 
 /// Text that runs before the kernel's page tables and per-CPU base are in place, or that the kernel checks byte for
 /// byte when it patches it.

@@ -10,7 +10,7 @@ use crate::events::{Probes, Targets, Tracepoint, find_probes};
 use crate::symbols::{Symbol, SymbolTable};
 use crate::{
     Arch, DataModel, Functions, Kernel, Memory, MemoryReader, Missing, Site, SpecialCode, TypeError, Types, Variables,
-    special_code,
+    linux, special_code,
 };
 
 // The largest modules that distributions ship are well within these limits.
@@ -183,7 +183,7 @@ impl ModuleLayout {
         };
         let functions: Vec<_> = extents.filter(|extent| module.contains(extent.start)).filter_map(read).collect();
         let code = functions.iter().map(|(address, bytes)| Code { bytes, address: *address });
-        let jump_table = self.table(memory, address, self.jump_table, 2 * size_of::<i32>() + self.model.word_size);
+        let jump_table = self.table(memory, address, self.jump_table, linux::jump_entry_size(self.model));
         let mut probes =
             find_probes(kernel.arch(), memory, &Targets::new(&own.layout, tracepoints, 0..0), code, jump_table);
         probes.switches.retain(|switch| module.contains(switch.address));

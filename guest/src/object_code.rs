@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind};
 
-use crate::{Arch, Function, Functions, Image, Kernel, Memory, ModuleFile, linux};
+use crate::{Arch, Function, Functions, Image, Kernel, ModuleFile, linux};
 
 const EXCEPTION_TABLE: &str = "__ex_table";
 /// An entry of the exception table has two distances and a word of data.
@@ -40,13 +40,6 @@ pub struct ObjectCode {
     imports: HashMap<u64, String>,
 }
 
-impl Memory for ObjectCode {
-    fn read(&self, address: u64, into: &mut [u8]) -> Option<()> {
-        into.copy_from_slice(self.bytes_from(address).get(..into.len())?);
-        Some(())
-    }
-}
-
 impl ObjectCode {
     /// Takes the text of `kernel` from its `image`.
     pub fn of_kernel(image: &Image, kernel: &Kernel) -> Option<Self> {
@@ -63,7 +56,7 @@ impl ObjectCode {
             imports: HashMap::new(),
         };
         let jumps = symbols.range(linux::JUMP_TABLE).unwrap_or_default();
-        code.add_detours(jumps.start, vmlinux.bytes(jumps), code.jump_entry_size());
+        code.add_detours(jumps.start, vmlinux.bytes(jumps), linux::jump_entry_size(code.arch.data_model()));
         if let Some(table) = vmlinux.section(EXCEPTION_TABLE) {
             code.add_detours(table.address, table.bytes, EXCEPTION_ENTRY_SIZE);
         }
@@ -97,15 +90,12 @@ impl ObjectCode {
                 .map(|symbol| (file.address_of(&symbol), symbol.name().unwrap_or_default().into()))
                 .collect(),
         };
-        for (name, entry_size) in [("__jump_table", code.jump_entry_size()), (EXCEPTION_TABLE, EXCEPTION_ENTRY_SIZE)] {
+        let jump_entry_size = linux::jump_entry_size(arch.data_model());
+        for (name, entry_size) in [("__jump_table", jump_entry_size), (EXCEPTION_TABLE, EXCEPTION_ENTRY_SIZE)] {
             let (address, bytes) = table(name);
             code.add_detours(address, &bytes, entry_size);
         }
         code
-    }
-
-    fn jump_entry_size(&self) -> usize {
-        2 * size_of::<i32>() + self.arch.data_model().word_size
     }
 
     /// Each entry of the table starts with the distances to an instruction and to its detour.

@@ -9,7 +9,7 @@ use guestgraph_guest::{Function, ObjectCode, Target};
 use rustc_hash::FxHashSet;
 
 use crate::Dwarf;
-use crate::arch::{self, Condition, Effect, Flow, Instruction, KEPT_BY_CALLS, REGISTERS, RESULT};
+use crate::arch::{self, Condition, Effect, Flow, Instruction, KEPT_BY_CALLS, REGISTERS, RESULT, sign_extended};
 use crate::body::{Body, STACK_CHECK_FAILURE};
 
 /// The search gives up after this many forks.
@@ -70,10 +70,6 @@ impl Known {
     fn survives(self, size: u8) -> bool {
         self.is_exact || size == 8 || (size == 4 && Outcome::of(self.value) == Outcome::Positive)
     }
-}
-
-fn sign_extended(value: u64, size: u8) -> i64 {
-    (value << (64 - 8 * size)).cast_signed() >> (64 - 8 * size)
 }
 
 /// What a way has passed in the source, since its last decision.

@@ -212,7 +212,7 @@ pub fn traceable_events(kernel: &Path, patterns: &[String]) -> Result<Vec<String
         return Ok(own);
     }
     let installed = file.image.release().and_then(|release| Modules::of(&file.image_path, &release).ok());
-    let modules = ModuleFiles::new(installed.unwrap_or_default(), &[]);
+    let modules = ModuleFiles::new(installed.unwrap_or_default());
     let mut names = Vec::new();
     for pattern in patterns {
         let count = names.len();

@@ -5,15 +5,13 @@ use guestgraph_guest::{Kernel, ModuleFile};
 use guestgraph_rootfs::modules::Modules;
 use guestgraph_tracer::{explain_no_event, names_event};
 
-use crate::{Copied, Error};
+use crate::Error;
 
 pub struct ModuleFiles(Modules);
 
 impl ModuleFiles {
-    /// Takes the `installed` modules, and those among the files that are copied into the guest.
-    pub fn new(mut installed: Modules, copies: &[Copied]) -> Self {
-        copies.iter().for_each(|copy| installed.add_file(&copy.source));
-        Self(installed)
+    pub fn new(modules: Modules) -> Self {
+        Self(modules)
     }
 
     /// The names of the modules that `pattern`, for functions or for events, is limited to.
@@ -43,7 +41,7 @@ impl ModuleFiles {
             for &name in names.iter().filter(|_| kernel.tracepoints().is_some()) {
                 let tracepoints =
                     self.read(name).and_then(|bytes| Some(ModuleFile::parse(&bytes)?.tracepoints(kernel)));
-                let usable = tracepoints.into_iter().flatten().filter(|tracepoint| tracepoint.obstacle.is_none());
+                let usable = tracepoints.into_iter().flatten().filter(|tracepoint| tracepoint.can_be_probed());
                 let (events, others): (Vec<_>, Vec<_>) =
                     usable.map(|tracepoint| tracepoint.name).partition(|event| names_event(pattern, event, Some(name)));
                 seen.extend(others);

@@ -51,7 +51,7 @@ fn wanted_tracepoints<T>(core: &Core<'_, T>) -> Vec<Wanted> {
     let code = core.recorder.code();
     let mut wanted = Vec::new();
     for tracepoint in code.kernel.tracepoints().iter().flat_map(|tracepoints| &tracepoints.all) {
-        if core.events.wants(&tracepoint.name, None) && ![SYS_ENTER, SYS_EXIT].contains(&tracepoint.name.as_str()) {
+        if core.events.wants(&tracepoint.name, None) {
             wanted.push(Wanted { tracepoint: tracepoint.slid(code.slide), module: None });
         }
     }
@@ -62,12 +62,12 @@ fn wanted_tracepoints<T>(core: &Core<'_, T>) -> Vec<Wanted> {
             .filter(|tracepoint| core.events.wants(&tracepoint.name, Some(&loaded.module.name)));
         wanted.extend(own.map(|tracepoint| Wanted { tracepoint: tracepoint.clone(), module: Some(index) }));
     }
-    wanted.retain(|wanted| wanted.tracepoint.obstacle.is_none());
+    wanted.retain(|wanted| wanted.tracepoint.can_be_probed());
     wanted
 }
 
 /// Makes the events that `patterns` name the wanted ones, and sets up the kernel's probes for them. Those of modules are
-/// left off, for [`prepare_module`]. The probes have to be armed afterwards.
+/// left off, for [`ModuleProbes`]. The probes have to be armed afterwards.
 pub fn prepare_kernel<T: Target>(core: &mut Core<'_, T>, patterns: &[String], init_text: Option<Range<u64>>) {
     core.events.patterns = patterns.to_vec();
     core.events.by_address.values().for_each(|&id| core.table.set_arm_when(id, ArmWhen::Never));
@@ -88,22 +88,35 @@ pub fn prepare_kernel<T: Target>(core: &mut Core<'_, T>, patterns: &[String], in
     }
 }
 
-/// Finds the probes that the loaded module with this index needs for the events that are wanted.
-pub fn find_in_module<T: Target>(core: &Core<'_, T>, index: usize) -> Probes {
-    let code = core.recorder.code();
-    let loaded = &code.modules[index];
-    let wanted = wanted_tracepoints(core);
-    let Some(layout) = code.kernel.modules().filter(|_| !wanted.is_empty()) else { return Probes::default() };
-    let tracepoints = wanted.iter().map(|wanted| &wanted.tracepoint);
-    layout.tracepoint_probes(&core.target.kernel_memory(), loaded.address, &loaded.module, code.kernel, tracepoints)
+/// The probes that one loaded module needs for the events that are wanted.
+#[derive(Default)]
+pub struct ModuleProbes {
+    wanted: Vec<Wanted>,
+    probes: Probes,
 }
 
-/// Sets up what [`find_in_module`] has found, once the target has the module's text. Returns the probes to arm.
-pub fn prepare_module<T: Target>(core: &mut Core<'_, T>, index: usize, probes: &Probes) -> Vec<ProbeId> {
-    let module = &core.recorder.code().modules[index].module;
-    let texts = [module.text.clone(), module.init_text.clone()];
-    let wanted = wanted_tracepoints(core);
-    add_tracepoints(core, &wanted, probes, 0, &texts)
+impl ModuleProbes {
+    /// Searches the text of the loaded module with this index.
+    pub fn find<T: Target>(core: &Core<'_, T>, index: usize) -> Self {
+        let code = core.recorder.code();
+        let loaded = &code.modules[index];
+        let wanted = wanted_tracepoints(core);
+        let Some(layout) = code.kernel.modules().filter(|_| !wanted.is_empty()) else { return Self::default() };
+        let (memory, tracepoints) = (core.target.kernel_memory(), wanted.iter().map(|wanted| &wanted.tracepoint));
+        let probes = layout.tracepoint_probes(&memory, loaded.address, &loaded.module, code.kernel, tracepoints);
+        Self { wanted, probes }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.probes.sites.is_empty() && self.probes.switches.is_empty()
+    }
+
+    /// Sets the probes up, once the target has the text of that module. Returns those to arm.
+    pub fn add<T: Target>(&self, core: &mut Core<'_, T>, index: usize) -> Vec<ProbeId> {
+        let module = &core.recorder.code().modules[index].module;
+        let texts = [module.text.clone(), module.init_text.clone()];
+        add_tracepoints(core, &self.wanted, &self.probes, 0, &texts)
+    }
 }
 
 /// Sets up those of `probes` that are in `texts` and belong to a wanted tracepoint. KASLR has moved them by `slide`.
@@ -145,7 +158,7 @@ fn add<T: Target>(core: &mut Core<'_, T>, address: u64, role: Role) -> ProbeId {
 
 fn add_inner<T: Target>(core: &mut Core<'_, T>, site: InnerSite, readings: InnerReadings) -> ProbeId {
     let needs = Needs { reads: readings.reads(), ..Needs::default() };
-    let (_, capture) = core.recorder.graph.sink.code_and_capture();
+    let capture = core.recorder.graph.sink.capture_mut();
     let recipe = core.table.recipes_mut().add(&mut core.target, &mut capture.reads, needs);
     let id = add(core, site.address, Role::Event { len: site.len, recipe });
     core.recorder.events.set_at_probe(id, readings);
@@ -164,7 +177,7 @@ fn add_syscall_entries<T: Target>(core: &mut Core<'_, T>, syscalls: &Syscalls) {
             && core.events.wants(&name, None)
         {
             // A system call of the 32-bit ABI has no event of its own.
-            let reads = &mut core.recorder.graph.sink.code_and_capture().1.reads;
+            let reads = &mut core.recorder.graph.sink.capture_mut().reads;
             let unless = (entry.abi == Abi::Either).then(|| reads.word(syscalls.is_compat.clone()));
             readings.push((plan_reading(core, &name, None, EventSource::SyscallEntry(syscall)), unless));
         }
@@ -195,7 +208,7 @@ fn add_syscall_exits<T: Target>(core: &mut Core<'_, T>, syscalls: &Syscalls, sli
     if always.is_none() && by_number.is_empty() {
         return;
     }
-    let reads = &mut core.recorder.graph.sink.code_and_capture().1.reads;
+    let reads = &mut core.recorder.graph.sink.capture_mut().reads;
     let by_syscall = (!by_number.is_empty()).then(|| SyscallExits {
         number: reads.word(syscalls.number(&syscalls.saved_registers)),
         is_compat: reads.word(syscalls.is_compat.clone()),

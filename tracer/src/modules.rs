@@ -11,13 +11,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::branches::Branches;
 use crate::code::LoadedModule;
+use crate::events::ModuleProbes;
 use crate::order::Core;
 use crate::plan::matching::names_function;
 use crate::plan::{ArmWhen, ModuleRules, Probe, Role, Rule, TraceSpec};
 use crate::recipes::ExitKind;
 use crate::selection::Selection;
 use crate::target::{ProbeId, StoppedCpu, Target, TextOwner};
-use crate::{arming, capture, events};
+use crate::{arming, capture};
 
 // A guest that goes past either of these has its further modules left untraced.
 const MAX_MODULES: usize = 4096;
@@ -180,8 +181,8 @@ impl Modules {
         }
         // By the same token, a traced call of the kernel's can leave through a module of which nothing is traced.
         let needs_probes = core.table.policy().needs_every_exit;
-        let for_events = events::find_in_module(core, index);
-        if !needs_probes && for_events.sites.is_empty() && for_events.switches.is_empty() {
+        let for_events = ModuleProbes::find(core, index);
+        if !needs_probes && for_events.is_empty() {
             return;
         }
         if let Err(error) = self.add_text(core, pause, index) {
@@ -200,7 +201,7 @@ impl Modules {
             };
             core.table.set_arm_when(id, when);
         }
-        probes.extend(events::prepare_module(core, index, &for_events));
+        probes.extend(for_events.add(core, index));
         if enables_every_exit || has_changed_exits {
             arming::apply_to_all(core, pause);
         } else {

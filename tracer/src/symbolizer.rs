@@ -79,6 +79,11 @@ impl<'k> Symbolizer<'k> {
     }
 
     #[inline(always)]
+    pub fn capture_mut(&mut self) -> &mut Capture<'k> {
+        &mut self.capture
+    }
+
+    #[inline(always)]
     pub fn code_and_capture(&mut self) -> (&Code<'k>, &mut Capture<'k>) {
         (&self.code, &mut self.capture)
     }

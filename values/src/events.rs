@@ -8,12 +8,10 @@ use guestgraph_graph::value::{Column, ReadAt, Schema, Type, Value};
 use guestgraph_guest::events::{Syscall, SyscallEntry};
 
 use crate::describe::{Described, Describer};
-use crate::expression::{CType, Place, Term, parse};
+use crate::expression::{CType, Term, parse};
 use crate::reader::Node;
 use crate::scope::{Locals, Problem, RESULT};
-use crate::{MAX_MEMBERS, Reader, Reads, Request, Scope, WORD, syscalls};
-
-const LONG: CType = CType::Integer { size: WORD, is_signed: true };
+use crate::{MAX_MEMBERS, Reader, Reads, Request, Scope, syscalls};
 
 /// Where an event is probed.
 #[derive(Clone, Copy)]
@@ -168,7 +166,7 @@ fn taints(values: &[Value]) -> Value {
 
 impl Scope<'_> {
     fn event_locals(&self, name: &str, source: EventSource<'_>) -> Option<Locals> {
-        let pointer_to_registers = || self.c_types().structure("pt_regs").unwrap_or(CType::Void).pointer();
+        let pointer_to_registers = || self.c_types().pointer_to("pt_regs");
         let all = self.kernel.syscalls();
         Some(match source {
             EventSource::Tracepoint(words) => {
@@ -185,20 +183,22 @@ impl Scope<'_> {
                 let (all, registers) = (all?, Operand::from(Input::Argument(0)));
                 let arguments = (0..).zip(all.arguments(&registers, entry.abi));
                 Locals {
-                    others: arguments.map(|(index, word)| Term::word(&format!("args{index}"), LONG, word)).collect(),
+                    others: arguments
+                        .map(|(index, word)| Term::word(&format!("args{index}"), CType::LONG, word))
+                        .collect(),
                     parameters: vec![
                         Term::word("regs", pointer_to_registers(), registers.clone()),
-                        Term::word("id", LONG, all.number(&registers)),
+                        Term::word("id", CType::LONG, all.number(&registers)),
                     ],
                     result: None,
                 }
             }
             EventSource::AnySyscallExit => {
                 let (all, registers) = all.map(|all| (all, &all.saved_registers))?;
-                let result = |name| Term::word(name, LONG, all.result(registers));
+                let result = |name| Term::word(name, CType::LONG, all.result(registers));
                 Locals {
                     parameters: vec![Term::word("regs", pointer_to_registers(), registers.clone()), result("ret")],
-                    others: vec![Term::word("id", LONG, all.number(registers)), result(RESULT)],
+                    others: vec![Term::word("id", CType::LONG, all.number(registers)), result(RESULT)],
                     result: None,
                 }
             }
@@ -208,8 +208,8 @@ impl Scope<'_> {
             EventSource::SyscallExit(syscall) => {
                 let (all, registers) = all.map(|all| (all, &all.saved_registers))?;
                 let Locals { parameters, mut others, .. } = syscalls::locals(self, all, syscall, registers);
-                others.extend(parameters.into_iter().chain([Term::word(RESULT, LONG, all.result(registers))]));
-                Locals { parameters: vec![Term::word("ret", LONG, all.result(registers))], others, result: None }
+                others.extend(parameters.into_iter().chain([Term::word(RESULT, CType::LONG, all.result(registers))]));
+                Locals { parameters: vec![Term::word("ret", CType::LONG, all.result(registers))], others, result: None }
             }
         })
     }
@@ -263,8 +263,7 @@ fn own_field(describer: &mut Describer<'_, '_>, field: &Field, locals: &Locals) 
     let types = describer.types;
     let evaluate = |text: &str| {
         let expression = parse(text).expect("the expression is well formed");
-        let nothing = Term { ty: CType::Void, place: Place::Nowhere, name: String::new() };
-        types.evaluate(&expression, expression.root().map_or(Some(&nothing), |name| locals.find(name))?).ok()
+        types.evaluate(&expression, expression.root().map_or(Some(&Term::NOTHING), |name| locals.find(name))?).ok()
     };
     let mut inputs = field.inputs.iter().map(|alternatives| match alternatives.split('|').find_map(evaluate) {
         Some(term) => describer.value(&term),

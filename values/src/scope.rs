@@ -130,7 +130,7 @@ impl<'a> Scope<'a> {
         let task = self.kernel.tasks().current_task();
         let task =
             task.map_err(|missing| format!("current cannot be read, because {}; {}", missing.reason, missing.fix))?;
-        Ok(Term::word(CURRENT, self.c_types().structure("task_struct").unwrap_or(CType::Void).pointer(), task))
+        Ok(Term::word(CURRENT, self.c_types().pointer_to("task_struct"), task))
     }
 
     fn root(
@@ -141,7 +141,7 @@ impl<'a> Scope<'a> {
         assume: &mut dyn FnMut(String),
     ) -> Result<Term, String> {
         match name {
-            "" => Ok(Term { ty: CType::Void, place: Place::Nowhere, name: String::new() }),
+            "" => Ok(Term::NOTHING),
             _ if let Some(term) = locals.find(name) => Ok(term.clone()),
             RESULT => locals.result.clone().ok_or_else(|| "there is no retval, because nothing is returned".into()),
             CURRENT => self.current(),

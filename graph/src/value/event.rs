@@ -36,6 +36,11 @@ impl Schema {
         Self { name: name.into(), ..Self::default() }
     }
 
+    /// The columns of [`Occurrence::fields`].
+    pub(crate) fn fields_or_parameters(&self) -> &[Column] {
+        if self.fields.is_empty() { &self.parameters } else { &self.fields }
+    }
+
     /// Stands for a schema that was in a damaged chunk.
     pub(crate) fn lost() -> Self {
         Self::new("<lost event>")
@@ -74,21 +79,19 @@ impl<'a> Occurrence<'a> {
 
     /// The values of [`Event::fields`]: the kernel's own fields where those are recorded, and otherwise the arguments.
     pub fn fields(self) -> Vec<NamedValue<'a>> {
-        let Schema { fields, parameters, .. } = self.schema;
-        self.named(if fields.is_empty() { parameters } else { fields }, 0).collect()
+        self.named(self.schema.fields_or_parameters(), 0).collect()
     }
 
     /// The system call as strace shows it, without a result, if the event is the start of one.
     pub fn syscall(self) -> Option<String> {
-        let syscall = self.schema.syscall.as_ref()?;
-        Some(format!("{}({})", syscall.name, syscall.show_arguments(&self.fields())))
+        Some(self.schema.syscall.as_ref()?.show_call(&self.fields()))
     }
 
     pub(crate) fn format(self) -> Event {
         let named = self.fields();
         let fields: Vec<(String, Field)> = named.iter().map(|value| (value.name.to_string(), value.field())).collect();
-        let mut text = match self.syscall() {
-            Some(line) => line,
+        let mut text = match &self.schema.syscall {
+            Some(syscall) => syscall.show_call(&named),
             None if self.schema.fields.is_empty() => join(&named, " "),
             None => fill_in(&self.schema.format, fields.iter().map(|(_, field)| field)),
         };

@@ -21,7 +21,7 @@ use crate::trace::MAX_ARGUMENTS;
 use crate::{Symbol, SymbolId, Symbols};
 
 /// The largest error number that Linux encodes in a result.
-const MAX_ERRNO: i64 = 4095;
+pub(crate) const MAX_ERRNO: i64 = 4095;
 const WORD_BYTES: u16 = 8;
 /// This stands for a value, or a word of one, that could not be read.
 const UNREADABLE: &str = "?";

@@ -47,10 +47,15 @@ impl Syscall {
         text
     }
 
+    /// Shows the call without a result, such as `close(7)`.
+    pub fn show_call(&self, values: &[NamedValue<'_>]) -> String {
+        format!("{}({})", self.name, self.show_arguments(values))
+    }
+
     /// Shows the whole call, such as `close(7) = -EBADF`. Its `result` is `None` if no return was seen.
     pub fn line(&self, values: &[NamedValue<'_>], result: Option<u64>) -> String {
         let show =
             |word| Type::Signed(8).error(word).and_then(error_name).unwrap_or_else(|| self.result.show(word, true));
-        format!("{}({}) = {}", self.name, self.show_arguments(values), result.map_or(UNREADABLE.into(), show))
+        format!("{} = {}", self.show_call(values), result.map_or(UNREADABLE.into(), show))
     }
 }

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::Call;
 use crate::branch::{Seen, Transfer};
+use crate::value::MAX_ERRNO;
 use crate::{Kind, Location, SymbolId, Symbols};
 
 const MAX_BRANCHES: usize = 8;
-const MAX_ERRNO: i64 = 4095;
 /// A word below this, as a signed number, is taken for a kernel pointer.
 const POINTERS_END: i64 = -(1 << 16);
 

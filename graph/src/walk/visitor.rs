@@ -174,7 +174,8 @@ pub trait Visitor {
     }
     /// Returns whether the visitor has seen all that it wants.
     ///
-    /// The walk asks after each call, return, branch, event and note. Once the answer is `true`, it calls only [`Self::flush`], and succeeds without reading the rest of the trace.
+    /// The walk asks after each call, return, branch, event and note. Once the answer is `true`, it calls only
+    /// [`Self::flush`], and succeeds without reading the rest of the trace.
     fn is_done(&self) -> bool {
         false
     }

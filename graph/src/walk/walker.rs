@@ -170,7 +170,9 @@ impl Walker {
                 self.has_values = true;
             }
             Kind::ReturnValues(values) => {
-                task.frames.last_mut().into_iter().for_each(|frame| frame.call.return_values = Some(values.clone()));
+                if let Some(frame) = task.frames.last_mut() {
+                    frame.call.return_values = Some(values);
+                }
                 self.has_values = true;
             }
             Kind::ExitSite(location) => task.pending_exit_site = Some(location),

@@ -15,11 +15,6 @@ const PER_CPU_SECTION: &[u8] = b".data..percpu";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TypeId(pub u32);
 
-impl TypeId {
-    /// The type `void`.
-    pub const VOID: Self = Self(0);
-}
-
 /// The kinds of name that C keeps apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]

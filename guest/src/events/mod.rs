@@ -22,6 +22,11 @@ pub const SYS_ENTER: &str = "raw_syscalls:sys_enter";
 /// The event at the end of every system call, for which the same holds.
 pub const SYS_EXIT: &str = "raw_syscalls:sys_exit";
 
+/// The names of the events at the start and at the end of the system call that the kernel's source calls `name`.
+pub fn syscall_events(name: &str) -> [String; 2] {
+    ["enter", "exit"].map(|edge| format!("syscalls:sys_{edge}_{name}"))
+}
+
 /// The events that a kernel's capabilities are reported for one by one.
 pub(crate) const REPORTED: [&str; 14] = [
     "sched:sched_switch",

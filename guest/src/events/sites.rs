@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{InnerSite, Layout, Tracepoint};
 use crate::arch::Code;
-use crate::{Arch, Memory, MemoryReader};
+use crate::{Arch, Memory, MemoryReader, linux};
 
 const MAX_JUMP_TABLE_SIZE: u64 = 16 << 20;
 /// The low bits of a jump table entry's key are flags. The first says that the site is a jump while the key is off.
@@ -65,7 +65,7 @@ pub struct Targets {
 impl Targets {
     pub fn new<'a>(layout: &Layout, tracepoints: impl Iterator<Item = &'a Tracepoint>, linked: Range<u64>) -> Self {
         let (mut by_callbacks, mut keys, mut iterators) = (HashMap::new(), HashMap::new(), HashSet::new());
-        for tracepoint in tracepoints.filter(|tracepoint| tracepoint.obstacle.is_none()) {
+        for tracepoint in tracepoints.filter(|tracepoint| tracepoint.can_be_probed()) {
             by_callbacks.insert(tracepoint.address.wrapping_add(layout.callbacks), tracepoint.address);
             keys.extend(tracepoint.keys.iter().map(|&key| (key, tracepoint.name_address)));
             iterators.insert(tracepoint.iterator);
@@ -94,7 +94,7 @@ pub fn find_probes<'a>(
     let model = arch.data_model();
     let len = jump_table.end.wrapping_sub(jump_table.start);
     let table = MemoryReader::new(memory, model).read_block(jump_table.start, len, MAX_JUMP_TABLE_SIZE);
-    let entry_size = 2 * size_of::<i32>() + model.word_size;
+    let entry_size = linux::jump_entry_size(model);
     for (index, entry) in table.unwrap_or_default().chunks_exact(entry_size).enumerate() {
         let start = jump_table.start.wrapping_add((index * entry_size) as u64);
         let (distances, key_distance) = entry.split_at(2 * size_of::<i32>());

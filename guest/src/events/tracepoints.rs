@@ -33,9 +33,9 @@ pub struct Tracepoint {
 }
 
 impl Tracepoint {
-    /// The name without its system.
-    pub fn short_name(&self) -> &str {
-        self.name.split_once(':').map_or(&self.name, |(_, name)| name)
+    /// Whether its event is recorded at its own sites. Those at the start and the end of every system call are not.
+    pub fn can_be_probed(&self) -> bool {
+        self.obstacle.is_none() && ![SYS_ENTER, SYS_EXIT].contains(&self.name.as_str())
     }
 
     /// The same tracepoint in a kernel that KASLR has moved by `slide`.
@@ -167,9 +167,8 @@ impl Tracepoints {
             see_past_registration(finder, tracepoint);
         }
 
-        let recordable = all.iter().filter(|tracepoint| ![SYS_ENTER, SYS_EXIT].contains(&tracepoint.name.as_str()));
         let image = finder.text.start..finder.text.start.saturating_add(linux::MAX_IMAGE_SIZE);
-        let targets = Targets::new(&layout, recordable, image);
+        let targets = Targets::new(&layout, all.iter(), image);
         let jump_table = finder.symbols.range(linux::JUMP_TABLE).unwrap_or_default();
         let functions = finder.functions.iter().map(|(id, _)| finder.code(id));
         let probes = find_probes(finder.arch, finder.vmlinux, &targets, functions, jump_table);

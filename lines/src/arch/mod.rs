@@ -4,6 +4,11 @@ mod x86_64;
 
 pub use self::x86_64::{KEPT_BY_CALLS, REGISTERS, RESULT, decode};
 
+/// Takes the low `size` bytes of `value` as a signed number.
+pub fn sign_extended(value: u64, size: u8) -> i64 {
+    (value << (64 - 8 * size)).cast_signed() >> (64 - 8 * size)
+}
+
 /// A condition on the two numbers that were compared last.
 #[derive(Clone, Copy)]
 pub enum Condition {

@@ -4,7 +4,7 @@ use iced_x86::{
     ConditionCode, Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
-use super::{Condition, Effect, Flow, Instruction};
+use super::{Condition, Effect, Flow, Instruction, sign_extended};
 
 pub const REGISTERS: usize = 16;
 /// `%rax`.
@@ -84,8 +84,7 @@ fn effect(instruction: &iced_x86::Instruction) -> Effect {
             Effect::Compare { register, size, with: 0 }
         }
         (Mnemonic::Cmp, Some((register, size)), None, Some(value)) => {
-            let unused_bits = 64 - 8 * size;
-            Effect::Compare { register, size, with: (value << unused_bits).cast_signed() >> unused_bits }
+            Effect::Compare { register, size, with: sign_extended(value, size) }
         }
         (Mnemonic::Sbb, ..) => Effect::Choose,
         _ if instruction.condition_code() != ConditionCode::None && instruction.flow_control() == FlowControl::Next => {

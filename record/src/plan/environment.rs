@@ -124,7 +124,15 @@ fn unusable_modules(options: &Options, error: &guestgraph_rootfs::modules::Error
     Error::lacking(reason, reword("give `Options::modules` the directory that has all of this kernel's modules"))
 }
 
-pub(super) fn find_modules(options: &Options, file: &KernelFile, release: &str) -> Result<Modules, Error> {
+/// Finds the kernel's modules, and those among the files that are copied into the guest.
+pub(super) fn modules_at_hand(options: &Options, file: &KernelFile) -> Result<Modules, Error> {
+    let installed = file.image.release().map(|release| find_modules(options, file, &release)).transpose()?;
+    let mut modules = installed.unwrap_or_default();
+    options.copies.iter().for_each(|copy| modules.add_file(&copy.source));
+    Ok(modules)
+}
+
+fn find_modules(options: &Options, file: &KernelFile, release: &str) -> Result<Modules, Error> {
     let mut modules = Modules::of(&file.image_path, release).unwrap_or_default();
     for directory in &options.modules {
         modules.add_directory(directory, release).map_err(|error| unusable_modules(options, &error))?;

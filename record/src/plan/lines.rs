@@ -9,7 +9,7 @@ use guestgraph_rootfs::modules::Modules;
 use guestgraph_tracer::names_function;
 use guestgraph_values::Request;
 
-use super::environment::find_modules;
+use super::environment::modules_at_hand;
 use crate::debug_info::DebugFiles;
 use crate::kernel_file::KernelFile;
 use crate::{Error, Filter, Options};
@@ -29,10 +29,7 @@ impl LinePlan {
         let files = DebugFiles::new(file, options.debug_info.as_deref());
         let found = if options.no_lines { None } else { files.kernel(file, kernel)? };
         let Some(object) = found else { return Ok(None) };
-        let installed = file.image.release().map(|release| find_modules(options, file, &release)).transpose()?;
-        let mut modules = installed.unwrap_or_default();
-        options.copies.iter().for_each(|copy| modules.add_file(&copy.source));
-        Ok(Some(Self { kernel: object, files, modules }))
+        Ok(Some(Self { kernel: object, files, modules: modules_at_hand(options, file)? }))
     }
 
     /// Tells `kernel` the files of its functions, and of those in the modules that one of `patterns` may name by their file.

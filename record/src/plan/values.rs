@@ -6,13 +6,13 @@ use std::sync::Arc;
 use guestgraph_graph::pattern::{self, Pattern};
 use guestgraph_graph::text::printable;
 use guestgraph_guest::btf::TypeIndex;
-use guestgraph_guest::events::SYS_ENTER;
+use guestgraph_guest::events::{SYS_ENTER, syscall_events};
 use guestgraph_guest::{Capability, Kernel, ModuleFile};
 use guestgraph_tracer::{Candidates, RequestCheck, event_names, names_event};
 use guestgraph_values::{Request, Scope};
 use guestgraph_wording::reword;
 
-use super::environment::find_modules;
+use super::environment::modules_at_hand;
 use crate::kernel_file::KernelFile;
 use crate::module_files::ModuleFiles;
 use crate::{Error, Options};
@@ -57,7 +57,8 @@ impl ValuePlan {
         }
 
         for name in kernel.syscalls().iter().flat_map(|syscalls| &syscalls.unprobed) {
-            let events = [SYS_ENTER.into(), format!("syscalls:sys_enter_{name}")];
+            let [own, _] = syscall_events(name);
+            let events = [SYS_ENTER, &own];
             if options
                 .events
                 .iter()
@@ -91,9 +92,7 @@ impl ValuePlan {
 impl Checker<'_> {
     fn modules(&self) -> Result<&ModuleFiles, Error> {
         if self.modules.get().is_none() {
-            let installed =
-                self.file.image.release().map(|release| find_modules(self.options, self.file, &release)).transpose()?;
-            _ = self.modules.set(ModuleFiles::new(installed.unwrap_or_default(), &self.options.copies));
+            _ = self.modules.set(ModuleFiles::new(modules_at_hand(self.options, self.file)?));
         }
         Ok(self.modules.get().expect("it has just been set"))
     }

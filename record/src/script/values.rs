@@ -33,7 +33,7 @@ pub fn call_map(symbols: &Symbols, call: &Call, close: Option<&Close>) -> Map {
     let values = symbols.values(call);
     let syscall = symbol.syscall.as_ref().map(|syscall| match close {
         Some(close) => syscall.line(&values, close.result),
-        None => format!("{}({})", syscall.name, syscall.show_arguments(&values)),
+        None => syscall.show_call(&values),
     });
     set_values(&mut map, &values, syscall);
     if let Some(close) = close {

@@ -1,7 +1,7 @@
 //! Finds the functions or events that a pattern names, and explains why it names none.
 
 use guestgraph_graph::pattern::{self, Pattern, glob, source_name};
-use guestgraph_guest::events::{SYS_ENTER, SYS_EXIT, Syscall};
+use guestgraph_guest::events::{SYS_ENTER, SYS_EXIT, Syscall, syscall_events};
 use guestgraph_guest::{Capability, Function, FunctionId, Kernel};
 use guestgraph_wording::reword;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -186,7 +186,7 @@ pub fn names_event(pattern: &str, event: &str, module: Option<&str>) -> bool {
 /// The names of the events at the start and at the end of `syscall`, if it has its own.
 pub fn syscall_event_names(syscall: &Syscall) -> Option<[String; 2]> {
     syscall.parameters.as_ref()?;
-    Some(["enter", "exit"].map(|edge| format!("syscalls:sys_{edge}_{}", syscall.name)))
+    Some(syscall_events(&syscall.name))
 }
 
 /// The sorted names of the kernel's own events that can be recorded.
@@ -194,9 +194,8 @@ pub fn event_names(kernel: &Kernel) -> Vec<String> {
     let has = |event| kernel.capabilities().check(Capability::Event(event)).is_ok();
     let tracepoints = kernel.tracepoints().into_iter().flat_map(|tracepoints| &tracepoints.all);
     let mut names = Vec::from_iter(
-        tracepoints.filter(|tracepoint| tracepoint.obstacle.is_none()).map(|tracepoint| tracepoint.name.clone()),
+        tracepoints.filter(|tracepoint| tracepoint.can_be_probed()).map(|tracepoint| tracepoint.name.clone()),
     );
-    names.retain(|name| name != SYS_ENTER && name != SYS_EXIT);
     names.extend([SYS_ENTER, SYS_EXIT].into_iter().filter(|&event| has(event)).map(String::from));
     let described = kernel.syscalls().into_iter().flat_map(|syscalls| syscalls.described());
     let edges = 1 + usize::from(has(SYS_EXIT));
@@ -248,7 +247,7 @@ fn why_no_event(kernel: &Kernel, known: &[&str], pattern: &str) -> String {
         }
     }
     for name in kernel.syscalls().iter().flat_map(|syscalls| &syscalls.unprobed) {
-        if ["enter", "exit"].iter().any(|edge| pattern::names_event(pattern, &format!("syscalls:sys_{edge}_{name}"))) {
+        if syscall_events(name).iter().any(|event| pattern::names_event(pattern, event)) {
             return format!(": the events of {name} are off, because its function has no mcount site");
         }
     }

@@ -64,10 +64,8 @@ impl<'r> RequestCheck<'r> {
 
     /// Tries those of `tracepoints` that the pattern names.
     pub fn try_tracepoints(&mut self, scope: &Scope<'_>, tracepoints: &[Tracepoint], module: Option<&str>) {
-        for Tracepoint { name, obstacle, .. } in tracepoints {
-            if obstacle.is_none() && ![SYS_ENTER, SYS_EXIT].contains(&name.as_str()) {
-                self.try_event(scope, name, EventSource::Tracepoint(&[]), module);
-            }
+        for tracepoint in tracepoints.iter().filter(|tracepoint| tracepoint.can_be_probed()) {
+            self.try_event(scope, &tracepoint.name, EventSource::Tracepoint(&[]), module);
         }
     }
 

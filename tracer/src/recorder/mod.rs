@@ -101,7 +101,7 @@ impl<'k> Recorder<'k> {
         let has_data = !hit.emitted.is_empty() || rule.has_events;
         let has_values = has_data && (needs_number || self.graph.builder.is_inside_root(at.task));
         if has_values {
-            self.graph.sink.code_and_capture().1.parse(table.recipes(), hit);
+            self.graph.sink.capture_mut().parse(table.recipes(), hit);
             if rule.has_events {
                 self.events.function_entered(&mut self.graph, &at, function.id);
             }
@@ -192,7 +192,7 @@ impl<'k> Recorder<'k> {
             has_data: !hit.emitted.is_empty() && builder.innermost(at.task).is_some_and(|(_, slot)| slot <= at.slot),
         };
         if extras.has_data {
-            sink.code_and_capture().1.parse(table.recipes(), hit);
+            sink.capture_mut().parse(table.recipes(), hit);
         }
         sink.exit_extras = (extras.has_data || extras.site.is_some()).then_some(extras);
         builder.exit(&Position { result: word(Fetch::Result), ..at }, sink);
@@ -208,7 +208,7 @@ impl<'k> Recorder<'k> {
     fn record_events(&mut self, table: &ProbeTable, hit: &Hit<'_>, probe: ProbeId) {
         let point = HitPoint { time: hit.time, cpu: hit.cpu, slot: hit.slot };
         let Some(at) = self.find_task(point, hit.task, None, true) else { return };
-        self.graph.sink.code_and_capture().1.parse(table.recipes(), hit);
+        self.graph.sink.capture_mut().parse(table.recipes(), hit);
         self.events.probe_hit(&mut self.graph, &at, probe);
     }
 

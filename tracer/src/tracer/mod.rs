@@ -111,7 +111,7 @@ impl<'k, T: Target> Tracer<'k, T> {
         if let Some(text) = self.selection.init_text(core) {
             core.target.add_text(&pause, text, TextOwner::Kernel)?;
         }
-        core.table.recipes_mut().start(&mut core.target, &mut core.recorder.graph.sink.code_and_capture().1.reads);
+        core.table.recipes_mut().start(&mut core.target, &mut core.recorder.graph.sink.capture_mut().reads);
         core.table.add_planned(&mut core.target, self.planned_probes, slide);
         self.selection.prepare_kernel(core);
         arming::apply_to_all(core, &pause);
@@ -260,7 +260,9 @@ impl<'k, T: Target> Tracer<'k, T> {
             return Ok(());
         };
 
-        if matches!(edge, Edge::Exit(kind) if !core.table.recipes().get(core.table.recipes().for_exit(kind)).reads.is_empty())
+        let recipes = core.table.recipes();
+        if let Edge::Exit(kind) = edge
+            && !recipes.get(recipes.for_exit(kind)).reads.is_empty()
         {
             point.return_address = core.target.return_address(vcpu, slot);
         }

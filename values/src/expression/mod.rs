@@ -37,6 +37,9 @@ pub struct Term {
 }
 
 impl Term {
+    /// The root of an expression that starts from a number, and not from a name.
+    pub const NOTHING: Self = Self { ty: CType::Void, place: Place::Nowhere, name: String::new() };
+
     /// A value that has a word to itself.
     pub fn word(name: &str, ty: CType, word: Operand) -> Self {
         Self { ty, place: Place::Words(vec![word], 0), name: name.into() }

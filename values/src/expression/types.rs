@@ -54,6 +54,8 @@ pub enum Form {
 }
 
 impl CType {
+    pub const LONG: Self = Self::Integer { size: WORD, is_signed: true };
+
     pub fn pointer(self) -> Self {
         Self::Pointer { to: self.into(), is_const: false }
     }
@@ -135,6 +137,11 @@ impl<'a> Types<'a> {
 
     pub fn structure(self, tag: &str) -> Option<CType> {
         self.0?.find(Namespace::Struct, tag).map(CType::Btf)
+    }
+
+    /// A pointer to a structure, or to `void` if the kernel does not describe that.
+    pub fn pointer_to(self, tag: &str) -> CType {
+        self.structure(tag).unwrap_or(CType::Void).pointer()
     }
 
     /// Finds the type that a cast names.

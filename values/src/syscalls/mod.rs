@@ -20,7 +20,6 @@ use crate::scope::{Locals, RESULT};
 use crate::{CallValues, MAX_FILE_NAME_LEN, MAX_MEMBERS, ReadId, Reader, Reads, Scope, WORD};
 
 const INT: CType = CType::Integer { size: 4, is_signed: true };
-const LONG: CType = CType::Integer { size: WORD, is_signed: true };
 /// This many elements of a `struct iovec` array are shown.
 const MAX_VECTOR_LEN: usize = 4;
 /// The structures that are shown, with the members that are enough of them. An empty list stands for all.
@@ -63,8 +62,8 @@ pub(crate) fn locals(scope: &Scope<'_>, all: &Syscalls, syscall: &Syscall, regis
         })),
         None => words.into_iter().map(|word| Term::word("", CType::Raw, word)).collect(),
     };
-    let saved = Term::word("regs", types.structure("pt_regs").unwrap_or(CType::Void).pointer(), registers.clone());
-    let result = Some(Term::word(RESULT, LONG, Input::Result.into()));
+    let saved = Term::word("regs", types.pointer_to("pt_regs"), registers.clone());
+    let result = Some(Term::word(RESULT, CType::LONG, Input::Result.into()));
     let mut locals = Locals { parameters, others: vec![saved], result };
     locals.number_unnamed();
     locals

@@ -84,7 +84,7 @@ fn add_slots(slots: &mut Vec<Slot>, event: &str, name: String, kind: &Type, path
 
 impl EventFormat {
     pub fn of(schema: &Schema) -> Self {
-        let own = if schema.fields.is_empty() { &schema.parameters } else { &schema.fields };
+        let own = schema.fields_or_parameters();
         let mut slots = Vec::new();
         for (index, Column { name, kind, .. }) in own.iter().chain(&schema.fetched).enumerate() {
             add_slots(&mut slots, &schema.name, identifier(name), kind, vec![index]);

@@ -70,6 +70,19 @@ struct Contents {
     event_names: Vec<String>,
 }
 
+impl Contents {
+    /// Returns the id of the event's format and its record, unless it can have no format of its own.
+    fn encode_event(&mut self, event: &Event, occurrence: Occurrence<'_>) -> Option<(u16, Vec<u8>)> {
+        if !self.events.contains_key(&event.name) {
+            let id = u16::try_from(usize::from(FIRST_EVENT_ID) + self.events.len()).ok()?;
+            self.events.insert(event.name.clone(), (id, EventFormat::of(occurrence.schema)));
+        }
+        let (id, format) = &self.events[&event.name];
+        // A module that is loaded again can give an event of the same name another schema.
+        format.fits(occurrence.schema).then(|| (*id, format.encode(event, occurrence)))
+    }
+}
+
 /// What every record says, besides its own fields.
 struct Common {
     id: u16,
@@ -148,19 +161,7 @@ impl Visitor for Pass<'_> {
     fn event(&mut self, moment: &Moment, event: &Event, occurrence: Option<Occurrence<'_>>) -> io::Result<()> {
         let Moment { real_time: time, cpu, task, identity, .. } = *moment;
         let common = |id| Common { id, time, cpu, task, identity, irq: false };
-        let events = &mut self.contents.events;
-        // A module that is loaded again can give an event of the same name another schema.
-        let keeps_format = |(_, format): &(u16, EventFormat)| occurrence.is_some_and(|found| format.fits(found.schema));
-        if let Some(occurrence) = occurrence
-            && !events.contains_key(&event.name)
-            && let Ok(id) = u16::try_from(usize::from(FIRST_EVENT_ID) + events.len())
-        {
-            events.insert(event.name.clone(), (id, EventFormat::of(occurrence.schema)));
-        }
-        if let Some(((id, format), occurrence)) =
-            events.get(&event.name).filter(|known| keeps_format(known)).zip(occurrence)
-        {
-            let (id, record) = (*id, format.encode(event, occurrence));
+        if let Some((id, record)) = occurrence.and_then(|occurrence| self.contents.encode_event(event, occurrence)) {
             return self.push_record(common(id), [&record]);
         }
         let address = self.event_address(event.short_name());

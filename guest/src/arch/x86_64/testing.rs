@@ -8,7 +8,7 @@
 //! jmp ...             the exit
 //! ```
 
-use super::code::{CALL, RET, SITE_LEN};
+use super::code::{CALL, JMP, RET, SITE_LEN};
 
 pub const MCOUNT: &str = "__fentry__";
 pub const RETURN_THUNK: &str = "__x86_return_thunk";
@@ -21,7 +21,6 @@ pub const EXIT_OFFSET: u64 = 14;
 /// The offset of the code that [`add_tracepoint`] adds.
 pub const TRACEPOINT_OFFSET: u64 = 24;
 
-const JMP: u8 = 0xe9;
 const NOP: u8 = 0x90;
 const INT3: u8 = 0xcc;
 const PUSH_R12: &[u8] = b"\x41\x54";
