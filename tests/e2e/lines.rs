@@ -212,7 +212,8 @@ fn tree_with_dwarf() -> String {
 #[ignore = "slow: scripts/test --slow runs it"]
 fn own_kernels_lines_equal_addr2lines() {
     let (desk, tree) = (Desk::new(), tree_with_dwarf());
-    let options = "-g __x64_sys_mkdir,__x64_sys_rmdir,__x64_sys_rename,__x64_sys_mount --retval";
+    // These have about 900 call sites, whether or not an interrupt comes inside one of them.
+    let options = "-g __x64_sys_mkdir,__x64_sys_rmdir,__x64_sys_rename,__x64_sys_mount,__x64_sys_execve --retval";
     desk.record_script(&format!("{tree}/arch/x86/boot/bzImage"), options, WORKLOAD).exits(0);
     let calls = desk.dump::<Value>("jsonl");
     let count = check_against_addr2line(&desk, &format!("{tree}/vmlinux"), &call_sites(&calls), 1);
