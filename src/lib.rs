@@ -1,4 +1,4 @@
-//! Boots an unmodified kernel in a minimal KVM machine, and records its function graph from the host.
+//! Boots an unmodified kernel in a minimal KVM machine or in QEMU, and records its function graph from the host.
 //!
 //! ```no_run
 //! # #[cfg(feature = "record")] {

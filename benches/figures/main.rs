@@ -14,7 +14,7 @@ struct Part {
     measure: fn(&Workdir),
 }
 
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 10] = [
     Part { name: "overhead", measure: guests::overhead },
     Part { name: "views", measure: views::against_uftrace },
     Part { name: "hit", measure: guests::breakpoint_hit },
@@ -22,6 +22,7 @@ const PARTS: [Part; 9] = [
     Part { name: "bochs", measure: guests::instructions_per_call },
     Part { name: "events", measure: guests::instructions_per_event },
     Part { name: "idle", measure: guests::never_called },
+    Part { name: "qemu", measure: guests::in_qemu },
     Part { name: "start", measure: environment::starting },
     Part { name: "shares", measure: environment::transfers },
 ];

@@ -3,6 +3,8 @@
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use guestgraph_graph::Nanos;
+
 use crate::buffer::Queue;
 use crate::source::{Context, Driver, open_driver};
 use crate::{Branch, Buffer, Cause, Error, Handle, Mode, Record, Refused, Source, Transfer, Vcpu, arch};
@@ -258,11 +260,21 @@ impl Tracers {
         self.notify_waiters(state);
     }
 
+    /// Reports a stepped branch that the VMM has decoded by itself, and that was taken at `time`. `length` is that of its
+    /// instruction.
+    pub fn report_decoded_branch(&self, from: u64, to: u64, time: Nanos, transfer: Transfer, length: u8) {
+        self.report_step(Record::Branch(Branch { transfer, length, ..Branch::new(from, to, time) }));
+    }
+
     /// Reports that a single step ran on for more than one instruction, so that branches may be missing.
     pub fn report_lost_step(&self) {
+        self.report_step(Cause::Resync.into());
+    }
+
+    fn report_step(&self, record: Record) {
         let state = &mut *self.lock();
         if state.active_source().is_some_and(|open| open.source == Source::Step) {
-            deliver(&mut state.tracers, Cause::Resync.into());
+            deliver(&mut state.tracers, record);
             self.notify_waiters(state);
         }
     }

@@ -129,7 +129,7 @@ impl Operand {
     /// Keeps the low `size` bytes.
     pub fn zero_extended(self, size: u8) -> Self {
         match self {
-            _ if size >= 8 => self,
+            _ if size >= 8 || self == crate::UNREADABLE.into() => self,
             Self::Load(_, loaded) if loaded <= size => self,
             _ => self.with(Operator::And, u64::MAX >> (64 - 8 * size)),
         }

@@ -1,20 +1,22 @@
 //! Programs, and how to put one together.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Input, Operand, Operator, UNREADABLE};
 
 /// How many registers a program has.
 pub const REGISTERS: u8 = 6;
 
 /// One of a program's registers, counted from 0. A program must set a register before it reads it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Register(pub u8);
 
 /// A place in a program that it can jump to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Label(pub u32);
 
 /// Where an instruction takes a word from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Source {
     Register(Register),
@@ -35,7 +37,7 @@ impl From<u64> for Source {
 }
 
 /// The condition of a branch. Words are compared as unsigned numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Comparison {
     Equal,
@@ -45,7 +47,7 @@ pub enum Comparison {
 }
 
 /// One step of a program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Instruction {
     /// Sets the register.
     Set(Register, Source),
@@ -73,7 +75,7 @@ pub enum Instruction {
 }
 
 /// A list of instructions. Whoever builds one has to bound its loops.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Program {
     instructions: Vec<Instruction>,
     /// The index of each label's instruction.

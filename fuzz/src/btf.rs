@@ -28,7 +28,14 @@ pub fn read(section: &[u8]) -> bool {
         let scope = Scope { kernel: &kernel, types: Some(types), module_variables: None };
         for name in names.clone() {
             if let Some(prototype) = types.of(name) {
-                black_box(scope.call_values(name, Some(&prototype), None, true, &[&REQUEST], &mut Reads::new(0)));
+                black_box(scope.call_values(
+                    name,
+                    Some(&prototype),
+                    None,
+                    true,
+                    &[&REQUEST],
+                    &mut Reads::new(0, scope.kernel.arch().data_model()),
+                ));
             }
         }
     }

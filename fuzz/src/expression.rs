@@ -30,7 +30,7 @@ pub fn fetch(bytes: &[u8]) -> bool {
     let Ok(request) = Request::parse(&String::from_utf8_lossy(bytes)) else { return false };
     let scope = Scope { kernel: &KERNEL, types: Some(&TYPES), module_variables: None };
     let [_, is_readable] = [None, TYPES.of("inspect")].map(|prototype| {
-        let mut reads = Reads::new(0);
+        let mut reads = Reads::new(0, scope.kernel.arch().data_model());
         let values = scope.call_values("inspect", prototype.as_ref(), None, true, &[&request], &mut reads);
         for reader in values.at_entry.iter().chain(&values.at_return) {
             let (mut needed, mut emitted, mut data) = (Vec::new(), Vec::new(), Data::default());

@@ -3,22 +3,11 @@
 #[non_exhaustive]
 pub enum Error {
     /// The file is no kind of kernel image. The text says what it seems to be.
-    #[error("is not a kernel: it is {0}; give a bzImage (/boot/vmlinuz-*) or an ELF vmlinux")]
+    #[error("is not a kernel: it is {0}; give a bzImage (/boot/vmlinuz-*), an arm64 Image or an ELF vmlinux")]
     NotAKernel(&'static str),
     /// The file is a kernel for the named architecture, which guestgraph cannot read.
-    #[error("is a kernel for {0}, and guestgraph runs only x86-64 kernels; use an amd64 build")]
+    #[error("is a kernel for {0}, and guestgraph runs only x86-64, PowerPC and little-endian arm64 kernels")]
     Architecture(String),
-    /// The file is a kernel for the named architecture, which guestgraph can read but cannot run.
-    #[error("is a kernel for {0}, whose functions guestgraph can list but cannot record yet; use an amd64 build")]
-    NotRecordable(&'static str),
-    /// The file is a kernel for an architecture that guestgraph can only list, and it cannot be listed either.
-    #[error("is a kernel for {arch} that {cause} (and only an amd64 build can be recorded)")]
-    NotListable {
-        /// The architecture's name.
-        arch: &'static str,
-        /// Why the kernel cannot be listed.
-        cause: Box<Error>,
-    },
     /// The file is cut short, or its parts contradict each other.
     #[error("is damaged or incomplete ({0}); fetch or build it again")]
     Damaged(String),

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Missing;
 use crate::capabilities::enable;
 use crate::sites::SiteFinder;
+use crate::{Missing, Probing};
 
 /// What a hooked function is about to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +39,14 @@ pub enum HookKind {
     Panic,
     /// It replaces the kernel with another.
     Kexec,
+}
+
+impl HookKind {
+    /// Whether the hook serves only to keep probes that are in the text out of the guest's way.
+    fn guards_patched_text(self) -> bool {
+        use HookKind::*;
+        matches!(self, TextPoke | FtraceReplaceCode | PrepareKprobe | OptimizeKprobes | BootPatching | ApplyReturns)
+    }
 }
 
 /// An instruction near the start of a function, where the first three arguments are still as the caller left them.
@@ -175,7 +183,7 @@ pub(crate) struct Hooks {
 impl Hooks {
     pub fn find(finder: &SiteFinder<'_>) -> Self {
         let mut hooks = Self::default();
-        for spec in HOOKS {
+        for spec in HOOKS.iter().filter(|spec| finder.probing == Probing::Patched || !spec.kind.guards_patched_text()) {
             match spec.sites(finder) {
                 Ok(sites) => hooks.found.extend(sites.into_iter().map(|site| Hook { kind: spec.kind, site })),
                 Err(missing) => hooks.missing.push((spec.kind, missing)),

@@ -15,8 +15,8 @@ use crate::printk::Log;
 use crate::sites::{EntrySites, SiteFinder};
 use crate::symbols::SymbolTable;
 use crate::{
-    Arch, Capabilities, Error, Exits, FlagNames, FunctionId, Functions, Hook, Image, Missing, Prologue, Site,
-    SourceFiles, SpecialCode, Variables, special_code, tasks, variables,
+    Arch, Architecture, Capabilities, Error, Exits, FlagNames, FunctionId, Functions, Hook, Image, Missing, Probing,
+    Prologue, Site, SourceFiles, SpecialCode, Variables, special_code, tasks, variables,
 };
 
 /// What a tracer needs to know about a kernel. Of the image's bytes it keeps only the BTF.
@@ -37,7 +37,8 @@ pub struct Kernel {
     sites: Vec<Site>,
     prologue: Prologue,
     return_hooks: Vec<u64>,
-    page_tables: Option<u64>,
+    page_tables: Option<Range<u64>>,
+    jump_label_lock: Option<u64>,
     direct_map_variable: Option<u64>,
     per_cpu_base: Option<u64>,
     variables: Variables,
@@ -53,9 +54,17 @@ pub struct Kernel {
 impl Kernel {
     /// Reads the symbols, sites and types of `image`. A kernel that has no sites is not an error here.
     pub fn read(image: &Image) -> Result<Self, Error> {
+        Self::read_for(image, image.arch().usual_probing())
+    }
+
+    /// Does the same for a kernel that is to be probed in this way.
+    pub fn read_for(image: &Image, probing: Probing) -> Result<Self, Error> {
         let vmlinux = image.vmlinux()?;
-        let symbols = vmlinux.symbols().ok_or(Error::NoSymbols)?;
-        let kernel = Self::from_parts(&vmlinux, &symbols, Btf::read(&vmlinux, &symbols))?;
+        let mut symbols = vmlinux.symbols().ok_or(Error::NoSymbols)?;
+        for symbol in image.arch().recover_symbols(&vmlinux, &symbols) {
+            symbols.0.insert(symbols.0.partition_point(|known| known.address <= symbol.address), symbol);
+        }
+        let kernel = Self::from_parts(&vmlinux, &symbols, Btf::read(&vmlinux, &symbols), probing)?;
         tracing::debug!(
             arch = kernel.arch().name(),
             release = kernel.release(),
@@ -77,6 +86,7 @@ impl Kernel {
         vmlinux: &Vmlinux<'_>,
         symbols: &SymbolTable,
         btf: Result<Btf, Missing>,
+        probing: Probing,
     ) -> Result<Self, Error> {
         let arch = vmlinux.arch();
         let banner = vmlinux.banner();
@@ -99,8 +109,12 @@ impl Kernel {
             text: text.clone(),
             init_text: init_text.clone(),
             is_linux: banner.is_some(),
+            probing,
         };
         let EntrySites { mut sites, prologue } = arch.entry_sites(&finder);
+        if probing == Probing::Emulated {
+            sites.iter_mut().for_each(|site| site.move_to(finder.entry_point(site.function), prologue));
+        }
         sites.sort_by_key(|site| !text.contains(&site.address));
         let never_probed = finder.never_probed(sites.first());
         Ok(Self {
@@ -108,7 +122,8 @@ impl Kernel {
             irq_text: finder.irq_text(),
             text_physical: vmlinux.physical(text.start).unwrap_or_default(),
             return_hooks: linux::RETURN_HOOKS.iter().filter_map(|name| symbols.address(name)).collect(),
-            page_tables: symbols.address(arch.conventions().page_tables),
+            page_tables: symbols.extent(arch.conventions().page_tables),
+            jump_label_lock: symbols.address(linux::JUMP_LABEL_LOCK),
             direct_map_variable: arch.conventions().direct_map.and_then(|name| symbols.address(name)),
             per_cpu_base: arch.conventions().per_cpu_base.and_then(|name| symbols.address(name)),
             variables: Variables::new(symbols, &all_text),
@@ -135,6 +150,16 @@ impl Kernel {
     /// The architecture that the kernel is built for.
     pub fn arch(&self) -> &'static dyn Arch {
         self.capabilities.architecture.get()
+    }
+
+    /// The same, in a form that can be compared.
+    pub fn architecture(&self) -> Architecture {
+        self.capabilities.architecture
+    }
+
+    /// How the kernel is to be probed.
+    pub fn probing(&self) -> Probing {
+        self.capabilities.probing
     }
 
     /// What the kernel supports, and why it does not support the rest.
@@ -218,14 +243,14 @@ impl Kernel {
         self.prologue
     }
 
-    /// The exit sites. Returns `None` if the kernel's returns have no room for a probe.
+    /// The exit sites. Returns `None` if the kernel's returns have no room for a probe, or with [`Probing::Emulated`] need none.
     pub fn exits(&self) -> Option<&Exits> {
-        self.capabilities.exits.as_ref().ok()
+        self.capabilities.exits.as_ref().ok()?.as_ref()
     }
 
     /// The address of [`Arch::site_len`] bytes of text that never run.
     pub fn spare_text(&self) -> Option<u64> {
-        self.capabilities.spare_text.as_ref().ok().copied()
+        *self.capabilities.spare_text.as_ref().ok()?
     }
 
     /// An instruction at the start of the kernel's first C function, which nothing has patched when it runs.
@@ -253,9 +278,15 @@ impl Kernel {
         &self.return_hooks
     }
 
-    /// The root of the page tables that map the whole kernel, from its first C function on.
-    pub fn page_tables(&self) -> Option<u64> {
-        self.page_tables
+    /// The root of the page tables that map the whole kernel, from its first C function on, up to the next symbol. With
+    /// PowerPC's radix MMU it is the pointer to the process table.
+    pub fn page_tables(&self) -> Option<Range<u64>> {
+        self.page_tables.clone()
+    }
+
+    /// The mutex that the kernel holds while it changes static branches. Its first word is 0 while it is free.
+    pub fn jump_label_lock(&self) -> Option<u64> {
+        self.jump_label_lock
     }
 
     /// The variable that says where the kernel maps all of RAM, if it has one.

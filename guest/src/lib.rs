@@ -50,7 +50,7 @@ pub mod testing;
 mod types;
 mod variables;
 
-pub use arch::Arch;
+pub use arch::{Arch, Architecture};
 pub use capabilities::{Capabilities, Capability, Finding, Missing};
 pub use data_model::{ByteOrder, DataModel};
 pub use error::Error;
@@ -63,7 +63,7 @@ pub use kernel::Kernel;
 pub use memory::{Memory, MemoryReader};
 pub use module_file::ModuleFile;
 pub use object_code::{ObjectCode, Target};
-pub use sites::{Exits, Prologue, Site};
+pub use sites::{Exits, Probing, Prologue, Site};
 pub use special_code::SpecialCode;
 pub use types::{TypeError, Types};
 pub use variables::{FlagNames, Variables};

@@ -52,6 +52,8 @@ pub(crate) const BEFORE_INIT: &[&str] = &["run_init_process", "rcu_end_inkernel_
 pub(crate) const BEFORE_MODULE: &[&str] = &["module_finalize", "do_init_module"];
 /// The code whose address the guest's own tracers put in place of return addresses.
 pub(crate) const RETURN_HOOKS: &[&str] = &["return_to_handler", "arch_rethook_trampoline", "__kretprobe_trampoline"];
+pub(crate) const JUMP_LABEL_LOCK: &str = "jump_label_mutex";
+
 /// A function that is built only with `CONFIG_DEBUG_INFO_BTF`.
 pub(crate) const BTF_INIT: &str = "btf_vmlinux_init";
 /// The function with which ftrace disables the sites of overridden weak functions, in the kernels where it does.
@@ -190,8 +192,12 @@ impl Banner {
     /// Finds how far the running kernel is from its link address. `read` fills a buffer from the kernel's virtual
     /// memory, and says whether it could.
     pub fn find_slide(&self, mut read: impl FnMut(u64, &mut [u8]) -> bool) -> Option<u64> {
+        self.architecture.get().possible_slides().into_iter().find(|&slide| self.is_at(slide, &mut read))
+    }
+
+    /// Says whether the running kernel is this far from its link address.
+    pub fn is_at(&self, slide: u64, read: impl FnOnce(u64, &mut [u8]) -> bool) -> bool {
         let mut found = vec![0; self.text.len()];
-        let mut slides = self.architecture.get().possible_slides().into_iter();
-        slides.find(|&slide| read(self.address.wrapping_add(slide), &mut found) && found == self.text.as_bytes())
+        read(self.address.wrapping_add(slide), &mut found) && found == self.text.as_bytes()
     }
 }

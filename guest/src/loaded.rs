@@ -9,8 +9,8 @@ use crate::capabilities::enable;
 use crate::events::{Probes, Targets, Tracepoint, find_probes};
 use crate::symbols::{Symbol, SymbolTable};
 use crate::{
-    Arch, DataModel, Functions, Kernel, Memory, MemoryReader, Missing, Site, SpecialCode, TypeError, Types, Variables,
-    linux, special_code,
+    Arch, DataModel, Functions, Kernel, Memory, MemoryReader, Missing, Probing, Site, SpecialCode, TypeError, Types,
+    Variables, linux, special_code,
 };
 
 // The largest modules that distributions ship are well within these limits.
@@ -231,7 +231,7 @@ impl ModuleLayout {
         let text = read_range(self.text)?;
         let init_text = read_range(self.init_text)?;
         let all_text = [text.clone(), init_text.clone()];
-        let symbols = self.read_symbols(&reader, address)?;
+        let symbols = SymbolTable::of_module(self.read_symbols(&reader, address)?, arch);
         let mut functions = Functions::new(&symbols, &all_text);
         let name = self.name(memory, address);
         if let Some(files) = kernel.module_source_files().get(&name) {
@@ -250,9 +250,18 @@ impl ModuleLayout {
 
         let table = self.mcount_sites.read(&reader, address)?;
         let table = reader.read_block(table.address, table.len * self.model.word_size as u64, MAX_SITE_TABLE_SIZE)?;
-        module.sites = self.model.words(&table).filter_map(|site| module.site_at(arch, site)).collect();
+        let listed = self.model.words(&table).map(|entry| arch.listed_site(&module.functions, entry));
+        module.sites = listed.filter_map(|site| module.site_at(arch, site)).collect();
         module.sites.sort_by_key(|site| site.address);
         module.sites.dedup_by_key(|site| site.function);
+        if kernel.probing() == Probing::Emulated {
+            for site in &mut module.sites {
+                let address = module.functions[site.function].extent().start;
+                let start: [u8; size_of::<u32>()] = reader.read_array(address)?;
+                site.move_to(arch.entry_point(Code { bytes: &start, address }), kernel.prologue());
+            }
+            return Some(module);
+        }
 
         let mut exits: Vec<_> = returns.iter().map(|&address| ExitSite { address, is_return: true }).collect();
         for (_, function) in module.functions.iter() {
@@ -269,7 +278,7 @@ impl ModuleLayout {
     }
 
     /// Reads the symbols that the module defines.
-    fn read_symbols(&self, reader: &MemoryReader<'_, impl Memory>, module: u64) -> Option<SymbolTable> {
+    fn read_symbols(&self, reader: &MemoryReader<'_, impl Memory>, module: u64) -> Option<Vec<Symbol>> {
         let kallsyms = reader.read_word(module.wrapping_add(self.kallsyms))?;
         let strings = reader.read_word(kallsyms.wrapping_add(self.strings))?;
         let table = self.symbols.read(reader, kallsyms)?;
@@ -287,12 +296,9 @@ impl ModuleLayout {
                 continue;
             }
             let name = reader.read_string(strings.wrapping_add(name_offset.into()), MAX_SYMBOL_NAME_LEN);
-            if !name.is_empty() && !name.starts_with('.') {
-                symbols.push(Symbol { address, name });
-            }
+            symbols.push(Symbol { address, name });
         }
-        symbols.sort_by_key(|symbol| symbol.address);
-        Some(SymbolTable(symbols))
+        Some(symbols)
     }
 }
 

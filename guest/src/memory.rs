@@ -1,6 +1,6 @@
 //! A running kernel's memory.
 
-use crate::DataModel;
+use crate::{Arch, DataModel};
 
 /// A running kernel's virtual memory. Nothing that is read from it is trusted.
 pub trait Memory {
@@ -59,6 +59,11 @@ impl<'a, M: Memory + ?Sized> MemoryReader<'a, M> {
         } else {
             self.read_u64(address)
         }
+    }
+
+    /// Returns the address of the code that a `pointer` to a function stands for.
+    pub(crate) fn code_address(&self, arch: &dyn Arch, pointer: u64) -> u64 {
+        if arch.has_function_descriptors() { self.read_word(pointer).unwrap_or(0) } else { pointer }
     }
 
     /// Reads `len` bytes. The guest chooses most lengths, so one that is above `max_len` gives `None`.

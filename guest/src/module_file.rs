@@ -8,7 +8,7 @@ use object::{
 
 use crate::events::Tracepoint;
 use crate::symbols::{Symbol, SymbolTable};
-use crate::{Functions, Kernel, Memory, Variables};
+use crate::{Architecture, Functions, Kernel, Memory, Variables};
 
 /// The address of the first section. Nothing that is undefined, and so at address 0, seems to be in the module.
 const BASE: u64 = 0x1000_0000;
@@ -22,6 +22,7 @@ const EVENT_TABLE: &str = "_ftrace_events";
 /// A module's file, in which each section that gets loaded has been given an address.
 pub struct ModuleFile<'a> {
     file: File<'a>,
+    architecture: Architecture,
     /// The addresses of each section, by its index. They are empty and at 0 for one that is not loaded.
     extents: Vec<Range<u64>>,
 }
@@ -38,7 +39,7 @@ impl Memory for Sections {
 }
 
 impl<'a> ModuleFile<'a> {
-    /// Returns `None` unless `bytes` are a relocatable ELF file.
+    /// Returns `None` unless `bytes` are a relocatable ELF file for one of the known architectures.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let file = File::parse(bytes).ok().filter(|file| file.kind() == ObjectKind::Relocatable)?;
         let mut extents = Vec::new();
@@ -58,7 +59,7 @@ impl<'a> ModuleFile<'a> {
                 next = (next + section.size() + 1).next_multiple_of(SECTION_ALIGNMENT);
             }
         }
-        Some(Self { file, extents })
+        Some(Self { architecture: Architecture::of_elf(&file).ok()?, file, extents })
     }
 
     /// Gives the sections of this, a module's debug file, the addresses that they have in the `module` itself.
@@ -137,12 +138,11 @@ impl<'a> ModuleFile<'a> {
         let mut symbols = Vec::new();
         for symbol in self.file.symbols().filter(ObjectSymbol::is_definition) {
             let (address, name) = (self.address_of(&symbol), symbol.name().unwrap_or_default());
-            if address >= BASE && !name.is_empty() && !name.starts_with('.') {
+            if address >= BASE {
                 symbols.push(Symbol { address, name: name.into() });
             }
         }
-        symbols.sort_by_key(|symbol| symbol.address);
-        let symbols = SymbolTable(symbols);
+        let symbols = SymbolTable::of_module(symbols, self.architecture.get());
         let text = self.file.sections().filter(|section| section.kind() == SectionKind::Text);
         let text: Vec<_> = text.map(|section| self.extent(section.index())).collect();
         (Functions::new(&symbols, &text), Variables::new(&symbols, &text))

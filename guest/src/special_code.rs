@@ -31,6 +31,7 @@ pub(crate) fn classify(arch: &dyn Arch, symbols: &SymbolTable, functions: &Funct
         } else if names().any(|name| conventions.context_switch.contains(&name)) {
             Some(SpecialCode::ContextSwitch)
         } else if names().any(|name| name.contains(linux::COLD_SUFFIX) || conventions.mcount.contains(&name))
+            || names().any(conventions.is_stub)
             || entry_text.contains(&function.extent().start)
         {
             Some(SpecialCode::Other)

@@ -57,8 +57,11 @@ pub struct Body {
 }
 
 impl Body {
-    /// Reads the function at `start`. Its cold part is the one among `cold_parts` that it jumps to.
+    /// Reads the function at `start`. Its cold part is the one among `cold_parts` that it jumps to. Only x86 code can be read.
     pub fn read(code: &ObjectCode, dwarf: &Dwarf, start: u64, cold_parts: &[u64]) -> Option<Self> {
+        if !crate::can_follow_code_of(code.arch) {
+            return None;
+        }
         let extent_of = |address| Some(code.functions[code.functions.at(address)?].extent());
         let mut body = Self {
             start,

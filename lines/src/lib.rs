@@ -173,3 +173,8 @@ impl Resolver for Sources {
         returns::find(&object.code, &object.dwarf, body, evidence)
     }
 }
+
+/// Says whether the code of this architecture can be followed, as it must be to find the line that a function returns from.
+pub fn can_follow_code_of(arch: &dyn guestgraph_guest::Arch) -> bool {
+    arch.name() == guestgraph_graph::Architecture::X86_64.name()
+}

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use guestgraph_bts::Source;
 use guestgraph_graph::End;
+use guestgraph_guest::Architecture;
 use guestgraph_rootfs::command::ShareDriver;
 use guestgraph_rootfs::find_program;
 use guestgraph_rootfs::modules::Modules;
@@ -17,7 +18,8 @@ use crate::emulated::{HostKernel, find_qemu};
 use crate::kernel_file::KernelFile;
 use crate::native::{NativeHost, too_slow};
 use crate::plan::drivers::Drivers;
-use crate::{Engine, Error, HostChoice, Options, Recording, Streams, trial};
+use crate::plan::qemu::cpu_of;
+use crate::{Engine, Error, HostChoice, Options, Recording, Streams, qemu, trial};
 
 /// Whether one capability of the machine or of a kernel works.
 #[derive(Clone, Debug, Serialize)]
@@ -77,6 +79,10 @@ const TRIALS: &[Trial] = &[
     Trial { name: "host-lbr", run: |_| branches(Source::HostLbr) },
     Trial { name: "busybox", run: |_| busybox() },
     Trial { name: "qemu", run: |_| Ok(find_qemu()?.display().to_string()) },
+    Trial { name: "qemu_x86_64", run: |_| qemu_for(Architecture::X86_64) },
+    Trial { name: "qemu_arm64", run: |_| qemu_for(Architecture::Arm64) },
+    Trial { name: "qemu_ppc64", run: |_| qemu_for(Architecture::PowerPc64Le) },
+    Trial { name: "qemu_ppc", run: |_| qemu_for(Architecture::PowerPc32) },
     Trial { name: "host_kernel", run: |given| Ok(HostKernel::find(given, None, false)?.path.display().to_string()) },
     Trial { name: "emulated_host", run: |given| trace_builtin(HostChoice::Emulated, given, Engine::Auto) },
 ];
@@ -92,7 +98,7 @@ pub fn checks(host_kernel: Option<&Path>) -> impl Iterator<Item = Check> {
 ///
 /// It is an error only if the file is not a kernel that can be read.
 pub fn kernel_checks(kernel: &Path) -> Result<Vec<Check>, Error> {
-    let file = KernelFile::open_any_architecture(kernel)?;
+    let file = KernelFile::open(kernel)?;
     let symbols = file.symbols().ok();
     let findings = match &symbols {
         Some(kernel) => kernel.capabilities().findings(),
@@ -102,7 +108,8 @@ pub fn kernel_checks(kernel: &Path) -> Result<Vec<Check>, Error> {
         file.image.release().and_then(|release| Modules::of(&file.image_path, &release).ok()).unwrap_or_default();
     let shares = Drivers { kernel: symbols.as_ref(), modules: &modules }.for_shares().map(|(driver, _)| match driver {
         ShareDriver::VirtioFs => "the host's folders come through virtio-fs".into(),
-        ShareDriver::NineP => "the host's folders come through 9p".into(),
+        ShareDriver::RelayedFuse => "the host's folders come through FUSE".into(),
+        ShareDriver::NineP | ShareDriver::RelayedNineP => "the host's folders come through 9p".into(),
     });
     let checks = findings.into_iter().map(|finding| match finding.result {
         Ok(found) => Check::passed(finding.name, found),
@@ -128,6 +135,11 @@ fn native_linux() -> Result<String, Error> {
 fn branches(source: Source) -> Result<String, Error> {
     let host = NativeHost::open()?;
     trial::record_pattern(source, &host.kvm, host.speed)
+}
+
+/// Finds a QEMU in which the plugin can probe a guest of this architecture.
+fn qemu_for(architecture: Architecture) -> Result<String, Error> {
+    Ok(qemu::find_program_for(cpu_of(architecture))?.path.display().to_string())
 }
 
 fn busybox() -> Result<String, Error> {

@@ -1,6 +1,7 @@
 //! Chooses the host that a plan runs on.
 
 use guestgraph_graph::Store;
+use guestgraph_qemu::Program;
 use guestgraph_wording::reword;
 use tracing::info;
 
@@ -8,12 +9,13 @@ use crate::control::Inbox;
 use crate::emulated::EmulatedHost;
 use crate::native::NativeHost;
 use crate::plan::Plan;
-use crate::{Error, HostChoice, Options, Outcome, Streams};
+use crate::{Error, HostChoice, Options, Outcome, Streams, qemu, session};
 
 /// A place where a plan can run.
 pub enum Host {
     Native(NativeHost),
     Emulated(EmulatedHost),
+    Qemu(Program),
 }
 
 /// The host that was chosen for a plan.
@@ -29,6 +31,7 @@ impl Host {
         match self {
             Self::Native(_) => "native",
             Self::Emulated(_) => "emulated",
+            Self::Qemu(_) => "qemu",
         }
     }
 
@@ -43,6 +46,7 @@ impl Host {
         match self {
             Self::Native(host) => host.run(&plan, store, streams, inbox),
             Self::Emulated(host) => host.run(plan, store, streams, inbox),
+            Self::Qemu(program) => session::qemu::run(&plan, &program, store, streams, inbox),
         }
     }
 }
@@ -51,6 +55,9 @@ impl Host {
 pub fn choose(options: &Options, plan: &Plan) -> Result<ChosenHost, Error> {
     let too_slow = |native: &NativeHost| if plan.is_linux() { native.too_slow_for_linux() } else { None };
     let chosen = match options.host {
+        _ if let Some(plan) = &plan.qemu => {
+            ChosenHost { host: Host::Qemu(qemu::find_program_for(plan.cpu)?), notice: None }
+        }
         HostChoice::Emulated => ChosenHost { host: find_emulated(options, plan)?, notice: None },
         HostChoice::Native => {
             let native = NativeHost::open()?;
@@ -58,7 +65,7 @@ pub fn choose(options: &Options, plan: &Plan) -> Result<ChosenHost, Error> {
                 too_slow(&native).map(|reason| format!("{reason}; {}", reword("`HostChoice::Emulated` is faster")));
             ChosenHost { host: Host::Native(native), notice }
         }
-        HostChoice::Auto => match NativeHost::open() {
+        _ => match NativeHost::open() {
             Ok(native) => match too_slow(&native) {
                 None => ChosenHost { host: Host::Native(native), notice: None },
                 Some(reason) => fall_back_to_emulated(options, plan, &reason, None)?,

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use guestgraph_guest::{self as guest, Capabilities, Capability, FunctionId, Image, Kernel};
+use guestgraph_guest::{self as guest, Capabilities, Capability, FunctionId, Image, Kernel, Probing};
 use guestgraph_rootfs::builtin::{self, SCENARIOS, Scenario};
 use guestgraph_rootfs::modules::Modules;
 use guestgraph_tracer::{Candidates, event_names, names_event};
@@ -45,6 +45,8 @@ pub struct KernelFile {
     /// The file that is booted, which differs from `path` for a build tree.
     pub image_path: PathBuf,
     pub image: Image,
+    /// How the kernel is going to be probed, which decides what is read of it.
+    pub probing: Probing,
     /// What the user should know about the choice of that file.
     pub notice: Option<String>,
     /// The scenario to run, if this is the built-in kernel.
@@ -52,18 +54,8 @@ pub struct KernelFile {
 }
 
 impl KernelFile {
-    /// Opens a kernel in order to boot it. It is an error if guestgraph cannot run its architecture.
+    /// `builtin` and `builtin:SCENARIO` name the built-in kernel.
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let file = Self::open_any_architecture(path)?;
-        let arch = file.image.arch();
-        if !arch.can_record() {
-            return Err(file.error(guest::Error::NotRecordable(arch.name())));
-        }
-        Ok(file)
-    }
-
-    /// Opens a kernel only in order to read it. `builtin` and `builtin:SCENARIO` name the built-in kernel.
-    pub fn open_any_architecture(path: &Path) -> Result<Self, Error> {
         let scenario = match path.to_str().and_then(|name| name.strip_prefix("builtin")) {
             Some("") => Some(&SCENARIOS[0]),
             Some(rest) => rest.strip_prefix(':').map(find_scenario).transpose()?,
@@ -74,7 +66,14 @@ impl KernelFile {
         }
         let bytes = if scenario.is_some() { builtin::IMAGE.to_vec() } else { read_file(path)? };
         let image = Image::parse(bytes).map_err(|cause| Error::kernel(path, cause))?;
-        Ok(Self { path: path.into(), image_path: path.into(), image, notice: None, scenario })
+        Ok(Self {
+            path: path.into(),
+            image_path: path.into(),
+            probing: image.arch().usual_probing(),
+            image,
+            notice: None,
+            scenario,
+        })
     }
 
     /// Opens the kernel that has been built in `tree`. Its bzImage is booted, with the symbols of its vmlinux.
@@ -90,10 +89,10 @@ impl KernelFile {
             );
             return Err(Error::Read { path: tree.into(), cause: io::Error::new(io::ErrorKind::IsADirectory, reason) });
         };
-        let mut file = Self::open_any_architecture(newest)?;
+        let mut file = Self::open(newest)?;
         let Some(other) = others.first() else { return Ok(file) };
         let (bzimage, vmlinux) = if newest.ends_with(VMLINUX) { (other, newest) } else { (newest, other) };
-        let is_paired = Self::open_any_architecture(other).is_ok_and(|mut other| {
+        let is_paired = Self::open(other).is_ok_and(|mut other| {
             if newest != vmlinux {
                 return file.image.adopt_vmlinux(&mut other.image);
             }
@@ -111,17 +110,12 @@ impl KernelFile {
     }
 
     fn error(&self, cause: guest::Error) -> Error {
-        let arch = self.image.arch();
-        // Someone who is about to rebuild the kernel should know that it still could not be recorded.
-        if !arch.can_record() && matches!(cause, guest::Error::NoSymbols | guest::Error::NoSites) {
-            return Error::kernel(&self.path, guest::Error::NotListable { arch: arch.name(), cause: cause.into() });
-        }
         Error::kernel(&self.path, cause)
     }
 
     /// Reads the kernel, whether or not it has sites.
     pub fn symbols(&self) -> Result<Kernel, Error> {
-        Kernel::read(&self.image).map_err(|cause| self.error(cause))
+        Kernel::read_for(&self.image, self.probing).map_err(|cause| self.error(cause))
     }
 
     /// Reads the kernel. It is an error if it has no sites.
@@ -173,7 +167,7 @@ pub fn traceable_sites(kernel: &Path, patterns: &[String], with_init: bool) -> R
 
 /// Does the same for the kernel of `options`. It heeds their [`Options::boot`] and [`Options::debug_info`].
 pub fn traceable_sites_with(options: &Options, patterns: &[String]) -> Result<Vec<TraceableSite>, Error> {
-    let file = KernelFile::open_any_architecture(&options.kernel)?;
+    let file = KernelFile::open(&options.kernel)?;
     let (mut kernel, with_init) = (file.traceable()?, options.boot);
     if (options.debug_info.is_some() || names_any_file(patterns))
         && let Some(lines) = LinePlan::new(options, &file, &kernel)?
@@ -205,7 +199,7 @@ pub fn traceable_sites_with(options: &Options, patterns: &[String]) -> Result<Ve
 /// The events that `kernel` can give and that one of `patterns` matches, or all of its own if there are no patterns. A pattern
 /// that matches none of its own is looked for in its modules.
 pub fn traceable_events(kernel: &Path, patterns: &[String]) -> Result<Vec<String>, Error> {
-    let file = KernelFile::open_any_architecture(kernel)?;
+    let file = KernelFile::open(kernel)?;
     let kernel = file.traceable()?;
     let own = event_names(&kernel);
     if patterns.is_empty() {

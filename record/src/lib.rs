@@ -1,11 +1,12 @@
 //! Plans a recording, and runs it on a host. The `guestgraph` crate exports the parts of this that are promised.
 //!
 //! [`Recording::prepare`] turns [`Options`] into a *plan*, and chooses a *host* for it. The native host runs the plan
-//! as a *session* in this process. The emulated host starts this program inside QEMU, where it is the native host. A
-//! [`control::Control`] reaches the session on either.
+//! as a *session* in this process. The emulated host starts this program inside QEMU, where it is the native host. The QEMU
+//! host has the session in this process too, and the guest in QEMU. A [`control::Control`] reaches the session on each.
 
 mod backlog;
 mod backup;
+mod branch_tracers;
 pub mod consumers;
 pub mod control;
 mod debug_info;
@@ -14,6 +15,7 @@ pub mod doctor;
 mod emulated;
 mod error;
 mod host;
+mod host_symbols;
 mod inputs;
 mod kernel_file;
 mod kvm;
@@ -24,6 +26,7 @@ mod outcome;
 mod paths;
 mod plan;
 mod progress;
+mod qemu;
 mod recording;
 #[cfg(feature = "script")]
 pub mod script;

@@ -6,7 +6,7 @@ use tracing::debug;
 
 use crate::control::Inbox;
 use crate::plan::Plan;
-use crate::session::{self, SessionHost};
+use crate::session::kvm::{self as session, SessionHost};
 use crate::{Error, Outcome, Streams, trial};
 
 /// This machine's KVM, open and timed.

@@ -32,13 +32,15 @@ pub enum Engine {
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[non_exhaustive]
 pub enum HostChoice {
-    /// Use this machine's KVM, unless it is missing or too slow for the guest.
+    /// Use this machine's KVM, unless it is missing or too slow for the guest. Use QEMU for another architecture.
     #[default]
     Auto,
     /// Use this machine's KVM.
     Native,
     /// Use a KVM inside QEMU.
     Emulated,
+    /// Have QEMU emulate the guest's CPU, with a plugin for the probes.
+    Qemu,
 }
 
 /// The branch tracers that a run starts with.
@@ -55,7 +57,7 @@ pub struct Branches {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
-    /// The kernel to boot: the path of a bzImage, an ELF kernel or a build tree, or `builtin[:SCENARIO]`.
+    /// The kernel to boot: the path of a bzImage, an arm64 Image, an ELF kernel or a build tree, or `builtin[:SCENARIO]`.
     pub kernel: PathBuf,
     /// The guest's own initramfs.
     pub initrd: Option<PathBuf>,
@@ -112,7 +114,7 @@ pub struct Options {
     pub consumers: Consumers,
     /// How calls are observed.
     pub engine: Engine,
-    /// How many bytes may wait in each vCPU's ring under the inline engine. The default is the ring's size.
+    /// How many bytes may wait in each vCPU's ring under the inline engine, or in QEMU. The default is the ring's size.
     pub inline_buffer: Option<usize>,
     /// The branch tracers to attach when recording begins.
     pub branches: Option<Branches>,

@@ -11,7 +11,7 @@ use guestgraph_vmm::{Host, Speed};
 
 use crate::control::Control;
 use crate::plan::Plan;
-use crate::session::{self, SessionHost};
+use crate::session::kvm::{self as session, SessionHost};
 use crate::{Engine, Error, Options, Streams};
 
 /// The root function in the built-in kernel's scenario `pattern`.

@@ -27,7 +27,7 @@ static char *mount_point(char *line)
 /* The newest mount goes first, since it may be inside an older one. One that stays busy is made read-only. */
 static void unmount_all(void)
 {
-	long file = sys(open, "/proc/mounts", O_CLOEXEC), end = 0;
+	long file = sys(openat, AT_FDCWD, "/proc/mounts", O_CLOEXEC), end = 0;
 
 	for (long count; (count = sys(read, file, mounts + end, sizeof(mounts) - 1 - end)) > 0;)
 		end += count;

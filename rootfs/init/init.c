@@ -3,6 +3,8 @@
  *
  * It runs while the trace is recorded, so it sleeps until there is work. Under the names modprobe and trace, the same
  * program is those commands.
+ *
+ * gcc compiles it for x86-64. For other guests that is done by rootfs/build/cross, which knows only a part of C.
  */
 #include "disks.h"
 #include "modprobe.h"
@@ -30,7 +32,7 @@ static long must(long result, const char *failure)
 static char **read_vector(const char *path)
 {
 	static long used_bytes, used_pointers;
-	long file = must(sys(open, path, O_CLOEXEC), "the command is missing from the initramfs");
+	long file = must(sys(openat, AT_FDCWD, path, O_CLOEXEC), "the command is missing from the initramfs");
 	long end = used_bytes + must(sys(read, file, strings + used_bytes, MAX_STRINGS - used_bytes), "cannot read");
 	char **vector = pointers + used_pointers;
 
@@ -69,14 +71,14 @@ static void become_user(char **settings)
 static void run_command(char **command, char **environment, char **settings, const int command_ends[STREAM_COUNT])
 {
 	const char *program = command[COMMAND_PROGRAM], *reason = "it is not executable, or the guest is short of memory";
-	long no_signals = 0;
+	struct sigset no_signals = { { 0 } };
 
 	/* What this process does from here on is the command's, and is not hidden with the relay. */
 	sys(prctl, PR_SET_NAME, "init");
 	sys(setsid);
 	sys(chdir, command[COMMAND_DIRECTORY]);
 	for (int stream = 0; stream < STREAM_COUNT; stream++)
-		sys(dup2, command_ends[stream], stream);
+		sys(dup3, command_ends[stream], stream);
 	if (has_terminal())
 		sys(ioctl, STDIN, TIOCSCTTY, 0);
 	become_user(settings);
@@ -111,7 +113,7 @@ static int reap(long command)
 static void make_pipes(int command_ends[STREAM_COUNT], int relay_ends[STREAM_COUNT])
 {
 	for (int stream = 0; stream < STREAM_COUNT; stream++) {
-		struct { int reader, writer; } pipe = { 0 };
+		struct pipe pipe = { 0 };
 
 		must(sys(pipe2, &pipe, O_CLOEXEC), "cannot make a pipe");
 		command_ends[stream] = stream == STDIN ? pipe.reader : pipe.writer;
@@ -124,7 +126,8 @@ static void run_init(void)
 {
 	struct sigaction child_action = EMPTY_SIGNAL_HANDLER;
 	/* SIGCHLD is let through only while the relay waits, so that it cannot come between a reap and the wait. */
-	long blocked = SIGNAL_BIT(SIGCHLD) | SIGNAL_BIT(SIGPIPE), blocked_while_waiting = SIGNAL_BIT(SIGPIPE);
+	struct sigset blocked = { { SIGNAL_BIT(SIGCHLD) | SIGNAL_BIT(SIGPIPE) } };
+	struct sigset blocked_while_waiting = { { SIGNAL_BIT(SIGPIPE) } };
 	char **command = read_vector("/.guestgraph/command");
 	char **environment = read_vector("/.guestgraph/environment");
 	char **settings = read_vector("/.guestgraph/settings");
@@ -133,7 +136,7 @@ static void run_init(void)
 
 	/* The views know the relay by this name. */
 	sys(prctl, PR_SET_NAME, "guestgraph-init");
-	must(connect_to_host(), "cannot reach the host, because this kernel has no /dev/ttyS0 and allows no port I/O");
+	must(connect_to_host(), "cannot reach the host, because this kernel has no serial console and allows no port I/O");
 	set_up_system(read_vector("/.guestgraph/steps"));
 	sys(rt_sigaction, SIGCHLD, &child_action, 0, sizeof(blocked));
 	sys(rt_sigprocmask, SIG_SETMASK, &blocked, 0, sizeof(blocked));
@@ -145,7 +148,7 @@ static void run_init(void)
 	/* Output must reach the host before the command goes on, perhaps to crash the kernel. */
 	sys(sched_setscheduler, 0, SCHED_FIFO | SCHED_RESET_ON_FORK, &priority);
 
-	long child = must(sys(fork), "cannot fork");
+	long child = must(sys(clone, SIGCHLD), "cannot fork");
 
 	if (!child)
 		run_command(command, environment, settings, command_ends);
@@ -153,7 +156,7 @@ static void run_init(void)
 		sys(close, command_ends[stream]);
 
 	while (status < 0)
-		status = relay_once(blocked_while_waiting) ? 128 + SIGKILL : reap(child);
+		status = relay_once(&blocked_while_waiting) ? 128 + SIGKILL : reap(child);
 
 	int must_write_back = request(REQUEST_STOP, 0, 0) > 0;
 

@@ -11,7 +11,7 @@
 /* The host unpacks no module to more than this. Only the pages that a module fills take up memory. */
 #define MAX_MODULE_BYTES (1L << 30)
 
-static const char modprobe_usage[] =
+static const char *const modprobe_usage =
 	"usage: modprobe [-qnv] [--first-time] MODULE [PARAMETER...]\n"
 	"       modprobe [-qnv] -a MODULE...\n"
 	"       modprobe [-qnv] -r MODULE...\n"
@@ -29,7 +29,7 @@ static int is_loaded(const char *name)
 	char path[128];
 
 	join(path, sizeof(path), "/sys/module/", name, "/initstate");
-	return sys(access, path, 0) == 0;
+	return sys(faccessat, AT_FDCWD, path, 0) == 0;
 }
 
 static long fetch_and_load(const char *name, const char *parameters)
@@ -40,7 +40,7 @@ static long fetch_and_load(const char *name, const char *parameters)
 	if (!image)
 		image = (char *)sys(mmap, 0, MAX_MODULE_BYTES + BUFFER_BYTES, PROT_READ | PROT_WRITE,
 				    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-	if ((long)image < 0)
+	if ((unsigned long)image > (unsigned long)-PAGE_BYTES)
 		return (long)image;
 	do {
 		char *rest = image + size;

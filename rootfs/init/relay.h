@@ -13,7 +13,7 @@
 enum { DOORBELL = STREAM_COUNT, POLLED_COUNT };
 static struct pollfd polled[POLLED_COUNT];
 
-static char output[BUFFER_BYTES], input[4096] __attribute__((aligned(4096)));
+static char output[BUFFER_BYTES], input[PAGE_BYTES];
 /* These bound the bytes of `input` that have come from the host and have not yet gone into the pipe. */
 static long input_start, input_end;
 
@@ -53,8 +53,7 @@ static void relay_input(void)
 	polled[STDIN].events = 0;
 	while (polled[STDIN].fd >= 0) {
 		if (input_start == input_end) {
-			/* The host writes without the kernel's knowledge, so the page must be present and ours alone. */
-			*(volatile char *)input = 0;
+			touch_pages(input, sizeof(input));
 			long count = request(REQUEST_STDIN, input, sizeof(input));
 
 			if (count < 0)
@@ -82,9 +81,10 @@ static void relay_input(void)
 /* Takes over the relay's end of each pipe, and passes on the input that the host has already. */
 static void relay_start(const int relay_ends[STREAM_COUNT])
 {
-	for (int stream = 0; stream < STREAM_COUNT; stream++)
-		polled[stream] = (struct pollfd){ .fd = relay_ends[stream], .events = POLLIN };
-	polled[DOORBELL] = (struct pollfd){ .fd = console, .events = POLLIN };
+	for (int index = 0; index < POLLED_COUNT; index++) {
+		polled[index].fd = index == DOORBELL ? console : relay_ends[index];
+		polled[index].events = POLLIN;
+	}
 	relay_input();
 }
 
@@ -93,12 +93,12 @@ static void relay_start(const int relay_ends[STREAM_COUNT])
  * the host wants the run to end. The host rings the doorbell for that, and when it has input or a new window size:
  * it types a newline.
  */
-static int relay_once(long blocked_signals)
+static int relay_once(const struct sigset *blocked)
 {
-	struct timespec interval = { .seconds = 1 };
+	struct timespec interval = { .seconds = { [LOW_WORD] = 1 } };
 	int input_has_ended = has_terminal() && polled[STDIN].fd < 0;
 
-	if (sys(ppoll, polled, POLLED_COUNT, input_has_ended ? &interval : 0, &blocked_signals, sizeof(blocked_signals)) == 0)
+	if (sys(ppoll, polled, POLLED_COUNT, input_has_ended ? &interval : 0, blocked, sizeof(*blocked)) == 0)
 		type_end_of_file(polled[STDOUT].fd);
 	if (polled[DOORBELL].revents) {
 		read_into_output(polled[DOORBELL].fd);

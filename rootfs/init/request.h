@@ -1,8 +1,10 @@
 /*
  * Makes requests of the host. rootfs/src/command/request.rs is the other end.
  *
- * A direct request makes no system call, and so stays out of the trace. But it needs a privilege that a kernel may not
- * give, as under lockdown. The request is then put in a mailbox, and the host is signalled through the console's driver.
+ * Under QEMU a request is an instruction that the plugin watches for, and that otherwise does nothing. Under KVM a direct
+ * request is port I/O. Neither makes a system call, and so both stay out of the trace. But port I/O needs a privilege that
+ * a kernel may not give, as under lockdown. The request is then put in a mailbox, and the host is signalled through the
+ * console's driver.
  */
 #pragma once
 
@@ -12,10 +14,32 @@ enum {
 	REQUEST_START, REQUEST_STOP, REQUEST_STDOUT, REQUEST_STDERR, REQUEST_STDIN, REQUEST_EXIT, REQUEST_MUST_END,
 	REQUEST_WINDOW_SIZE, REQUEST_FIND_MODULE, REQUEST_READ_MODULE, REQUEST_PARSE_TRACE, REQUEST_BEGIN_TRACE,
 	REQUEST_END_TRACE, REQUEST_TIME,
+	/* The index of a share is added to this one. */
+	REQUEST_SHARE,
 };
 
-/* The host reads and writes no more than this in one request. */
+/* The host reads and writes no more than this in one request, other than for a share. */
 enum { BUFFER_BYTES = 65536, PAGE_BYTES = 4096 };
+
+/* This tells a request from another program's use of the same instruction. */
+enum { PLUGIN_KEY = 0x67726571 };
+
+static int console;
+
+static long request_of_plugin(long operation, void *buffer, long number)
+{
+	volatile long answer = -1;
+
+	signal_plugin(operation, buffer, number, &answer, PLUGIN_KEY);
+	return answer;
+}
+
+static long open_console(void)
+{
+	return console = sys(openat, AT_FDCWD, "/.guestgraph/console", O_RDWR | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
+}
+
+#ifdef HAS_KVM_REQUESTS
 
 /* The host clears `pending` when it answers. The linker puts this at an address that the host knows. */
 #define MAILBOX_PENDING 0x6775657374726571L
@@ -25,8 +49,6 @@ static volatile struct {
 
 /* A signal is lost if another process raises the line first. Only this program ever does. */
 #define MAX_SIGNALS 16
-
-static int console, has_direct_requests;
 
 static long request_by_mailbox(long operation, void *buffer, long number)
 {
@@ -44,38 +66,52 @@ static long request_by_mailbox(long operation, void *buffer, long number)
 	return mailbox.answer;
 }
 
-static long request(long operation, void *buffer, long number)
-{
-	return (has_direct_requests ? request_directly : request_by_mailbox)(operation, buffer, number);
-}
+static long (*request)(long operation, void *buffer, long number) = request_by_mailbox;
 
-/* Sends the first `count` bytes of a buffer of BUFFER_BYTES. Returns the length of the answer that replaces them. */
-static long ask(long operation, volatile char *buffer, long count)
+/* Returns whether this process can make requests without the console. */
+static int choose_requests(void)
 {
-	/* The host writes without the kernel's knowledge, so each page must be present and ours alone. */
-	for (long offset = 0; offset < BUFFER_BYTES; offset += PAGE_BYTES)
-		buffer[offset] = buffer[offset];
-	buffer[BUFFER_BYTES - 1] = buffer[BUFFER_BYTES - 1];
-	return request(operation, (char *)buffer, count);
+	if (request_of_plugin(REQUEST_MUST_END, 0, 0) >= 0)
+		request = request_of_plugin;
+	else if (allow_direct_requests(1) == 0)
+		request = request_directly;
+	return request != request_by_mailbox;
 }
 
 /* Keeping this permission would change the kernel's paths for a command's forks and context switches. */
 static void give_up_direct_requests(void)
 {
-	if (has_direct_requests)
+	if (request == request_directly)
 		allow_direct_requests(0);
 }
 
-static long open_console(void)
+#else
+
+#define request request_of_plugin
+#define choose_requests() 1
+#define give_up_direct_requests()
+
+#endif
+
+/* The host writes without the kernel's knowledge, so each page of a buffer must be present and ours alone. */
+static void touch_pages(volatile char *buffer, long size)
 {
-	return console = sys(open, "/dev/ttyS0", O_RDWR | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
+	for (long offset = 0; offset < size; offset += PAGE_BYTES)
+		buffer[offset] = buffer[offset];
+	buffer[size - 1] = buffer[size - 1];
+}
+
+/* Sends the first `count` bytes of a buffer of BUFFER_BYTES. Returns the length of the answer that replaces them. */
+static long ask(long operation, volatile char *buffer, long count)
+{
+	touch_pages(buffer, BUFFER_BYTES);
+	return request(operation, (char *)buffer, count);
 }
 
 /* Lets a process other than init make requests. Returns a negative number if it may not. */
 static long connect_helper(void)
 {
-	has_direct_requests = allow_direct_requests(1) == 0;
-	return has_direct_requests ? 0 : open_console();
+	return choose_requests() ? 0 : open_console();
 }
 
 /* Opens the console, on which the host also rings its doorbell. Returns a negative number if no request gets through. */
@@ -87,6 +123,6 @@ static long connect_to_host(void)
 	sys(ioctl, console, TCGETS, &modes);
 	modes.local &= ~ECHO;
 	sys(ioctl, console, TCSETS, &modes);
-	has_direct_requests = allow_direct_requests(1) == 0;
+	(void)choose_requests();
 	return request(REQUEST_MUST_END, 0, 0);
 }

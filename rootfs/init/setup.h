@@ -2,6 +2,7 @@
 #pragma once
 
 #include "request.h"
+#include "shares.h"
 #include "text.h"
 
 /* The status with which guestgraph reports its own failures. */
@@ -24,11 +25,11 @@ static long require(long result, const char *failure)
 
 static long load_module_file(const char *path, const char *parameters)
 {
-	long file = sys(open, path, O_CLOEXEC);
+	long file = sys(openat, AT_FDCWD, path, O_CLOEXEC);
 	long result = sys(finit_module, file, parameters);
 
 	sys(close, file);
-	sys(unlink, path);
+	sys(unlinkat, AT_FDCWD, path);
 	return result == -EEXIST ? 0 : result;
 }
 
@@ -44,7 +45,7 @@ static long switch_root(const char *path)
 
 static long write_file(const char *path, const char *text)
 {
-	long file = sys(open, path, O_RDWR | O_CLOEXEC);
+	long file = sys(openat, AT_FDCWD, path, O_RDWR | O_CLOEXEC);
 	long result = sys(write, file, text, length(text));
 
 	sys(close, file);
@@ -70,17 +71,17 @@ static long take_step(const char *operation, char **argument)
 	if (equal(operation, "mount"))
 		return sys(mount, argument[0], argument[1], argument[2], parse_number(argument[3]), argument[4]);
 	if (equal(operation, "mkdir"))
-		return sys(mkdir, argument[0], parse_number(argument[1]));
+		return sys(mkdirat, AT_FDCWD, argument[0], parse_number(argument[1]));
 	if (equal(operation, "mknod"))
-		return sys(mknod, argument[0], parse_number(argument[1]), parse_number(argument[2]));
+		return sys(mknodat, AT_FDCWD, argument[0], parse_number(argument[1]), parse_number(argument[2]));
 	if (equal(operation, "chmod"))
-		return sys(chmod, argument[0], parse_number(argument[1]));
+		return sys(fchmodat, AT_FDCWD, argument[0], parse_number(argument[1]));
 	if (equal(operation, "chown"))
-		return sys(chown, argument[0], parse_number(argument[1]), parse_number(argument[2]));
+		return sys(fchownat, AT_FDCWD, argument[0], parse_number(argument[1]), parse_number(argument[2]));
 	if (equal(operation, "symlink"))
-		return sys(symlink, argument[0], argument[1]);
+		return sys(symlinkat, argument[0], AT_FDCWD, argument[1]);
 	if (equal(operation, "unlink"))
-		return sys(unlink, argument[0]);
+		return sys(unlinkat, AT_FDCWD, argument[0]);
 	if (equal(operation, "write"))
 		return write_file(argument[0], argument[1]);
 	if (equal(operation, "readahead"))
@@ -91,16 +92,22 @@ static long take_step(const char *operation, char **argument)
 		return switch_root(argument[0]);
 	if (equal(operation, "hostname"))
 		return sys(sethostname, argument[0], length(argument[0]));
+	if (equal(operation, "connect_fuse"))
+		return connect_fuse(argument[0]);
+	if (equal(operation, "connect_9p"))
+		return connect_9p();
+	if (equal(operation, "relay_share"))
+		return start_share_relay(parse_number(argument[0]));
 	return -ENOSYS;
 }
 
 /* A kernel loses time while it boots with interrupts off. make would then find the host's files to be from the future. */
 static void set_clock(void)
 {
-	const long billion = 1000000000, now = request(REQUEST_TIME, 0, 0);
-	struct timespec time = { .seconds = now / billion, .nanoseconds = now % billion };
+	struct timespec time = { { 0 }, { 0 } };
 
-	sys(clock_settime, CLOCK_REALTIME, &time);
+	if (request(REQUEST_TIME, &time, sizeof(time)) >= 0)
+		sys(clock_settime, CLOCK_REALTIME, &time);
 }
 
 static void set_up_system(char **steps)
@@ -117,6 +124,7 @@ static void set_up_system(char **steps)
 		if (*steps[STEP_FAILURE])
 			require(result, steps[STEP_FAILURE]);
 	}
+	disconnect_driver();
 	sys(umask, umask);
 	set_clock();
 }

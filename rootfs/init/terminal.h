@@ -28,7 +28,7 @@ static void update_window_size(void)
 static void make_terminal(int command_ends[STREAM_COUNT], int relay_ends[STREAM_COUNT])
 {
 	const char *failure = "the guest cannot make a terminal, which takes CONFIG_UNIX98_PTYS=y";
-	int master = require(sys(open, "/dev/ptmx", O_RDWR | O_NOCTTY | O_NONBLOCK | O_CLOEXEC), failure), locked = 0;
+	int master = require(sys(openat, AT_FDCWD, "/dev/ptmx", O_RDWR | O_NOCTTY | O_NONBLOCK | O_CLOEXEC), failure), locked = 0;
 	struct termios modes = { 0 };
 
 	sys(ioctl, master, TIOCSPTLCK, &locked);

@@ -51,9 +51,10 @@ static const char *find_program(const char *name, char **environment)
 	const char *directories = "/usr/bin:/bin";
 
 	if (base_name(name) != name)
-		return sys(access, name, 0) == 0 ? name : 0;
+		return sys(faccessat, AT_FDCWD, name, 0) == 0 ? name : 0;
 	for (; *environment; environment++)
-		directories = after_prefix(*environment, "PATH=") ?: directories;
+		if (after_prefix(*environment, "PATH="))
+			directories = after_prefix(*environment, "PATH=");
 	do {
 		unsigned long count = 0;
 
@@ -62,10 +63,10 @@ static const char *find_program(const char *name, char **environment)
 				path[count++] = *directories;
 		/* Only a directory has a `.` in it. */
 		count += join(path + count, sizeof(path) - count, count ? "/" : "", name, "/.");
-		int is_directory = sys(access, path, 0) == 0;
+		int is_directory = sys(faccessat, AT_FDCWD, path, 0) == 0;
 
 		path[count - 2] = 0;
-		if (!is_directory && sys(access, path, X_OK) == 0)
+		if (!is_directory && sys(faccessat, AT_FDCWD, path, X_OK) == 0)
 			return path;
 	} while (*directories++);
 	return 0;
@@ -74,7 +75,7 @@ static const char *find_program(const char *name, char **environment)
 static int run_trace(char **argv, char **environment)
 {
 	/* Ctrl-C and Ctrl-\ are for the command. This process has to outlive it, to end the recording. */
-	long terminal_signals = SIGNAL_BIT(SIGINT) | SIGNAL_BIT(SIGQUIT), old_signals;
+	struct sigset terminal_signals = { { SIGNAL_BIT(SIGINT) | SIGNAL_BIT(SIGQUIT) } }, old_signals;
 	char **command = argv, *no_words = 0;
 	int status = 0;
 
@@ -94,7 +95,7 @@ static int run_trace(char **argv, char **environment)
 	}
 	sys(rt_sigprocmask, SIG_BLOCK, &terminal_signals, &old_signals, sizeof(old_signals));
 
-	long child = sys(fork);
+	long child = sys(clone, SIGCHLD);
 
 	if (child < 0) {
 		complain("trace: cannot fork: ", error_text(child), "\n");

@@ -25,7 +25,7 @@ use super::{DEFAULT_TRACE, outcome, pager, say, values};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The kernel to boot: a bzImage, an ELF vmlinux, a build tree, or builtin[:SCENARIO]
+    /// The kernel to boot: a bzImage, an ELF vmlinux, an arm64 Image, a build tree, or builtin[:SCENARIO]
     #[arg(short, long)]
     kernel: PathBuf,
     /// The guest's own initramfs

@@ -75,7 +75,7 @@ pub struct TracingArgs {
     /// How calls are observed
     #[arg(long, value_enum, default_value_t)]
     engine: Engine,
-    /// How many bytes may wait in each vCPU's ring under the inline engine [default: the ring's size]
+    /// How many bytes may wait in each vCPU's ring under the inline engine, or in QEMU [default: the ring's size]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     inline_buffer: Option<u64>,
     /// Attach branch tracers. auto takes the first of pt, lbr and step that works; bts and host-lbr trace the host, not the guest

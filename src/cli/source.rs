@@ -113,6 +113,7 @@ impl TraceArgs {
         if self.errors && trace.symbols().iter().all(|symbol| symbol.signature.is_none()) {
             say("no function in this trace has a type, so none is known to have failed; that takes a kernel with BTF");
         }
+        trace.header().time_caveat().into_iter().for_each(say);
         Ok(Selection {
             no_irqs: self.no_irqs,
             pids: self.pid.concat(),

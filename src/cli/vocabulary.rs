@@ -53,6 +53,7 @@ pub const FLAGS: Vocabulary = &[
     ("`Engine::None`", "--engine none"),
     ("`HostChoice::Native`", "--host native"),
     ("`HostChoice::Emulated`", "--host emulated"),
+    ("`HostChoice::Qemu`", "--host qemu"),
     ("`Copied::destination`", "--copy SRC:DST"),
     ("`Copied`", "--copy"),
     ("`Share::destination`", "--share SRC:DST"),

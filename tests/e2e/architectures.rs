@@ -1,10 +1,8 @@
-//! Debian's kernels for other architectures, which can be listed but not recorded.
+//! Debian's kernels for other architectures, as `list` reads them. `qemu` has the tests that record them.
 
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
-
-use guestgraph::{Error, KernelErrorKind, Options, Recording};
 
 use crate::harness::Desk;
 use crate::kernels::{debian, tree};
@@ -110,21 +108,4 @@ fn an_arm64_image_gives_the_same_list_inside_an_efi_zboot_image() {
     let expected = desk.run(&format!("list -k {kernel} vfs_*")).exits(0).stdout;
     assert!(expected.contains("vfs_read\n"));
     assert_eq!(desk.run("list -k zboot vfs_*").exits(0).stdout, expected);
-}
-
-#[test]
-fn record_refuses_them_before_anything_boots() {
-    let desk = Desk::new();
-    for machine in [PPC64LE, ARM64] {
-        let kernel = machine.kernel("6.1");
-        let reason = format!("is a kernel for {}, whose functions guestgraph can list", machine.architecture);
-        desk.record(&kernel, "-g vfs_read -- true").exits(125).says(&reason).says("use an amd64 build");
-        assert!(!desk.path("guestgraph.trace").exists());
-
-        let error = Recording::prepare(&Options::new(&kernel)).err().unwrap();
-        assert!(
-            matches!(&error, Error::Kernel { cause, .. } if cause.kind == KernelErrorKind::Architecture),
-            "{error}"
-        );
-    }
 }

@@ -14,7 +14,8 @@ fn listed(desk: &Desk, kernel: &str) -> BTreeSet<String> {
 fn logged_initcall(line: &str) -> Option<&str> {
     let (_, symbol) = line.split_once("] calling  ")?;
     let (name, _) = symbol.split_once('+')?;
-    Some(name)
+    // The symbol of an ELFv1 function's code starts with a dot.
+    Some(name.trim_start_matches('.'))
 }
 
 /// The truth is the kernel's own list, which `initcall_debug` logs.
@@ -25,10 +26,17 @@ fn every_initcall_with_a_site_is_named_and_timed(kernel: &str, engine: &str) {
     // that for a lockup depends on the machine's speed.
     let patient = "--append nosoftlockup --append rcupdate.rcu_cpu_stall_suppress=1";
     desk.record(kernel, &format!("--engine {engine} {options} {patient} --append log_buf_len=1M -- true")).exits(0);
-    let (calls, info) = (desk.calls(), desk.ended("exit"));
-    let listed = listed(&desk, kernel);
-    assert_healthy(&info);
+    assert_initcalls_are_those_logged(&desk, kernel, 300);
+    let info = desk.info();
     assert_eq!(info["engine"], engine);
+    assert!(log(&info).iter().any(|line| line.contains("Freeing unused kernel image (initmem)")));
+}
+
+/// Checks a trace of `do_one_initcall` and `cpu_startup_entry` on two vCPUs, which has more than `min_count` initcalls.
+pub fn assert_initcalls_are_those_logged(desk: &Desk, kernel: &str, min_count: usize) {
+    let (calls, info) = (desk.calls(), desk.ended("exit"));
+    let listed = listed(desk, kernel);
+    assert_healthy(&info);
     assert_times_nest(&calls);
 
     let logged = log(&info).into_iter().filter_map(logged_initcall);
@@ -36,12 +44,11 @@ fn every_initcall_with_a_site_is_named_and_timed(kernel: &str, engine: &str) {
     let logged: Vec<&str> = logged.filter(|name| listed.contains(*name) && !name.contains("con")).collect();
     let is_initcall = |call: &&Call| call.depth == 1 && !call.irq && call.calling_function() == "do_one_initcall";
     let ours: Vec<&Call> = calls.iter().filter(is_initcall).filter(|call| logged.contains(&&*call.name)).collect();
-    assert!(logged.len() > 300);
+    assert!(logged.len() > min_count);
     assert_eq!(Vec::from_iter(ours.iter().map(|call| &*call.name)), logged);
     assert!(ours.iter().all(|call| !call.open && !call.inferred && call.pid == Some(1)));
     assert!(ours.iter().any(|call| call.dur_ns > 0));
     assert_eq!(BTreeSet::from_iter(named(&calls, "cpu_startup_entry").iter().map(|call| call.cpu)), [0, 1].into());
-    assert!(log(&info).iter().any(|line| line.contains("Freeing unused kernel image (initmem)")));
 }
 on_every_kernel!(every_initcall_with_a_site_is_named_and_timed);
 

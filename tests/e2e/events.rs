@@ -23,14 +23,14 @@ fn first_difference(ours: &[&str], theirs: &[&str]) -> Option<String> {
     Some(format!("after {matching} events, the guest has {missing:?} and we have {:?}", ours.get(start + matching)))
 }
 
-fn events_in_order(desk: &Desk) -> Vec<Value> {
+pub fn events_in_order(desk: &Desk) -> Vec<Value> {
     let mut events = desk.dump::<Value>("jsonl");
     events.retain(|line| line["type"] == "event");
     events.sort_by_key(|event| event["time_ns"].as_u64());
     events
 }
 
-fn is_sigwinch(event: &Value) -> bool {
+pub fn is_sigwinch(event: &Value) -> bool {
     event["event"] == "signal:signal_generate"
         && event["values"].as_object().unwrap().values().any(|value| value == SIGWINCH)
 }
@@ -49,6 +49,21 @@ fn check_list(desk: &Desk, kernel: &str, output: &str) {
     }
 }
 
+/// Checks that `events` has each line that the guest has printed in `theirs` for the events with these `names`.
+pub fn assert_texts_equal(events: &[Value], theirs: &str, names: &str) {
+    let mut faults = Vec::new();
+    for name in names.split(' ') {
+        let heading = format!(" {}: ", name.split_once(':').unwrap().1);
+        let theirs = theirs.lines().filter_map(|line| Some(&line[line.find(&heading)? + 1..]));
+        // Linux 6.16 gave `sched_process_exit` a further field.
+        let theirs = Vec::from_iter(theirs.map(|text| text.split(" group_dead=").next().unwrap()));
+        let ours = events.iter().filter(|event| event["event"] == name).map(|event| event["text"].as_str().unwrap());
+        assert!(!theirs.is_empty(), "{name}");
+        faults.extend(first_difference(&Vec::from_iter(ours), &theirs));
+    }
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
 fn events_equal_the_guests_tracepoints(series: &str, engine: &str) {
     let (desk, kernel) = (Desk::new(), debian(series));
     fetch_modules(&desk, &kernel, &["dummy"]);
@@ -61,17 +76,7 @@ fn events_equal_the_guests_tracepoints(series: &str, engine: &str) {
     let events = events_in_order(&desk);
     assert_eq!(events.iter().filter(|event| is_sigwinch(event)).count(), 6);
 
-    let mut faults = Vec::new();
-    for name in WITH_OWN_FIELDS.split(' ') {
-        let heading = format!(" {}: ", name.split_once(':').unwrap().1);
-        let theirs = theirs.lines().filter_map(|line| Some(&line[line.find(&heading)? + 1..]));
-        // Linux 6.16 gave `sched_process_exit` a further field.
-        let theirs = Vec::from_iter(theirs.map(|text| text.split(" group_dead=").next().unwrap()));
-        let ours = events.iter().filter(|event| event["event"] == name).map(|event| event["text"].as_str().unwrap());
-        assert!(!theirs.is_empty(), "{name}");
-        faults.extend(first_difference(&Vec::from_iter(ours), &theirs));
-    }
-    assert!(faults.is_empty(), "{faults:#?}");
+    assert_texts_equal(&events, &theirs, WITH_OWN_FIELDS);
 
     let switches = Vec::from_iter(events.iter().filter(|event| event["event"] == "sched:sched_switch"));
     for switch in &switches {
@@ -98,19 +103,11 @@ fn name_in_tracefs(line: &str) -> Option<String> {
     })
 }
 
-/// Records every event from the boot on, and counts those between the marks of all_events.sh.
-fn counts_equal_the_guests(series: &str, options: &str) {
-    let (desk, kernel) = (Desk::new(), debian(series));
-    desk.shell("mke2fs -q -t ext4 disk 16M");
-    std::fs::copy(source("tests/e2e/programs/all_events.sh"), desk.path("all_events.sh")).unwrap();
-    let options = format!("{options} --append nowatchdog -n * -e * --disk disk -- ./all_events.sh");
-    let output = desk.record(&kernel, &options).exits(0).stdout;
-    assert_healthy(&desk.ended("exit"));
-
+/// Checks that between two SIGWINCHs `events` has as many of each kind as the guest's `output` does, and returns their systems.
+pub fn assert_counts_equal<'a>(events: &'a [Value], output: &str) -> BTreeSet<&'a str> {
     // Each count is a pair of ours and theirs.
     let mut counts = BTreeMap::<String, (usize, usize)>::new();
     let mut systems = BTreeSet::new();
-    let events = events_in_order(&desk);
     for event in events.split(is_sigwinch).nth(1).unwrap() {
         let (system, name) = event["event"].as_str().unwrap().split_once(':').unwrap();
         systems.insert(system);
@@ -125,6 +122,20 @@ fn counts_equal_the_guests(series: &str, options: &str) {
     println!("{total} events of {} kinds, in {} systems: {systems:?}", counts.len(), systems.len());
     counts.retain(|_, (ours, theirs)| ours != theirs);
     assert_eq!(counts, BTreeMap::new());
+    systems
+}
+
+/// Records every event from the boot on, and counts those between the marks of all_events.sh.
+fn counts_equal_the_guests(series: &str, options: &str) {
+    let (desk, kernel) = (Desk::new(), debian(series));
+    desk.shell("mke2fs -q -t ext4 disk 16M");
+    std::fs::copy(source("tests/e2e/programs/all_events.sh"), desk.path("all_events.sh")).unwrap();
+    let options = format!("{options} --append nowatchdog -n * -e * --disk disk -- ./all_events.sh");
+    let output = desk.record(&kernel, &options).exits(0).stdout;
+    assert_healthy(&desk.ended("exit"));
+
+    let events = events_in_order(&desk);
+    let systems = assert_counts_equal(&events, &output);
     for system in "block ext4 irq jbd2 kmem net raw_syscalls sched syscalls timer workqueue writeback".split(' ') {
         assert!(systems.contains(system), "{system}");
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::harness::{Desk, run, source};
 use crate::kernels::{ENGINES, debian};
 
-const SYSCALLS: [&str; 7] = [
+pub const SYSCALLS: [&str; 7] = [
     "__x64_sys_nanosleep",
     "__x64_sys_getpgid",
     "__x64_sys_newuname",
@@ -14,28 +14,28 @@ const SYSCALLS: [&str; 7] = [
     "__x64_sys_mkdir",
     "__x64_sys_rmdir",
 ];
-const ROUNDS: usize = 21;
+pub const ROUNDS: usize = 21;
 /// function_graph turns this tracepoint on for itself, which adds a call to every context switch. With it on in both
 /// runs, the kernel does the same in both.
-const COMMON_OPTIONS: &str = "--append trace_event=sched:sched_switch";
+pub const COMMON_OPTIONS: &str = "--append trace_event=sched:sched_switch";
 
 /// One call in a tree.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Node {
+pub struct Node {
     depth: usize,
     name: String,
 }
 
 /// The calls of one system call, in entry order.
-type Tree = Vec<Node>;
+pub type Tree = Vec<Node>;
 
 /// Says whether this is one of the functions that the interrupt entry code calls.
-fn is_interrupt(name: &str) -> bool {
+pub fn is_interrupt(name: &str) -> bool {
     name.starts_with("__sysvec_") || matches!(name, "irq_enter_rcu" | "irq_exit_rcu" | "__common_interrupt")
 }
 
 /// Parses the workload's trees from function_graph text, and leaves out each subtree whose root `is_removed`.
-fn parse_trees(text: &str, is_removed: fn(&str) -> bool) -> Vec<Tree> {
+pub fn parse_trees(text: &str, is_removed: fn(&str) -> bool) -> Vec<Tree> {
     let mut trees = Vec::<Tree>::new();
     let mut stack = Vec::new();
     for line in text.lines() {
@@ -142,9 +142,13 @@ fn assert_agrees(desk: &Desk, theirs: &[Tree]) {
     // The calls that guestgraph flags as interrupts must be the same as those that `is_interrupt` picks by name.
     let by_flag = parse_trees(&desk.run("replay --no-irqs").exits(0).stdout, |_| false);
     assert!(by_flag == parse_trees(&desk.run("replay").exits(0).stdout, is_interrupt));
-    for root in SYSCALLS {
-        compare(&by_flag, theirs, root).unwrap();
-        assert_comparison_notices_each_change(&by_flag, theirs, root);
+    assert_trees_agree(&by_flag, theirs, &SYSCALLS);
+}
+
+pub fn assert_trees_agree(ours: &[Tree], theirs: &[Tree], roots: &[impl AsRef<str>]) {
+    for root in roots.iter().map(AsRef::as_ref) {
+        compare(ours, theirs, root).unwrap();
+        assert_comparison_notices_each_change(ours, theirs, root);
     }
 }
 

@@ -133,6 +133,12 @@ impl Desk {
         self.shell(&format!("gcc {C_FLAGS} '{file}' {flags}"));
     }
 
+    /// Compiles one of `tests/e2e/programs` with another `compiler`, into a file of the same name.
+    pub fn cross_compile(&self, compiler: &str, program: &str, flags: &str) {
+        let file = source(&format!("tests/e2e/programs/{program}.c"));
+        self.shell(&format!("{compiler} {C_FLAGS} '{file}' {flags} -o {program}"));
+    }
+
     /// Builds the built-in kernel with other flags.
     pub fn build_kernel(&self, name: &str, flags: &str) {
         self.gcc(name, "rootfs/toy", &format!("@cflags {flags} kernel.c"));

@@ -112,10 +112,12 @@ pub fn log(info: &Value) -> Vec<&str> {
 /// Checks that the guest's log is there from its start, and has no warning, stall or bug in it.
 #[track_caller]
 pub fn assert_healthy(info: &Value) {
-    assert!(log(info).iter().take(3).any(|line| line.contains("Linux version")));
+    // PowerPC sets up its MMU before it prints the banner.
+    assert!(log(info).iter().take(20).any(|line| line.contains("Linux version")));
     for line in log(info) {
         let alarms = ["soft lockup", " stall", "WARNING:", "BUG:", "blocked for more", "ftrace bug", "insecure W+X"];
-        let is_notice = line.contains("stall warnings suppressed");
+        // QEMU's small firmware for pseries leaves the NVRAM blank.
+        let is_notice = line.contains("stall warnings suppressed") || line.contains("nvram corruption detected");
         assert!(is_notice || !alarms.iter().any(|alarm| line.contains(alarm)), "{line}");
     }
 }

@@ -33,6 +33,12 @@ fn sleeping_and_migrating_calls_balance(series: &str, engine: &str) {
     let options = format!("--engine {engine} --cpus 2 -g __x64_sys_nanosleep,__x64_sys_sched_setaffinity");
     let options = format!("{options} -- ./migrate {TASKS} {ROUNDS}");
     let pids = desk.record(&debian(series), &options).exits(0).stdout;
+    assert_eq!(pids.lines().count(), TASKS);
+    assert_migrations_balance(&desk, &pids, ["__x64_sys_sched_setaffinity", "__x64_sys_nanosleep"], ROUNDS);
+}
+
+/// Checks the trace of programs/migrate.c, which has printed `pids`. The roots are the functions of its two system calls.
+pub fn assert_migrations_balance(desk: &Desk, pids: &str, roots: [&str; 2], rounds: usize) {
     let calls = desk.calls();
     assert_healthy(&desk.ended("exit"));
     assert!(calls.iter().all(|call| !call.inferred && !call.open));
@@ -43,13 +49,13 @@ fn sleeping_and_migrating_calls_balance(series: &str, engine: &str) {
         BTreeSet::from_iter(tasks.values().map(|task| task[0].pid.unwrap().to_string())),
         pids.lines().map(String::from).collect()
     );
-    assert_eq!(tasks.len(), TASKS);
+    assert_eq!(tasks.len(), pids.lines().count());
     for task in tasks.values() {
         let syscalls: Vec<&[&Call]> = task.chunk_by(|_, next| next.depth > 0).collect();
-        assert_eq!(syscalls.len(), 2 * ROUNDS);
+        assert_eq!(syscalls.len(), 2 * rounds);
         for (round, pair) in (0..).zip(syscalls.chunks(2)) {
             let (moving, sleeping) = (pair[0], pair[1]);
-            assert_eq!([&moving[0].name, &sleeping[0].name], ["__x64_sys_sched_setaffinity", "__x64_sys_nanosleep"]);
+            assert_eq!([&moving[0].name, &sleeping[0].name], roots);
             // The program moves to the other CPU in each round. From the second round on, it arrives inside the call.
             assert_eq!((moving[moving.len() - 1].cpu, sleeping[0].cpu), (round % 2, round % 2));
             assert!(round == 0 || moving[0].cpu != round % 2);

@@ -42,6 +42,7 @@ mod overwriting;
 mod own_kernel;
 mod panics;
 mod process;
+mod qemu;
 mod readers;
 mod reports;
 mod self_log;

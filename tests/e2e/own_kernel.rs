@@ -20,9 +20,50 @@ const KVM_GUEST: &str = "for option in MODULES MODULE_UNLOAD UNIX98_PTYS FILE_LO
                          done
                          make -s olddefconfig kvm_guest.config; scripts/config -m DUMMY -m VETH";
 
-/// Builds a kernel from Debian's `linux-source-6.12` unless that has been done, and returns its directory. `configure` is
-/// a line of shell that adds to [`OPTIONS`].
+/// What the tests of guests in QEMU need, in either word size.
+const POWERPC_OPTIONS: &str = "SMP PRINTK PRINTK_TIME TTY BINFMT_ELF BINFMT_SCRIPT BLK_DEV_INITRD PROC_FS SYSFS DEVTMPFS SHMEM \
+                               TMPFS KALLSYMS KALLSYMS_ALL FTRACE FUNCTION_TRACER FUNCTION_GRAPH_TRACER DYNAMIC_FTRACE \
+                               FTRACE_SYSCALLS JUMP_LABEL MULTIUSER FUTEX POSIX_TIMERS COMPAT_32BIT_TIME HIGH_RES_TIMERS \
+                               MAGIC_SYSRQ BUG PROC_SYSCTL MODULES MODULE_UNLOAD NET NETDEVICES NET_CORE NET_9P NET_9P_FD \
+                               NETWORK_FILESYSTEMS 9P_FS BPF_SYSCALL DEBUG_KERNEL DEBUG_INFO_DWARF4 DEBUG_INFO_BTF \
+                               DEBUG_INFO_BTF_MODULES";
+/// Each of these has the options to turn on, and those to turn off. The first gives a big-endian ELFv1 kernel.
+const PSERIES: [&str; 2] = [
+    "PPC64 PPC_BOOK3S_64 PPC_PSERIES PPC_OF_BOOT_TRAMPOLINE PPC_RADIX_MMU PPC_RADIX_MMU_DEFAULT HVC_CONSOLE ALTIVEC VSX",
+    "PPC64_BIG_ENDIAN_ELF_ABI_V2",
+];
+const E500: [&str; 2] = [
+    "PPC_85xx E500MC_CPU PPC_E500MC PPC_QEMU_E500 PHYS_64BIT SERIAL_8250 SERIAL_8250_CONSOLE SERIAL_OF_PLATFORM",
+    "PPC_BOOK3S_32 POWERPC_CPU",
+];
+
+/// Builds an x86-64 kernel, and returns its directory. `configure` is a line of shell that adds to [`OPTIONS`].
 pub fn build_kernel(name: &str, configure: &str) -> String {
+    let line = format!(
+        "make -s tinyconfig; for option in {OPTIONS}; do scripts/config -e $option; done
+         {configure}
+         make -s olddefconfig; [ -z \"$(grep -E '^CONFIG_(ACPI|DEBUG_INFO_BTF|MITIGATION_RETHUNK|FUSE_FS|OVERLAY_FS)=' .config)\" ]
+         make -sj$(nproc)"
+    );
+    build_once(name, &line)
+}
+
+/// Builds a big-endian kernel that calls `_mcount`, with the compiler for "powerpc64" or for "powerpc".
+pub fn build_powerpc_kernel(compiler: &str) -> String {
+    let [on, off] = if compiler == "powerpc64" { PSERIES } else { E500 };
+    // With a compiler this new, a 32-bit kernel has no option to do without patchable entries.
+    let line = format!(
+        "export ARCH=powerpc CROSS_COMPILE={compiler}-linux-gnu-
+         sed -i '/^config ARCH_USING_PATCHABLE_FUNCTION_ENTRY/a\\\\tdepends on n' arch/powerpc/Kconfig; make -s tinyconfig
+         for option in DEBUG_INFO_NONE SLUB_TINY {off}; do scripts/config -d $option; done
+         for option in {POWERPC_OPTIONS} {on}; do scripts/config -k -e $option; done
+         scripts/config -m DUMMY; make -s olddefconfig; make -sj$(nproc) vmlinux modules"
+    );
+    build_once(compiler, &line)
+}
+
+/// Runs a line of shell in a new copy of Debian's `linux-source-6.12` unless that has been done, and returns its directory.
+fn build_once(name: &str, build: &str) -> String {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _guard = ONE_AT_A_TIME.lock();
     stay_on_this_machine();
@@ -30,11 +71,9 @@ pub fn build_kernel(name: &str, configure: &str) -> String {
     let source = cached("linux-source-6.12.tar.xz");
     let line = format!(
         "mkdir -p '{directory}'; cd '{directory}'; [ -f built ] && exit
-         tar --strip-components=1 -xf '{source}'; make -s tinyconfig
-         for option in {OPTIONS}; do scripts/config -e $option; done
-         {configure}
-         make -s olddefconfig; [ -z \"$(grep -E '^CONFIG_(ACPI|DEBUG_INFO_BTF|MITIGATION_RETHUNK|FUSE_FS|OVERLAY_FS)=' .config)\" ]
-         make -sj$(nproc); touch built"
+         tar --strip-components=1 -xf '{source}'
+         {build}
+         touch built"
     );
     assert!(Command::new("sh").args(["-ec", &line]).status().unwrap().success());
     directory

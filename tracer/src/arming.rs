@@ -5,7 +5,7 @@
 //! call does. So traps are lifted as they prove useless: code that runs outside recorded calls soon runs at full speed,
 //! and the next recorded call has only those probes to arm again. The same goes for code that runs below the depth limit.
 
-use guestgraph_guest::HookKind;
+use guestgraph_guest::{HookKind, Probing};
 
 use crate::order::Core;
 use crate::plan::{ArmWhen, Probe, Role, Rule, TaskMark};
@@ -155,8 +155,17 @@ pub fn apply<T: Target>(core: &mut Core<'_, T>, pause: &T::Pause, probes: &[Prob
     }
 }
 
+/// Says whether some vCPU's steps are read only after it has gone on.
+pub fn has_buffered_steps<T>(core: &Core<'_, T>) -> bool {
+    core.arming.is_stepping && core.recorder.code().kernel.probing() == Probing::Emulated
+}
+
 /// Arms or disarms every probe, as the policy and the state of the run require.
 pub fn apply_to_all<T: Target>(core: &mut Core<'_, T>, pause: &T::Pause) {
+    // Such a step can begin a call, and it would then be too late to arm the probes for what that calls.
+    if has_buffered_steps(core) && !core.table.policy().is_focused {
+        core.arming.restart(true);
+    }
     core.arming.lifted.clear();
     core.arming.useless.clear();
     for (id, probe) in core.table.iter() {

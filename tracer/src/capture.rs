@@ -48,11 +48,11 @@ pub struct Capture<'k> {
 }
 
 impl<'k> Capture<'k> {
-    pub fn new(settings: ValueCapture, requests: &'k [Request], slide: u64) -> Self {
+    pub fn new(settings: ValueCapture, requests: &'k [Request], reads: Reads) -> Self {
         Self {
             settings,
             requests: requests.iter().map(|request| (Pattern::new(&request.pattern), request)).collect(),
-            reads: Reads::new(slide),
+            reads,
             data: Data::default(),
             plans: Vec::new(),
             syscall_returns: None,
@@ -140,9 +140,8 @@ impl<'k> Capture<'k> {
             let ends =
                 prototype.iter().flat_map(|prototype| &prototype.parameters).map(|parameter| parameter.words.end);
             let stack_words = ends.max().unwrap_or(0).saturating_sub(arch.argument_count());
-            let word_size = i32::from(arch.data_model().word_size as u8);
             arguments.extend((0..arch.argument_count() as u8).map(Fetch::Argument));
-            arguments.extend((1..).take(stack_words).map(|index| Fetch::Stack(index * word_size)));
+            arguments.extend((0..stack_words).map(|index| Fetch::Stack(arch.stack_argument_offset(index))));
         }
         let plan = Arc::new(CallPlan { values, arguments });
         if can_share {

@@ -200,7 +200,8 @@ fn add_syscall_exits<T: Target>(core: &mut Core<'_, T>, syscalls: &Syscalls, sli
     let mut by_number = FxHashMap::default();
     for (_, syscall) in syscalls.described() {
         if let Some([_, name]) = syscall_event_names(syscall)
-            && let Some(number) = syscall_number(syscall).filter(|_| core.events.wants(&name, None))
+            && let Some(number) =
+                syscall_number(core.recorder.code().kernel, syscall).filter(|_| core.events.wants(&name, None))
         {
             by_number.insert(number.into(), plan_reading(core, &name, None, EventSource::SyscallExit(syscall)));
         }

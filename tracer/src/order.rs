@@ -13,6 +13,7 @@ use std::time::Duration;
 use guestgraph_graph::Nanos;
 
 use crate::arming::Arming;
+use crate::branches::{self, RecordReader};
 use crate::events::EventProbes;
 use crate::probes::ProbeTable;
 use crate::recorder::{Recorder, RecorderSink};
@@ -25,6 +26,7 @@ pub struct Core<'k, T> {
     pub arming: Arming,
     pub events: EventProbes,
     pub recorder: Recorder<'k>,
+    pub branch_reader: RecordReader,
 }
 
 impl<T: Target> Core<'_, T> {
@@ -44,7 +46,11 @@ impl<T: Target> Core<'_, T> {
 
     #[inline]
     fn drain(&mut self) {
-        self.target.drain(&mut RecorderSink::new(&mut self.recorder, &self.table));
+        loop {
+            self.target.drain(&mut RecorderSink::new(&mut self.recorder, &self.table));
+            let Some((vcpu, step)) = self.target.take_buffered_step() else { return };
+            branches::buffered_step(self, &vcpu, step);
+        }
     }
 }
 

@@ -3,11 +3,14 @@
 //! Linux checks the old bytes before it patches, and reads back what it wrote. A target may have no way to hide a probe
 //! from such a read. So each of the kernel's patching functions is hooked, and from the hook until the function returns,
 //! the probes that it would read are taken out. That stretch is called a window.
+//!
+//! An emulator has nothing in the text but the static branches that it forces, and no stub to return through. Its one window
+//! lasts until the guest has let go of its lock on static branches.
 
 use std::ops::Range;
 
 use guestgraph_graph::{Kind, Patch};
-use guestgraph_guest::{HookKind, MemoryReader};
+use guestgraph_guest::{HookKind, MemoryReader, Probing};
 
 use crate::order::Core;
 use crate::plan::Role;
@@ -71,10 +74,33 @@ impl Patching {
         let Some(probe) = core.events.switch_at(core, entry.wrapping_add_signed(distance.into())) else {
             return Ok(());
         };
+        if core.recorder.code().kernel.probing() == Probing::Emulated {
+            if let Some(Window { hidden: Hidden::Probes(probes), .. }) = self.windows.first_mut() {
+                let pause = core.pause();
+                core.target.hide_probe(&pause, probe);
+                probes.push(probe);
+                return Ok(());
+            }
+            let gap = "an event may be missed while the guest switches that tracepoint";
+            return self.open_window(core, vcpu, slot, Hidden::Probes(vec![probe]), gap);
+        }
         // The vCPU that patches has no need of the site meanwhile, so only another one can miss it.
         let has_others = core.target.cpu_count() > 1;
         let gap = has_others.then_some("another vCPU may miss an event while the guest switches that tracepoint");
         self.open_window(core, vcpu, slot, Hidden::Probes(vec![probe]), gap.unwrap_or_default())
+    }
+
+    /// Closes an emulator's window, if the guest is done. It cannot begin again meanwhile, since it would have to pass the hook.
+    pub fn poll<T: Target>(&mut self, core: &mut Core<'_, T>) -> Result<(), T::Error> {
+        let code = core.recorder.code();
+        let (Some(window), Probing::Emulated) = (self.windows.first(), code.kernel.probing()) else { return Ok(()) };
+        let (memory, model) = (core.target.kernel_memory(), code.kernel.arch().data_model());
+        let owner = |lock: u64| MemoryReader::new(&memory, model).read_word(lock.wrapping_add(code.slide));
+        if code.kernel.jump_label_lock().and_then(owner) == Some(0) {
+            self.frame_returned(core, window.slot)
+        } else {
+            Ok(())
+        }
     }
 
     /// The function at `slot` compares every mcount site with what the guest's ftrace last put there, and rewrites it.
@@ -134,6 +160,9 @@ impl Patching {
         vcpu: &T::Vcpu<'_>,
         slot: u64,
     ) -> Result<(), T::Error> {
+        if core.recorder.code().kernel.probing() == Probing::Emulated {
+            return Ok(());
+        }
         let gap = "no call is seen while the booting kernel rewrites all its text";
         self.open_window(core, vcpu, slot, Hidden::Everything, gap)
     }

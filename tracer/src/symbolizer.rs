@@ -1,12 +1,13 @@
 //! Turns addresses and functions into the trace's symbols. The trace gets only the symbols that it uses.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use guestgraph_graph::builder::{Position, Sink};
 use guestgraph_graph::value::Value;
 use guestgraph_graph::{Kind, Location, Record, Symbol, SymbolId};
 use guestgraph_guest::FunctionId;
-use guestgraph_guest::btf::Prototype;
+use guestgraph_guest::btf::{Parameter, Prototype, Type};
 use rustc_hash::FxHashMap;
 
 use crate::capture::Capture;
@@ -35,7 +36,7 @@ pub struct Symbolizer<'k> {
     /// The symbol of each function that has one in the trace, indexed by [`FunctionId`].
     function_symbols: Vec<Option<SymbolId>>,
     /// The [`argument_order`] of each function that needs one.
-    argument_orders: FxHashMap<FunctionId, Vec<usize>>,
+    argument_orders: FxHashMap<FunctionId, Vec<Range<usize>>>,
     /// The location of each return address that has been looked up.
     callers: FxHashMap<u64, Location>,
     host: Option<Box<dyn HostSymbols>>,
@@ -43,14 +44,23 @@ pub struct Symbolizer<'k> {
     host_function_symbols: FxHashMap<u64, SymbolId>,
 }
 
-/// Returns the index among a call's fetched words of each word that the trace stores, in the order that a
-/// [`guestgraph_graph::value::Signature`] describes. Returns `None` if the fetched words are in that order already.
-fn argument_order(prototype: &Prototype) -> Option<Vec<usize>> {
-    let words = || prototype.parameters.iter().map(|parameter| parameter.words.clone());
-    // A parameter that has no words still takes a place, whose contents mean nothing.
-    let first_words = words().map(|words| if words.is_empty() { 0 } else { words.start });
-    let order: Vec<usize> = first_words.chain(words().flat_map(|words| words.skip(1))).collect();
-    (!order.iter().copied().eq(0..order.len())).then_some(order)
+/// Says which of a call's fetched words make up each word that the trace stores, in the order that a
+/// [`guestgraph_graph::value::Signature`] describes. Those are two for an integer that is wider than the guest's registers.
+/// Returns `None` if the fetched words can be stored as they are.
+fn argument_order(prototype: &Prototype) -> Option<Vec<Range<usize>>> {
+    let single = |index: usize| index..index + 1;
+    let (mut order, mut further) = (Vec::new(), Vec::new());
+    for Parameter { kind, words, .. } in &prototype.parameters {
+        if matches!(kind, Type::Struct(_) | Type::Unreadable) {
+            // A parameter that has no words still takes a place, whose contents mean nothing.
+            order.push(single(if words.is_empty() { 0 } else { words.start }));
+            further.extend(words.clone().skip(1).map(single));
+        } else {
+            order.push(words.clone());
+        }
+    }
+    order.extend(further);
+    (!order.iter().cloned().eq((0..order.len()).map(single))).then_some(order)
 }
 
 impl<'k> Symbolizer<'k> {
@@ -199,7 +209,11 @@ impl Sink for Symbolizer<'_> {
 
     fn arguments(&mut self, site: u32, words: &[u64]) -> Arc<[u64]> {
         match self.argument_orders.get(&FunctionId(site)) {
-            Some(order) => order.iter().map_while(|&index| words.get(index).copied()).collect(),
+            Some(order) => {
+                let join =
+                    |halves: &[u64]| halves.iter().copied().reduce(|high, low| high << 32 | u64::from(low as u32));
+                order.iter().map_while(|indices| join(words.get(indices.clone())?)).collect()
+            }
             None => words.into(),
         }
     }

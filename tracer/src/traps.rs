@@ -3,8 +3,8 @@
 use guestgraph_graph::branch::Source;
 use guestgraph_graph::builder::Position;
 use guestgraph_graph::{Nanos, Origin};
-use guestgraph_guest::tasks::{Cpu, Layout, TaskLocation};
-use guestgraph_guest::{FunctionId, Site};
+use guestgraph_guest::tasks::TaskLocation;
+use guestgraph_guest::{FunctionId, Probing, Site};
 use rustc_hash::FxHashMap;
 
 use crate::arming::{self, Mode};
@@ -15,7 +15,6 @@ use crate::recipes::{ExitKind, RecipeId};
 use crate::recorder::graph::HitPoint;
 use crate::target::{
     Callee, CollectReason, EntryHit, FetchPoint, Fetched, Hit, HitKind, HitTask, ProbeId, StoppedCpu, Target,
-    stored_identity,
 };
 
 /// A function that can leave through more exits than this is taken to need them all.
@@ -38,16 +37,10 @@ pub enum Edge {
     Exit(ExitKind),
 }
 
-/// Reads the pid and name of the task at `location`, which `cpu` is running.
-pub fn identify(layout: &Layout, cpu: &impl Cpu, location: TaskLocation) -> HitTask {
-    HitTask::Known { location, identity: layout.identity(cpu, location.task).map(stored_identity) }
-}
-
 /// Gives the task that `vcpu` is running a number and a name, for a record that is no call.
 pub fn place_record<T: Target>(core: &mut Core<'_, T>, vcpu: &T::Vcpu<'_>, slot: u64) -> Option<Position> {
     let cpu = T::inspect(vcpu);
-    let layout = &core.recorder.graph.layout;
-    let task = identify(layout, &cpu, layout.locate(&cpu, slot)?);
+    let task = cpu.task(&core.recorder.graph.layout, slot)?;
     let point = HitPoint { time: core.recorder.output().now(), cpu: cpu.index(), slot };
     core.recorder.find_task(point, task, None, true)
 }
@@ -71,11 +64,9 @@ impl Traps {
         recipe: RecipeId,
     ) {
         let cpu = T::inspect(vcpu);
-        let layout = &core.recorder.graph.layout;
-        let Some(location) = layout.locate(&cpu, point.slot) else {
+        let Some(task) = cpu.task(&core.recorder.graph.layout, point.slot) else {
             return core.recorder.output().note_lost_hit(cpu.index());
         };
-        let task = identify(layout, &cpu, location);
         core.target.fetch(vcpu, point, recipe, &mut self.fetched);
         let Fetched { words, emitted } = &self.fetched;
         let (time, kind) = (core.recorder.output().now(), HitKind::Event(probe));
@@ -133,9 +124,9 @@ impl Traps {
         let cpu = T::inspect(vcpu);
         let graph = &core.recorder.graph;
         let branch_source = graph.cpu(cpu.index()).branch_source;
-        let slot = trap.point.slot;
+        let (slot, kernel) = (trap.point.slot, core.recorder.code().kernel);
 
-        let task = identify(&graph.layout, &cpu, location);
+        let task = HitTask::read(&graph.layout, &cpu, location);
         let (kind, recipe);
         match trap.edge {
             Edge::Entry { function, return_address } => {
@@ -155,7 +146,9 @@ impl Traps {
             }
             Edge::Exit(exit) => {
                 let step_shows_the_rest = branch_source == Some(Source::Step) && cpu.is_stepped();
-                kind = if step_shows_the_rest { HitKind::ExitBegins } else { HitKind::Exit(Origin::Probe) };
+                let returns_to =
+                    kernel.arch().has_link_register().then(|| core.target.return_address(vcpu, slot)).flatten();
+                kind = if step_shows_the_rest { HitKind::ExitBegins } else { HitKind::Exit(Origin::Probe, returns_to) };
                 recipe = core.table.recipes().for_exit(exit);
             }
         }
@@ -164,7 +157,7 @@ impl Traps {
         let Fetched { words, emitted } = &self.fetched;
         let hit = Hit { cpu: cpu.index(), time: trap.time, slot, task, kind, recipe, words, emitted };
         let needs_return = core.recorder.record(&core.table, &hit);
-        let has_exit_probes = core.recorder.code().kernel.exits().is_some();
+        let has_exit_probes = kernel.exits().is_some() || kernel.probing() == Probing::Emulated;
         !needs_return || has_exit_probes || core.target.swap_return_address(vcpu, slot)
     }
 

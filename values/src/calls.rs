@@ -8,7 +8,7 @@ use guestgraph_guest::events::SyscallEntry;
 use crate::constants::Constants;
 use crate::describe::{Described, Describer};
 use crate::scope::{Locals, Problem};
-use crate::{ReadId, Reader, Reads, Request, Scope, WORD, syscalls};
+use crate::{ReadId, Reader, Reads, Request, Scope, syscalls};
 
 /// The parameters whose names do not say what flags they hold, by function.
 const FLAG_PARAMETERS: [(&[&str], &[&str], Constants); 4] = [
@@ -90,14 +90,15 @@ impl Scope<'_> {
         requests: &[&Request],
         reads: &mut Reads,
     ) -> CallValues {
-        let registers = self.kernel.arch().argument_count();
+        let arch = self.kernel.arch();
+        let registers = arch.argument_count();
         let word = |index: usize| {
             Some(Operand::from(match index.checked_sub(registers) {
                 None => Input::Argument(index as u8),
-                Some(index) => Input::Stack(i32::from(WORD) * (i32::try_from(index).ok()? + 1)),
+                Some(index) => Input::Stack(arch.stack_argument_offset(index)),
             }))
         };
-        let mut locals = Locals::new(prototype, word, 0..registers);
+        let mut locals = Locals::new(arch.data_model(), prototype, word, 0..registers);
         locals.number_unnamed();
         locals.result = self.result(prototype);
 
@@ -105,7 +106,7 @@ impl Scope<'_> {
         let describer = &mut Describer::new(*self, reads);
         match syscall.and_then(|entry| entry.syscall.as_ref()).zip(self.kernel.syscalls()) {
             Some((syscall, all)) => {
-                locals = syscalls::locals(self, all, syscall, &Input::Argument(0).into());
+                locals = syscalls::locals(self, all, syscall, &all.registers_at_entry);
                 if has_arguments {
                     values = syscalls::call_values(describer, all, syscall);
                 }
@@ -132,7 +133,7 @@ fn add_parameters(values: &mut CallValues, describer: &mut Describer<'_, '_>, fu
         let is_listed = |(functions, names, _): &&(&[&str], &[&str], Constants)| {
             functions.contains(&function) && names.contains(&parameter.name.as_str())
         };
-        let listed = FLAG_PARAMETERS.iter().find(is_listed).map(|(.., constants)| constants.kind());
+        let listed = FLAG_PARAMETERS.iter().find(is_listed).map(|(.., constants)| describer.constants(*constants));
         if let Some(kind) = listed.or_else(|| describer.special_integer(parameter)) {
             values.columns.push(Column::new(&parameter.name, kind, ReadAt::Argument));
         } else if let Some(described) = describer.parameter(parameter, locals.parameters.get(index + 1)) {

@@ -2,7 +2,7 @@
 //! `linux-raw-sys` crate. Flags are listed in the order that strace prints them in.
 
 use guestgraph_graph::value::{Flag, Type};
-use guestgraph_guest::FlagNames;
+use guestgraph_guest::{Architecture, FlagNames};
 use linux_raw_sys::general::*;
 use linux_raw_sys::ioctl::*;
 use linux_raw_sys::net::*;
@@ -86,7 +86,11 @@ pub enum Constants {
 }
 
 impl Constants {
-    pub fn kind(self) -> Type {
+    pub fn kind(self, architecture: Architecture) -> Type {
+        crate::arch::adapt_flags(architecture, self.kind_on_x86_64())
+    }
+
+    fn kind_on_x86_64(self) -> Type {
         // Programs know these by names that the kernel's own headers do not give them.
         let socket_flags = [(O_CLOEXEC.into(), "SOCK_CLOEXEC"), (O_NONBLOCK.into(), "SOCK_NONBLOCK")];
         match self {

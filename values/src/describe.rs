@@ -1,7 +1,8 @@
 //! Decides how a typed value is shown, and what has to be read for that.
 
-use guestgraph_fetch::Operand;
+use guestgraph_fetch::{Operand, Operator};
 use guestgraph_graph::value::{Type, Value};
+use guestgraph_guest::ByteOrder;
 
 use crate::constants::{self, Constants};
 use crate::expression::{CType, Form, Place, Term, Types};
@@ -95,9 +96,24 @@ fn up_to_nul(values: &[Value]) -> Value {
 }
 
 /// Makes a string of the words of an array.
-fn string_of_words(words: &[Value]) -> Value {
-    let bytes = words.iter().map(|word| word.number().map(u64::to_le_bytes)).collect::<Option<Vec<_>>>();
+fn string_of_words(words: &[Value], to_bytes: fn(u64) -> [u8; WORD as usize]) -> Value {
+    let bytes = words.iter().map(|word| word.number().map(to_bytes)).collect::<Option<Vec<_>>>();
     bytes.map_or(Value::Unknown, |bytes| up_to_nul(&[Value::text(bytes.as_flattened())]))
+}
+
+/// A trace has the numbers in a socket address little-endian, except for those that are in network order.
+fn swap_socket_address(values: &[Value]) -> Value {
+    use linux_raw_sys::net::{AF_INET6, AF_NETLINK};
+    let mut value = values[0].clone();
+    if let Value::Bytes { bytes, .. } = &mut value {
+        let numbers: &[(usize, usize)] = match ByteOrder::Big.read(bytes, 0, 2).map(|family| family as u32) {
+            Some(AF_INET6) => &[(0, 2), (24, 28)],
+            Some(AF_NETLINK) => &[(0, 2), (4, 8), (8, 12)],
+            _ => &[(0, 2)],
+        };
+        numbers.iter().for_each(|&(start, end)| bytes.get_mut(start..end).unwrap_or_default().reverse());
+    }
+    value
 }
 
 /// Drops what follows a socket address whose length is not known.
@@ -123,6 +139,19 @@ impl<'a, 'r> Describer<'a, 'r> {
         Node::Read(self.reads.add(read))
     }
 
+    pub fn constants(&self, constants: Constants) -> Type {
+        constants.kind(self.scope.kernel.architecture())
+    }
+
+    /// Describes the function that `pointer` stands for.
+    fn function(&mut self, mut pointer: Operand) -> Described {
+        if self.scope.kernel.arch().has_function_descriptors() {
+            let is_null = pointer.clone().with(Operator::Equal, 0);
+            pointer = is_null.select(0.into(), pointer.load(self.types.word_size()));
+        }
+        (Type::Function, Node::Function(self.reads.word(pointer)))
+    }
+
     /// Reads `inner` only to show it in place of `pointer`.
     pub fn behind(&mut self, pointer: &Operand, (kind, inner): Described) -> Described {
         (kind, Node::Behind(self.reads.word(pointer.clone()), inner.into()))
@@ -143,7 +172,10 @@ impl<'a, 'r> Describer<'a, 'r> {
     pub fn socket_address(&mut self, address: Operand, len: Option<Operand>) -> Described {
         let is_len_known = len.is_some();
         let len = len.unwrap_or(u64::from(MAX_SOCKET_ADDRESS_LEN).into());
-        let bytes = self.read(Read::Bytes { address, len, limit: MAX_SOCKET_ADDRESS_LEN });
+        let mut bytes = self.read(Read::Bytes { address, len, limit: MAX_SOCKET_ADDRESS_LEN });
+        if self.types.model.byte_order == ByteOrder::Big {
+            bytes = Node::Derived(swap_socket_address, vec![bytes]);
+        }
         (Type::SocketAddress, if is_len_known { bytes } else { Node::Derived(trim_socket_address, vec![bytes]) })
     }
 
@@ -166,8 +198,8 @@ impl<'a, 'r> Describer<'a, 'r> {
             () if is(&["umode_t", "mode_t"]) || term.name == "st_mode" => Type::Mode,
             () if is(&["dev_t"]) => Type::DeviceNumber,
             () if is(&["fmode_t", "blk_opf_t", "blk_mode_t", "slab_flags_t", "__poll_t"]) => Type::Hex(size),
-            () if is(&["clockid_t"]) => Constants::Clock.kind(),
-            () => constants_by_name(&term.name).filter(|_| size >= 4)?.kind(),
+            () if is(&["clockid_t"]) => self.constants(Constants::Clock),
+            () => self.constants(constants_by_name(&term.name).filter(|_| size >= 4)?),
         })
     }
 
@@ -199,7 +231,7 @@ impl<'a, 'r> Describer<'a, 'r> {
     }
 
     fn code_address(&mut self, term: &Term) -> Option<Described> {
-        let is_word = matches!(self.types.form(&term.ty), Form::Integer { size: WORD, is_signed: false });
+        let is_word = self.types.form(&term.ty) == Form::Integer { size: self.types.word_size(), is_signed: false };
         let address =
             self.types.operand(term).filter(|_| is_word && CODE_ADDRESS_NAMES.contains(&term.name.as_str()))?;
         Some((Type::Function, Node::Function(self.reads.word(address))))
@@ -211,7 +243,7 @@ impl<'a, 'r> Describer<'a, 'r> {
         let pointer = self.types.operand(term)?;
         match self.types.form(&to) {
             Form::Char => Some(self.string(pointer, string_limit(&term.name))),
-            Form::Function => Some((Type::Function, Node::Function(self.reads.word(pointer)))),
+            Form::Function => Some(self.function(pointer)),
             Form::Struct(_) => {
                 let summary = self.summary(&Term::in_memory(&term.name, to, pointer.clone()))?;
                 Some(self.behind(&pointer, summary))
@@ -303,7 +335,7 @@ impl<'a, 'r> Describer<'a, 'r> {
             Form::Integer { size, is_signed: true } => Type::Signed(size),
             Form::Integer { size, is_signed: false } => Type::Unsigned(size),
             Form::Enum { size, id } => {
-                Type::Enum(size, self.types.0.map(|index| index.enumerators(id)).unwrap_or_default())
+                Type::Enum(size, self.types.index.map(|index| index.enumerators(id)).unwrap_or_default())
             }
             Form::Raw => Type::Raw,
             Form::Pointer { .. } => Type::Pointer,
@@ -332,7 +364,12 @@ impl<'a, 'r> Describer<'a, 'r> {
             }
             let offsets = (0..len.into()).step_by(WORD.into());
             let words = offsets.map(|offset| self.read(Read::Word(address.clone().plus(offset).load(WORD))));
-            return (Type::String, Node::Derived(string_of_words, words.collect()));
+            let words = words.collect();
+            let to_string: fn(&[Value]) -> Value = match self.types.model.byte_order {
+                ByteOrder::Little => |words| string_of_words(words, u64::to_le_bytes),
+                ByteOrder::Big => |words| string_of_words(words, u64::to_be_bytes),
+            };
+            return (Type::String, Node::Derived(to_string, words));
         }
         let mut kind = Type::Raw;
         let mut items = Vec::new();

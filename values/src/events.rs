@@ -3,7 +3,7 @@
 //! An event's values are the arguments of its tracepoint. A few events also get the fields of the kernel's own event, which
 //! tools such as Perfetto and KernelShark know them by.
 
-use guestgraph_fetch::{Input, Operand};
+use guestgraph_fetch::Operand;
 use guestgraph_graph::value::{Column, ReadAt, Schema, Type, Value};
 use guestgraph_guest::events::{Syscall, SyscallEntry};
 
@@ -167,49 +167,56 @@ fn taints(values: &[Value]) -> Value {
 impl Scope<'_> {
     fn event_locals(&self, name: &str, source: EventSource<'_>) -> Option<Locals> {
         let pointer_to_registers = || self.c_types().pointer_to("pt_regs");
-        let all = self.kernel.syscalls();
+        let (all, arch, long) = (self.kernel.syscalls(), self.kernel.arch(), self.c_types().long());
         Some(match source {
             EventSource::Tracepoint(words) => {
                 let short_name = name.split_once(':').map_or(name, |(_, name)| name);
                 let prototype = self.types.and_then(|types| types.of_tracepoint(short_name));
                 let word = |index: usize| words.get(index).cloned().flatten();
-                let mut locals = Locals::new(prototype.as_ref(), word, 0..self.kernel.arch().argument_count());
+                let mut locals = Locals::new(arch.data_model(), prototype.as_ref(), word, 0..arch.argument_count());
                 // A callback's first parameter is its own data.
                 locals.parameters.drain(..locals.parameters.len().min(1));
                 locals.number_unnamed();
                 locals
             }
             EventSource::AnySyscallEntry(entry) => {
-                let (all, registers) = (all?, Operand::from(Input::Argument(0)));
+                let (all, registers) = all.map(|all| (all, all.registers_at_entry.clone()))?;
+                // These are shown in hex, where the sign of a shorter word must not be extended.
+                let size = arch.data_model().word_size as u8;
+                let word_type = CType::Integer { size, is_signed: usize::from(size) == size_of::<u64>() };
                 let arguments = (0..).zip(all.arguments(&registers, entry.abi));
                 Locals {
                     others: arguments
-                        .map(|(index, word)| Term::word(&format!("args{index}"), CType::LONG, word))
+                        .map(|(index, word)| Term::word(&format!("args{index}"), word_type.clone(), word))
                         .collect(),
                     parameters: vec![
                         Term::word("regs", pointer_to_registers(), registers.clone()),
-                        Term::word("id", CType::LONG, all.number(&registers)),
+                        Term::word("id", long.clone(), all.number(&registers)),
                     ],
                     result: None,
                 }
             }
             EventSource::AnySyscallExit => {
                 let (all, registers) = all.map(|all| (all, &all.saved_registers))?;
-                let result = |name| Term::word(name, CType::LONG, all.result(registers));
+                let result = |name| Term::word(name, long.clone(), all.result(registers));
                 Locals {
                     parameters: vec![Term::word("regs", pointer_to_registers(), registers.clone()), result("ret")],
-                    others: vec![Term::word("id", CType::LONG, all.number(registers)), result(RESULT)],
+                    others: vec![Term::word("id", long.clone(), all.number(registers)), result(RESULT)],
                     result: None,
                 }
             }
             EventSource::SyscallEntry(syscall) => {
-                Locals { result: None, ..syscalls::locals(self, all?, syscall, &Input::Argument(0).into()) }
+                Locals { result: None, ..syscalls::locals(self, all?, syscall, &all?.registers_at_entry) }
             }
             EventSource::SyscallExit(syscall) => {
                 let (all, registers) = all.map(|all| (all, &all.saved_registers))?;
                 let Locals { parameters, mut others, .. } = syscalls::locals(self, all, syscall, registers);
-                others.extend(parameters.into_iter().chain([Term::word(RESULT, CType::LONG, all.result(registers))]));
-                Locals { parameters: vec![Term::word("ret", CType::LONG, all.result(registers))], others, result: None }
+                others.extend(parameters.into_iter().chain([Term::word(RESULT, long.clone(), all.result(registers))]));
+                Locals {
+                    parameters: vec![Term::word("ret", long.clone(), all.result(registers))],
+                    others,
+                    result: None,
+                }
             }
         })
     }
@@ -237,7 +244,7 @@ impl Scope<'_> {
         }
         let parameters = match source {
             EventSource::SyscallEntry(syscall) => {
-                schema.syscall = Some(syscalls::describe(syscall, locals.parameters.len()));
+                schema.syscall = Some(syscalls::describe(self.kernel, syscall, locals.parameters.len()));
                 syscalls::inputs(describer, syscall, &locals.parameters)
             }
             _ => (0..locals.parameters.len()).map(|index| parameter(describer, &locals.parameters, index)).collect(),

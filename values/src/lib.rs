@@ -12,6 +12,7 @@
 
 #![forbid(unsafe_code)]
 
+mod arch;
 mod calls;
 mod constants;
 mod describe;
@@ -44,5 +45,5 @@ pub const MAX_MEMBERS: u32 = 64;
 /// A path is followed through this many directories and mounts.
 pub const MAX_PATH_STEPS: u32 = 64;
 
-/// The size of a pointer. Only 64-bit, little-endian kernels can be recorded.
+/// The size of the words that a probe computes and emits, whatever the size of the guest's own.
 const WORD: u8 = 8;

@@ -5,10 +5,10 @@ use std::ops::Range;
 use guestgraph_fetch::{Input, Operand, Operator, UNREADABLE};
 use guestgraph_graph::pattern::Pattern;
 use guestgraph_guest::btf::{Namespace, Prototype, TypeIndex};
-use guestgraph_guest::{Kernel, Variables};
+use guestgraph_guest::{ByteOrder, DataModel, Kernel, Variables};
 
+use crate::Request;
 use crate::expression::{CType, Expression, Form, Place, Term, Types};
-use crate::{Request, WORD};
 
 pub(crate) const RESULT: &str = "retval";
 const CURRENT: &str = "current";
@@ -52,14 +52,23 @@ impl Locals {
     /// The parameters of `prototype`, or else one of unknown type for each of `words`. The words are in the order of
     /// [`guestgraph_guest::btf::Parameter::words`].
     pub fn new(
+        model: DataModel,
         prototype: Option<&Prototype>,
         word: impl Fn(usize) -> Option<Operand>,
         raw_words: Range<usize>,
     ) -> Self {
         // A word that cannot be told is still given a place, so that an event has the same schema at each of its sites.
         let place = |words: Range<usize>| {
-            let words = words.map(|index| word(index).unwrap_or(UNREADABLE.into())).chain([UNREADABLE.into()]);
-            Place::Words(words.collect(), 0)
+            let mut words = Vec::from_iter(words.map(|index| word(index).unwrap_or(UNREADABLE.into())));
+            if model.byte_order == ByteOrder::Big {
+                words.reverse();
+            }
+            if let ([low, high], 4) = (&words[..], model.word_size) {
+                words =
+                    vec![high.clone().with(Operator::ShiftLeft, 32).with(Operator::Or, low.clone().zero_extended(4))];
+            }
+            words.push(UNREADABLE.into());
+            Place::Words(words, 0)
         };
         let parameters = match prototype {
             Some(prototype) => Vec::from_iter(prototype.parameters.iter().map(|parameter| Term {
@@ -96,7 +105,7 @@ pub(crate) struct Fetched<'a> {
 
 impl<'a> Scope<'a> {
     pub(crate) fn c_types(&self) -> Types<'a> {
-        Types(self.types)
+        Types { index: self.types, model: self.kernel.arch().data_model() }
     }
 
     /// Evaluates each expression of `requests` once. Those that cannot be are added to `problems`.
@@ -209,7 +218,7 @@ impl<'a> Scope<'a> {
         assume: &mut dyn FnMut(String),
     ) -> Result<CType, String> {
         let types = self.c_types();
-        let size = [WORD, 4, 2].into_iter().find(|&size| u64::from(size) <= room).unwrap_or(1);
+        let size = [types.word_size(), 4, 2].into_iter().find(|&size| u64::from(size) <= room).unwrap_or(1);
         let integer = CType::Integer { size, is_signed: size == 4 };
         let member = match use_of_root(expression) {
             Some(Expression::Member { name: member, is_arrow: false, .. }) => member,

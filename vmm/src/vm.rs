@@ -34,19 +34,18 @@ impl Vm {
         self.gate.pause()
     }
 
-    /// Gets every vCPU out of the guest, and keeps it out until [`Self::release_hold`].
-    pub fn hold(&self) {
-        self.gate.set_held(true);
-        drop(self.pause());
+    /// Gets every vCPU out of the guest and keeps it out, or ends such a hold.
+    pub fn set_held(&self, is_held: bool) {
+        if is_held {
+            self.gate.set_held(true);
+            drop(self.pause());
+        } else {
+            self.notify_guest_of_pause();
+            self.gate.set_held(false);
+        }
     }
 
-    /// Ends a hold.
-    pub fn release_hold(&self) {
-        self.notify_guest_of_pause();
-        self.gate.set_held(false);
-    }
-
-    /// Whether the machine is between [`Self::hold`] and [`Self::release_hold`].
+    /// Whether the machine is being held.
     pub fn is_held(&self) -> bool {
         self.gate.is_held()
     }
@@ -89,9 +88,9 @@ impl Vm {
         self.ram.read(address, into)
     }
 
-    /// Ends the run. Returns `false` if it has ended already.
-    pub fn stop(&self) -> bool {
-        self.gate.stop(Stop::Requested)
+    /// Ends the run, unless it has ended already.
+    pub fn stop(&self) {
+        self.gate.stop(Stop::Requested);
     }
 
     /// Whether the run has ended.

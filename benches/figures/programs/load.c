@@ -18,6 +18,13 @@
 
 #define SAMPLES 101
 
+/* arm64 has only the form that takes a directory. */
+#ifdef SYS_stat
+#define stat_call(path, status) syscall(SYS_stat, path, status)
+#else
+#define stat_call(path, status) stat(path, status)
+#endif
+
 static long ticks[SAMPLES];
 static int times_messages;
 
@@ -28,7 +35,7 @@ static void syscalls(int count)
 	for (int i = 0; i < count; i++) {
 		long before = read_cycle_counter();
 
-		if (syscall(SYS_stat, "/tmp/../tmp/../tmp/../tmp/../tmp/../tmp/../tmp/../tmp/../tmp/../tmp", &status))
+		if (stat_call("/tmp/../tmp/../tmp/../tmp/../tmp/../tmp/../tmp/../tmp/../tmp/../tmp", &status))
 			exit(1);
 		ticks[i % SAMPLES] = read_cycle_counter() - before;
 	}

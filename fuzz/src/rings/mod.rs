@@ -85,7 +85,7 @@ impl Drain for Hits<'_> {
             HitTask::ByStack { other_stack }
         };
         let kind = match entry {
-            None => HitKind::Exit(Origin::Probe),
+            None => HitKind::Exit(Origin::Probe, None),
             Some(entry) => {
                 let Some(probe) = target.probes.get(&entry.site.0) else { return self.corrupted(cpu, 1) };
                 if matches!(probe.kind, ProbeKind::Inside { .. }) {

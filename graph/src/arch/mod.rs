@@ -1,5 +1,7 @@
 //! What the views need to know about the guest's CPU. Only this folder names registers.
 
+mod arm64;
+mod powerpc;
 pub(crate) mod x86_64;
 
 use std::borrow::Cow;
@@ -32,7 +34,12 @@ impl Architecture {
     /// Returns the label for the argument at `index` of a function whose prototype is unknown: its register if this
     /// release knows that, and otherwise `arg1` for index 0, and so on.
     pub(crate) fn argument_name(&self, index: usize) -> Cow<'static, str> {
-        let registers: &[&str] = if *self == Self::X86_64 { &x86_64::ARGUMENT_REGISTERS } else { &[] };
+        let registers: &[&str] = match self.name() {
+            "x86_64" => &x86_64::ARGUMENT_REGISTERS,
+            "arm64" => &arm64::ARGUMENT_REGISTERS,
+            "ppc64le" | "ppc64" | "ppc" => &powerpc::ARGUMENT_REGISTERS,
+            _ => &[],
+        };
         match registers.get(index) {
             Some(&register) => register.into(),
             None => format!("arg{}", index + 1).into(),

@@ -124,6 +124,16 @@ impl FastPath<'_> {
         Some(true)
     }
 
+    /// Does the same for a return whose address is known. It declines any that does not go where the innermost frame at its slot
+    /// returns to.
+    #[inline(always)]
+    pub fn exit_to(&mut self, slot: u64, return_address: u64, time: Nanos, cost: u64) -> Option<bool> {
+        match self.frames.last() {
+            Some(top) if top.slot_of_return(slot, return_address) != slot => None,
+            _ => self.exit(slot, time, cost),
+        }
+    }
+
     /// Handles the one return that ends a chain of tail calls.
     #[inline(never)]
     fn exit_tail_calls(&mut self, slot: u64, time: Nanos, cost: u64) -> Option<bool> {

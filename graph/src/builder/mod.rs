@@ -2,6 +2,10 @@
 //!
 //! A frame is identified by its *slot*: the stack address that holds its return address. Stacks grow down, so a hit at
 //! some slot proves that every frame below it on the same stack is gone, whether or not its return was seen.
+//!
+//! On a CPU with a link register, the slot is where a call would have pushed its return address. A function may call another
+//! before it has moved the stack pointer, or after it has moved it back, and the two then share a slot. So a return there ends
+//! a frame only if it also goes to that frame's return address.
 
 mod fast_path;
 mod task;
@@ -204,6 +208,15 @@ impl Builder {
                 self.open_frames -= task.close_frames(live, at, ending, sink);
             }
         }
+    }
+
+    /// Returns the slot to give [`Self::exit`] for a return at `at` that goes to `return_address`. If the frame there returns
+    /// somewhere else, this is the return of one of its callees, and counts as if it were just below.
+    #[inline]
+    pub fn slot_of_return(&self, at: &Position, return_address: u64) -> u64 {
+        let frames = self.tasks.get(at.task).into_iter().flat_map(|task| task.frames.iter().rev());
+        let reached = frames.filter(|frame| frame.stack == at.stack).find(|frame| frame.slot >= at.slot);
+        reached.map_or(at.slot, |frame| frame.slot_of_return(at.slot, return_address))
     }
 
     /// Handles an exit probe whose return a branch record is about to show. The frames stay open until then, because

@@ -43,6 +43,12 @@ impl Frame {
         self.slot > slot || (self.slot == slot && self.return_address == return_address)
     }
 
+    /// Does what [`super::Builder::slot_of_return`] does, given that this is the innermost frame which is not below `slot`.
+    #[inline(always)]
+    pub fn slot_of_return(&self, slot: u64, return_address: u64) -> u64 {
+        slot.saturating_sub((self.slot == slot && self.return_address != return_address).into())
+    }
+
     #[inline(always)]
     pub fn can_return_unseen(&self) -> bool {
         self.return_seen_by == ReturnSeenBy::Nothing

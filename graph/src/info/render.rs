@@ -29,6 +29,7 @@ impl Info {
         row(f, "command", header.command.join(" "))?;
         row(f, "filter", header.filter.join(" "))?;
         row(f, "host", &header.host)?;
+        row(f, "", header.time_caveat().unwrap_or_default())?;
         row(f, "cpus", header.cpus)?;
         match &header.returns {
             Some(returns) => row(f, "engine", format!("{} (returns: {returns})", header.engine))?,

@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Header {
-    /// The probe engine: `inline`, `breakpoint` or `none`.
+    /// The probe engine: `inline`, `breakpoint`, QEMU's `plugin` or `none`.
     pub engine: String,
     /// How returns were seen: `sites` or `swap`.
     pub returns: Option<String>,
-    /// Where the guest ran: `native` or `emulated`.
+    /// Where the guest ran: `native`, `emulated` or `qemu`.
     pub host: String,
     /// The kernel as the user named it.
     pub kernel: String,
@@ -30,6 +30,13 @@ pub struct Header {
     pub cpus: u16,
     /// The maximum number of calls that one task could have open.
     pub depth_limit: usize,
+}
+
+impl Header {
+    /// Returns what a reader has to know about the trace's times, if there is anything.
+    pub fn time_caveat(&self) -> Option<&'static str> {
+        (self.host == "qemu").then_some("durations are those of an emulated CPU, and not of real hardware")
+    }
 }
 
 /// How a run ended.

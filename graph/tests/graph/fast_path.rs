@@ -20,6 +20,11 @@ enum Step {
     Exit {
         slot: u64,
     },
+    /// A return on a CPU with a link register.
+    ExitTo {
+        slot: u64,
+        return_address: u64,
+    },
     /// An entry on an interrupt stack, which only the general path handles.
     EnterOnOtherStack {
         slot: u64,
@@ -34,11 +39,12 @@ fn step() -> impl Strategy<Value = Step> {
     // With so few slots and return addresses, tail calls and missed returns are common.
     let slot = || 0..6u64;
     let name = prop::sample::select(&[ROOT, HIDDEN_ROOT, "callee"]);
-    let return_address = prop::sample::select(&[1, u64::MAX]);
+    let return_address = || prop::sample::select(&[1, u64::MAX]);
     prop_oneof![
-        10 => (name, slot(), return_address, prop::bool::weighted(0.1))
+        10 => (name, slot(), return_address(), prop::bool::weighted(0.1))
             .prop_map(|(name, slot, return_address, irq)| Step::Enter { name, slot, return_address, irq }),
-        8 => slot().prop_map(|slot| Step::Exit { slot }),
+        4 => slot().prop_map(|slot| Step::Exit { slot }),
+        4 => (slot(), return_address()).prop_map(|(slot, return_address)| Step::ExitTo { slot, return_address }),
         1 => slot().prop_map(|slot| Step::EnterOnOtherStack { slot }),
         1 => (1..3u32, 0..2u16).prop_map(|(task, cpu)| Step::Switch { task, cpu }),
     ]
@@ -53,6 +59,9 @@ impl Guest {
                 self.irq = false;
             }
             Step::Exit { slot } => self.exit(slot),
+            Step::ExitTo { slot, return_address } => {
+                self.exit(self.builder.slot_of_return(&self.next_position(slot), return_address));
+            }
             Step::EnterOnOtherStack { slot } => {
                 self.stack = Stack::Other(1);
                 self.enter(ROOT, slot, 1);
@@ -72,7 +81,7 @@ impl Guest {
                 let call = EncodedCall::new(self.site(name), return_address, self.is_root(name), &mut self.sink);
                 (Some((call, irq)), slot)
             }
-            Step::Exit { slot } => (None, slot),
+            Step::Exit { slot } | Step::ExitTo { slot, .. } => (None, slot),
             _ => return false,
         };
         let at = self.next_position(slot);
@@ -80,6 +89,9 @@ impl Guest {
         let Some(mut fast_path) = self.builder.fast_path(&at, identity, &mut self.sink.writer) else { return false };
         let is_handled = match call {
             Some((call, irq)) => fast_path.enter(&call, slot, irq, at.time, 0),
+            None if let Step::ExitTo { return_address, .. } = *step => {
+                fast_path.exit_to(slot, return_address, at.time, 0).is_some()
+            }
             None => fast_path.exit(slot, at.time, 0).is_some(),
         };
         if is_handled {

@@ -1,4 +1,4 @@
-//! Random programs, run on a model of x86 stacks, must rebuild to the trees that made them.
+//! Random programs must rebuild to the trees that made them, on a model of x86's stacks and on one of a CPU with a link register.
 
 use guestgraph_graph::builder::Stack;
 use guestgraph_graph::replay::Style;
@@ -19,6 +19,8 @@ struct Function {
     locals: u64,
     body: Vec<Action>,
     tail_call: Option<Box<Function>>,
+    /// Whether it is left with no return, as by an exception's fix-up. It then makes no tail call.
+    is_unwound: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -29,11 +31,20 @@ enum Action {
     Interrupt { stack_top: Option<u64>, handler: Function },
     /// A traced call in the middle of a context switch, at `slot` on the next task's stack.
     Switch { slot: u64 },
+    /// A call of a routine that saves or restores registers. With a link register that may come before the function has a
+    /// frame, and so return at the function's own slot.
+    Helper,
+}
+
+impl Function {
+    fn leaf(name: Option<u8>) -> Self {
+        Self { name, locals: 0, body: Vec::new(), tail_call: None, is_unwound: false }
+    }
 }
 
 fn function() -> impl Strategy<Value = Function> {
     let name = || prop::option::weighted(0.8, 0..4u8);
-    let leaf = name().prop_map(|name| Function { name, locals: 0, body: Vec::new(), tail_call: None });
+    let leaf = name().prop_map(Function::leaf);
     leaf.prop_recursive(6, 60, 4, move |inner| {
         let elsewhere = || STACK_TOP - 400..STACK_TOP + 400;
         let action = prop_oneof![
@@ -41,9 +52,22 @@ fn function() -> impl Strategy<Value = Function> {
             1 => (prop::option::of(elsewhere()), inner.clone())
                 .prop_map(|(stack_top, handler)| Action::Interrupt { stack_top, handler }),
             1 => elsewhere().prop_map(|slot| Action::Switch { slot }),
+            1 => Just(Action::Helper),
         ];
-        (name(), 0..64u64, vec(action, 0..4), prop::option::weighted(0.3, inner.prop_map(Box::new)))
-            .prop_map(|(name, locals, body, tail_call)| Function { name, locals, body, tail_call })
+        (
+            name(),
+            0..64u64,
+            vec(action, 0..4),
+            prop::option::weighted(0.3, inner.prop_map(Box::new)),
+            prop::bool::weighted(0.05),
+        )
+            .prop_map(|(name, locals, body, tail_call, is_unwound)| Function {
+                name,
+                locals,
+                body,
+                tail_call,
+                is_unwound,
+            })
     })
 }
 
@@ -60,7 +84,7 @@ struct Context {
 
 enum Event {
     Enter { name: String, context: Context, slot: u64, return_address: u64 },
-    Exit { stack: Stack, slot: u64 },
+    Exit { stack: Stack, slot: u64, return_address: u64 },
 }
 
 #[derive(Debug, PartialEq)]
@@ -69,42 +93,72 @@ struct Expected {
     depth: u64,
     caller: String,
     irq: bool,
+    inferred: bool,
 }
 
 #[derive(Default)]
 struct Run {
+    has_link_register: bool,
     events: Vec<Event>,
     expected: Vec<Expected>,
 }
 
 impl Run {
-    fn call(&mut self, function: &Function, mut context: Context, slot: u64, return_address: u64) {
+    /// Runs a function. If it `may_unwind` and does, this returns `true`, and its caller has to return at once. That is how the
+    /// builder learns of it.
+    fn call(
+        &mut self,
+        function: &Function,
+        mut context: Context,
+        slot: u64,
+        return_address: u64,
+        may_unwind: bool,
+    ) -> bool {
+        let index = self.expected.len();
         if let Some(name) = function.name.map(|name| format!("f{name}")) {
-            let caller = format!("{return_address:#x}");
-            self.expected.push(Expected { name: name.clone(), depth: context.depth, caller, irq: context.irq });
+            let (caller, Context { depth, irq, .. }) = (format!("{return_address:#x}"), context);
+            self.expected.push(Expected { name: name.clone(), depth, caller, irq, inferred: false });
             self.events.push(Event::Enter { name, context, slot, return_address });
             context = Context { depth: context.depth + 1, announce_irq: false, ..context };
         }
         let below = slot - 8 - function.locals;
+        let exit = |slot, return_address| Event::Exit { stack: context.stack, slot, return_address };
+        let mut has_caught = false;
         for action in &function.body {
             match action {
-                Action::Call { return_address, callee } => self.call(callee, context, below, *return_address),
+                _ if has_caught => break,
+                Action::Call { return_address, callee } => {
+                    has_caught = self.call(callee, context, below, *return_address, true)
+                }
                 Action::Interrupt { stack_top, handler } => {
                     let nesting = context.nesting + 1;
                     let stack = if stack_top.is_some() { Stack::Other(nesting) } else { context.stack };
                     let inside = Context { stack, nesting, irq: true, announce_irq: true, ..context };
-                    self.call(handler, inside, stack_top.unwrap_or(below - INTERRUPT_FRAME_LEN), 0xe0);
+                    self.call(handler, inside, stack_top.unwrap_or(below - INTERRUPT_FRAME_LEN), 0xe0, false);
                 }
                 Action::Switch { slot } => {
-                    let helper = Function { name: Some(9), locals: 0, body: Vec::new(), tail_call: None };
-                    self.call(&helper, Context { stack: Stack::Other(u64::MAX), ..context }, *slot, 0x5c);
+                    self.call(
+                        &Function::leaf(Some(9)),
+                        Context { stack: Stack::Other(u64::MAX), ..context },
+                        *slot,
+                        0x5c,
+                        false,
+                    );
                 }
+                Action::Helper => self.events.push(exit(if self.has_link_register { slot } else { below }, 0x77)),
             }
         }
-        match &function.tail_call {
-            Some(callee) => self.call(callee, context, slot, return_address),
-            None => self.events.push(Event::Exit { stack: context.stack, slot }),
+        let is_left = may_unwind && function.is_unwound;
+        let is_unwound = match &function.tail_call {
+            Some(callee) if !is_left && !has_caught => self.call(callee, context, slot, return_address, may_unwind),
+            _ => is_left,
+        };
+        if !is_left && (has_caught || function.tail_call.is_none()) {
+            self.events.push(exit(slot, return_address));
+        } else if is_unwound && function.name.is_some() {
+            self.expected[index].inferred = true;
         }
+        is_unwound
     }
 }
 
@@ -140,14 +194,15 @@ proptest! {
     fn interleaved_tasks_rebuild_to_their_own_trees(
         tasks in vec(vec(function(), 1..4), 1..5),
         slices in vec((0..4usize, 0..4u16, 1..12usize), 1..40),
+        has_link_register: bool,
     ) {
         let start = Context { stack: Stack::Own, depth: 0, nesting: 0, irq: false, announce_irq: false };
         let mut expected = Vec::new();
         let mut queues = Vec::new();
         for syscalls in &tasks {
-            let mut run = Run::default();
+            let mut run = Run { has_link_register, ..Run::default() };
             for syscall in syscalls {
-                run.call(syscall, start, STACK_TOP, 0x55);
+                run.call(syscall, start, STACK_TOP, 0x55, false);
             }
             expected.push(run.expected);
             queues.push(run.events.into_iter());
@@ -165,8 +220,11 @@ proptest! {
                         guest.irq = context.announce_irq;
                         guest.enter(&name, slot, return_address);
                     }
-                    Event::Exit { stack, slot } => {
+                    Event::Exit { stack, mut slot, return_address } => {
                         guest.stack = stack;
+                        if has_link_register {
+                            slot = guest.builder.slot_of_return(&guest.next_position(slot), return_address);
+                        }
                         guest.exit(slot);
                     }
                 }
@@ -177,7 +235,7 @@ proptest! {
         let saved = guest.finish();
         let calls = saved.calls();
         let text = saved.replay(Style::default());
-        prop_assert!(calls.iter().all(|call| call["inferred"] == false && call["open"] == false));
+        prop_assert!(calls.iter().all(|call| call["open"] == false));
         for (task, expected) in (0..).zip(expected) {
             let own = || calls.iter().filter(|call| call["task"] == task);
             let number = |call: &serde_json::Value, field: &str| call[field].as_u64().unwrap();
@@ -188,6 +246,7 @@ proptest! {
                     depth: number(call, "depth"),
                     caller: string(call, "caller"),
                     irq: call["irq"] == true,
+                    inferred: call["inferred"] == true,
                 })
                 .collect();
             prop_assert_eq!(&found, &expected);

@@ -146,8 +146,8 @@ impl Btf {
     }
 
     fn structure(&self, name: &str) -> Result<Entry<'_>, TypeError> {
-        let found =
-            self.entries_of_kind(kind::STRUCT).find(|entry| self.string(entry.name_offset()) == name.as_bytes());
+        let mut all = self.entries_of_kind(kind::STRUCT).chain(self.entries_of_kind(kind::UNION));
+        let found = all.find(|entry| self.string(entry.name_offset()) == name.as_bytes());
         found.ok_or_else(|| TypeError::NotFound(format!("struct {name}")))
     }
 

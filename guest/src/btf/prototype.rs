@@ -42,7 +42,8 @@ pub struct Parameter {
     pub kind: Type,
     /// The same in the [`TypeIndex`].
     pub type_id: TypeId,
-    /// Where the argument is in a list of all argument registers, followed by the words above the frame's slot.
+    /// Where the argument is in a list of all argument registers, followed by the words of the arguments on the stack. In a
+    /// 32-bit kernel, an integer of 64 bits has two, with the high half first.
     pub words: Range<usize>,
 }
 
@@ -102,7 +103,8 @@ impl TypeIndex {
         // The variable arguments have no type, and come last.
         let entries: Vec<Entry<'_>> = items().map_while(|item| self.btf.resolve(item.type_id())).collect();
         let shapes: Vec<ArgumentShape> = entries.iter().map(|&entry| self.shape_of(entry)).collect();
-        let places = self.arch.locate_arguments(&shapes, result.map_or(0, |result| self.size_of(result)));
+        let places =
+            self.arch.locate_arguments(&shapes, result.map(|result| self.shape_of(result)).unwrap_or_default());
         let parameter = |(index, item): (usize, Item<'_>)| {
             let name = if item.type_id() == 0 { "...".into() } else { self.string(item.name_offset()).into() };
             let type_id = TypeId(item.type_id());
@@ -138,7 +140,9 @@ impl TypeIndex {
     }
 
     fn shape_of(&self, entry: Entry<'_>) -> ArgumentShape {
-        let mut shape = ArgumentShape { size: self.size_of(entry), alignment: 1, ..ArgumentShape::default() };
+        let is_aggregate = matches!(entry.kind(), kind::STRUCT | kind::UNION);
+        let mut shape =
+            ArgumentShape { size: self.size_of(entry), alignment: 1, is_aggregate, ..ArgumentShape::default() };
         self.add_scalars(entry, 0, &mut shape, &mut { MAX_STRUCTS_PER_SEARCH });
         shape
     }
@@ -174,16 +178,14 @@ impl TypeIndex {
 
     /// Only the first result register is read.
     fn result_type_of(&self, entry: Entry<'_>) -> Type {
-        let shape = self.shape_of(entry);
-        let is_in_registers = shape.size <= 2 * self.word_size() && !shape.is_floating && !shape.is_unaligned;
-        if is_in_registers { self.type_of(entry) } else { Type::Unreadable }
+        if self.arch.has_result_in_register(self.shape_of(entry)) { self.type_of(entry) } else { Type::Unreadable }
     }
 
     fn type_of(&self, entry: Entry<'_>) -> Type {
         let size = entry.size() as u8;
         match entry.kind() {
             kind::POINTER => Type::Pointer,
-            _ if entry.size() > self.word_size() => Type::Struct(entry.size() as u16),
+            _ if entry.size() > u64::BITS / 8 => Type::Struct(entry.size() as u16),
             kind::INT if entry.int_encoding() & INT_BOOL != 0 => Type::Bool,
             kind::INT if entry.int_encoding() & INT_SIGNED != 0 => Type::Signed(size),
             kind::INT => Type::Unsigned(size),

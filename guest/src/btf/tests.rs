@@ -73,7 +73,9 @@ fn arguments_past_the_registers_are_on_the_stack_or_unreadable() {
     writer.add("sum", kind::FUNCTION, prototype, 0, &[]);
     let btf = Btf::parse(&writer.finish(), ByteOrder::Little).unwrap();
 
-    for (architecture, readable) in [(Architecture::X86_64, 6 + MAX_STACK_WORDS), (Architecture::Arm64, 8)] {
+    for (architecture, readable) in
+        [(Architecture::X86_64, 6 + MAX_STACK_WORDS), (Architecture::Arm64, 8 + MAX_STACK_WORDS)]
+    {
         let prototype = TypeIndex::new(btf.clone(), None, architecture.get()).of("sum").unwrap();
         assert_eq!((prototype.parameters.len(), prototype.result), (PARAMETER_COUNT, Type::Signed(4)));
         for (index, parameter) in prototype.parameters.into_iter().enumerate() {

@@ -2,8 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Arch;
-
 /// The fix for something that no config option controls, and that the usual releases of Linux have.
 pub const UNKNOWN_RELEASE: &str =
     "no config option controls this; use a Linux release that has it, such as 6.1 or 6.12";
@@ -43,9 +41,5 @@ impl Missing {
         // Frame pointers make every function start with a move that a probe can replace.
         let reason = format!("{function} starts with no instruction that a probe can replace");
         Self::new(reason, enable("CONFIG_FRAME_POINTER=y"))
-    }
-
-    pub(crate) fn not_recordable(arch: &dyn Arch) -> Self {
-        Self::new(format!("{} kernels can be listed, but not yet recorded", arch.name()), "use an amd64 build")
     }
 }

@@ -3,14 +3,16 @@
 use std::sync::LazyLock;
 
 use super::{Capabilities, Missing, UNKNOWN_RELEASE, enable};
-use crate::HookKind;
 use crate::events::{REPORTED, SYS_ENTER, SYS_EXIT};
 use crate::hooks::HOOKS;
+use crate::{HookKind, Probing};
+
+const NOT_NEEDED: &str = "not needed, since QEMU's plugin puts no probe into the text";
 
 /// Something that a kernel may or may not support.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Capability {
-    /// guestgraph can run and record kernels of this architecture.
+    /// The kernel can run on the machine that guestgraph has for its architecture.
     Recording,
     /// The kernel's functions have names.
     Symbols,
@@ -115,17 +117,31 @@ impl Capabilities {
     fn describe(&self, capability: Capability) -> Result<String, Missing> {
         let arch = self.architecture.get();
         Ok(match capability {
-            Capability::Recording if arch.can_record() => format!("{} kernels can be recorded", arch.name()),
-            Capability::Recording => return Err(Missing::not_recordable(arch)),
+            Capability::Recording => {
+                available(&self.recording)?;
+                let place = if self.probing == Probing::Emulated { " under QEMU" } else { "" };
+                format!("{} kernels can be recorded{place}", arch.name())
+            }
             Capability::Symbols => format!("{} functions", available(&self.function_count)?),
             Capability::Sites => format!("{} mcount sites", available(&self.site_count)?),
-            Capability::ReturnSites => format!("{} exit sites", available(&self.exits)?.sites().len()),
-            Capability::ReturnStub => format!("padding at {:#x}", available(&self.spare_text)?),
+            Capability::ReturnSites => match available(&self.exits)? {
+                Some(exits) => format!("{} exit sites", exits.sites().len()),
+                None => "QEMU's plugin sees every return".into(),
+            },
+            Capability::ReturnStub => match available(&self.spare_text)? {
+                Some(address) => format!("padding at {address:#x}"),
+                None => NOT_NEEDED.into(),
+            },
             Capability::Btf => format!("{} types", available(&self.btf)?.type_count()),
             Capability::TaskIdentity => match self.tasks.why_no_identities() {
                 Some(missing) => return Err(missing.clone()),
                 None => "the pid and the name of each task can be read".into(),
             },
+            Capability::InlineProbes if self.probing == Probing::Emulated => {
+                available(&self.site_count)?;
+                self.describe(Capability::TaskIdentity)?;
+                "QEMU's plugin can find the current task".into()
+            }
             Capability::InlineProbes => {
                 available(&self.exits)?;
                 self.tasks.offsets_or_reason()?;
@@ -160,7 +176,10 @@ impl Capabilities {
         if let Some(missing) = self.hooks.why_missing(kind) {
             return Err(missing.clone());
         }
-        Ok(count_probes(self.hooks.found.iter().filter(|hook| hook.kind == kind).count()))
+        Ok(match self.hooks.found.iter().filter(|hook| hook.kind == kind).count() {
+            0 => NOT_NEEDED.into(),
+            count => count_probes(count),
+        })
     }
 
     fn describe_event(&self, name: &str) -> Result<String, Missing> {

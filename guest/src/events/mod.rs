@@ -4,6 +4,9 @@
 //! empty, puts the arguments in place and calls them. A tracer forces the branch with a [`Switch`] and probes the load at a
 //! [`TracepointSite`]. The guest's list stays empty, so the guest never gets as far as the arguments. The site therefore says
 //! how to compute them, which is read from the instructions that would have done it.
+//!
+//! A kernel that has no static calls leaves all that to the tracepoint's iterator, which it calls with the arguments in place.
+//! The entry of that function is then the tracepoint's site, except where the compiler has inlined it.
 
 mod sites;
 mod syscalls;
@@ -12,7 +15,7 @@ mod tracepoints;
 use serde::{Deserialize, Serialize};
 
 pub use self::sites::{Probes, Switch, TracepointSite};
-pub(crate) use self::sites::{Targets, find_probes};
+pub(crate) use self::sites::{Targets, TracepointBranch, find_probes};
 pub use self::syscalls::{Abi, Syscall, SyscallEntry, SyscallParameter, Syscalls};
 pub(crate) use self::tracepoints::Layout;
 pub use self::tracepoints::{Tracepoint, Tracepoints};

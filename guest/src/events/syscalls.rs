@@ -1,13 +1,13 @@
 //! A kernel's system calls: what each takes, where each begins, and where they all end.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
-use guestgraph_fetch::{Operand, Operator};
+use guestgraph_fetch::{Input, Operand, Operator};
 use serde::{Deserialize, Serialize};
 
 use super::InnerSite;
-use crate::arch::SyscallConventions;
+use crate::arch::{SavedRegister, SavedRegisters, SyscallConventions, SyscallExit};
 use crate::capabilities::{UNKNOWN_RELEASE, enable};
 use crate::sites::SiteFinder;
 use crate::{FunctionId, MemoryReader, Missing, Site, TypeError, Types, linux, tasks};
@@ -47,7 +47,7 @@ pub enum Abi {
     Either,
 }
 
-/// A function with an mcount site, which a system call begins in. Its one argument points to the caller's registers.
+/// A function with an mcount site, which a system call begins in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SyscallEntry {
     /// The function.
@@ -60,9 +60,9 @@ pub struct SyscallEntry {
 
 /// The offsets in `struct pt_regs`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct SavedRegisters {
+struct RegisterOffsets {
     number: u64,
-    result: u64,
+    result: Option<u64>,
     arguments: Vec<u64>,
     compat_arguments: Vec<u64>,
 }
@@ -80,9 +80,11 @@ pub struct Syscalls {
     pub dispatchers: Vec<Range<u64>>,
     /// The address of the current task's saved registers.
     pub saved_registers: Operand,
+    /// The same at the entry of a system call's function, which may have it as its argument.
+    pub registers_at_entry: Operand,
     /// This is 1 while the current task is in a system call of the 32-bit ABI, and otherwise 0.
     pub is_compat: Operand,
-    offsets: SavedRegisters,
+    offsets: RegisterOffsets,
     word_size: u8,
 }
 
@@ -93,9 +95,7 @@ impl Syscalls {
         tasks: &tasks::Layout,
         types: &dyn Types,
     ) -> Result<Self, Missing> {
-        let Some(conventions) = &finder.arch.conventions().syscalls else {
-            return Err(Missing::not_recordable(finder.arch));
-        };
+        let conventions = &finder.arch.conventions().syscalls;
         let current = tasks.current_task()?;
         let entries = find_entries(finder, sites, conventions, types);
         if entries.is_empty() {
@@ -104,29 +104,39 @@ impl Syscalls {
 
         let word_size = finder.arch.data_model().word_size as u8;
         let read = || {
-            let register = |name: &&str| types.offset("pt_regs", name);
-            let stack = current.clone().plus(types.offset("task_struct", "stack")?).load(word_size);
-            // Where the registers are not at the very top of a stack, the first task's have a symbol.
-            let first_registers = finder.symbols.address(conventions.first_saved_registers);
-            let position = match (first_registers, tasks::first_stack(finder)) {
-                (Some(address), Some(stack)) if stack.contains(&address) => address - stack.start,
-                _ => tasks.stack_size().wrapping_sub(types.size("pt_regs")?),
+            let register =
+                |(name, index): SavedRegister| Ok(types.offset("pt_regs", name)? + index * u64::from(word_size));
+            let registers =
+                |all: [SavedRegister; MAX_ARGUMENTS]| all.into_iter().map(register).collect::<Result<_, _>>();
+            let member = |name| Ok(current.clone().plus(types.offset("task_struct", name)?).load(word_size));
+            let (saved_registers, registers_at_entry) = match conventions.saved_registers {
+                SavedRegisters::OnStack(first_registers) => {
+                    let position = match (finder.symbols.address(first_registers), tasks::first_stack(finder)) {
+                        (Some(address), Some(stack)) if stack.contains(&address) => address - stack.start,
+                        _ => tasks.stack_size().wrapping_sub(types.size("pt_regs")?),
+                    };
+                    (member("stack")?.plus(position), Input::Argument(0).into())
+                }
+                SavedRegisters::PointedToBy(pointer) => (member(pointer)?, member(pointer)?),
             };
-            let (status, flag) = conventions.compat_flag;
-            let status = current.clone().plus(types.offset("task_struct", status)?).load(INT_SIZE);
-            let dispatchers = conventions.dispatchers.iter().filter_map(|name| finder.functions.named(name));
+            let is_compat = match conventions.compat_flag {
+                Some((flags, flag)) => member(flags)?.with(Operator::And, flag).with(Operator::Equal, flag),
+                None => 0.into(),
+            };
+            let dispatchers = conventions.dispatchers.iter().flat_map(|name| finder.functions_from(name));
             Ok(Self {
                 unprobed: find_unprobed(finder, &entries, conventions),
                 entries,
-                exits: find_exits(finder),
+                exits: find_exits(finder, &conventions.exit),
                 dispatchers: dispatchers.map(|function| finder.functions[function].extent()).collect(),
-                saved_registers: stack.plus(position),
-                is_compat: status.with(Operator::And, flag).with(Operator::Equal, flag),
-                offsets: SavedRegisters {
-                    number: register(&conventions.number)?,
-                    result: register(&conventions.result)?,
-                    arguments: conventions.arguments.iter().map(register).collect::<Result<_, _>>()?,
-                    compat_arguments: conventions.compat_arguments.iter().map(register).collect::<Result<_, _>>()?,
+                saved_registers,
+                registers_at_entry,
+                is_compat,
+                offsets: RegisterOffsets {
+                    number: register(conventions.number)?,
+                    result: conventions.result.map(register).transpose()?,
+                    arguments: registers(conventions.arguments)?,
+                    compat_arguments: registers(conventions.compat_arguments.unwrap_or(conventions.arguments))?,
                 },
                 word_size,
             })
@@ -157,15 +167,18 @@ impl Syscalls {
         registers.clone().plus(self.offsets.number).load(self.word_size).sign_extended(INT_SIZE)
     }
 
-    /// Its result.
+    /// Its result, at one of the [`Self::exits`].
     pub fn result(&self, registers: &Operand) -> Operand {
-        registers.clone().plus(self.offsets.result).load(self.word_size)
+        self.offsets
+            .result
+            .map_or(Input::Argument(0).into(), |offset| registers.clone().plus(offset).load(self.word_size))
     }
 
     /// Its six arguments.
     pub fn arguments(&self, registers: &Operand, abi: Abi) -> Vec<Operand> {
         let read = |offset: u64| registers.clone().plus(offset).load(self.word_size);
         let choose = |(&native, &compat)| match abi {
+            _ if native == compat => read(native),
             Abi::Native => read(native),
             Abi::Compat => read(compat),
             Abi::Either => self.is_compat.clone().select(read(compat), read(native)),
@@ -181,40 +194,63 @@ fn find_entries(
     types: &dyn Types,
 ) -> Vec<SyscallEntry> {
     let mut parameters = read_metadata(finder, types).unwrap_or_default();
-    let model = finder.arch.data_model();
-    let table = finder.symbols.address(conventions.table).map(|table| finder.vmlinux.bytes_from(table));
-    let functions = model.words(table.unwrap_or_default()).take_while(|&address| finder.functions.starts_at(address));
-    let numbers: HashMap<u64, u32> = functions.zip(0..).collect();
-
+    let numbers = read_table(finder, conventions.tables[0]);
+    let is_offered = offered_functions(finder, conventions);
     let describe = |site: &Site| {
         let function = &finder.functions[site.function];
         let has_prefix = |prefixes: &[&str]| {
             function.names().iter().any(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
         };
         let name = function.names().iter().find_map(|name| name.strip_prefix(conventions.prefix));
-        let abi =
-            match (name.is_some() || has_prefix(conventions.other_prefixes), has_prefix(conventions.compat_prefixes)) {
-                (true, true) => Abi::Either,
-                (true, false) => Abi::Native,
-                (false, true) => Abi::Compat,
-                (false, false) => return None,
-            };
+        let is_native = name.is_some() || has_prefix(conventions.other_prefixes);
+        let serves_both = conventions.compat_flag.is_some() && conventions.compat_arguments.is_none();
+        let abi = match (is_native, has_prefix(conventions.compat_prefixes)) {
+            (true, is_compat) if is_compat || serves_both => Abi::Either,
+            (true, _) => Abi::Native,
+            (false, true) => Abi::Compat,
+            (false, false) => return None,
+        };
         let number = numbers.get(&function.extent().start).copied();
         // The kernel has functions for some calls that its own ABI does not offer.
-        let is_offered = |name: &&str| *name != linux::UNKNOWN_SYSCALL && (number.is_some() || numbers.is_empty());
-        let syscall = name.filter(is_offered).map(|name| Syscall {
-            name: name.into(),
-            number,
-            parameters: parameters.remove(name),
-        });
+        let is_own = |name: &&str| *name != linux::UNKNOWN_SYSCALL && (number.is_some() || numbers.is_empty());
+        let syscall =
+            name.filter(is_own).map(|name| Syscall { name: name.into(), number, parameters: parameters.remove(name) });
         Some(SyscallEntry { function: site.function, abi, syscall })
     };
-    sites.iter().filter(|site| finder.text.contains(&site.address)).filter_map(describe).collect()
+    let candidates = sites.iter().filter(|site| finder.text.contains(&site.address) && is_offered(site.function));
+    let mut entries: Vec<_> = candidates.filter_map(describe).collect();
+    entries.dedup_by_key(|entry| entry.function);
+    entries
+}
+
+/// Returns the number of each function in the array `table`, by the function's address.
+fn read_table(finder: &SiteFinder<'_>, table: &str) -> HashMap<u64, u32> {
+    let model = finder.arch.data_model();
+    let reader = MemoryReader::new(finder.vmlinux, model);
+    let pointers =
+        model.words(finder.symbols.extent(table).map(|table| finder.vmlinux.bytes(table)).unwrap_or_default());
+    let functions = pointers.map(|pointer| reader.code_address(finder.arch, pointer));
+    functions.take_while(|&address| finder.functions.starts_at(address)).zip(0..).collect()
+}
+
+/// Returns the test of whether a function that is named like a system call's can be one.
+fn offered_functions<'a>(
+    finder: &'a SiteFinder<'_>,
+    conventions: &SyscallConventions,
+) -> impl Fn(FunctionId) -> bool + use<'a> {
+    let in_tables = || conventions.tables.iter().flat_map(|table| read_table(finder, table).into_keys()).collect();
+    let (listed, functions): (Option<HashSet<u64>>, _) =
+        (conventions.is_prefix_shared.then(in_tables), finder.functions);
+    move |function| listed.as_ref().is_none_or(|listed| listed.contains(&functions[function].extent().start))
 }
 
 fn find_unprobed(finder: &SiteFinder<'_>, entries: &[SyscallEntry], conventions: &SyscallConventions) -> Vec<String> {
     let has_site = |id| entries.binary_search_by_key(&id, |entry| entry.function).is_ok();
-    let others = finder.functions.iter().filter(|&(id, _)| finder.special_code[id.index()].is_none() && !has_site(id));
+    let is_offered = offered_functions(finder, conventions);
+    let others = finder
+        .functions
+        .iter()
+        .filter(|&(id, _)| finder.special_code[id.index()].is_none() && !has_site(id) && is_offered(id));
     others
         .filter_map(|(_, function)| {
             function.names().iter().find_map(|name| {
@@ -245,12 +281,25 @@ fn read_metadata(finder: &SiteFinder<'_>, types: &dyn Types) -> Option<HashMap<S
     Some(model.words(table).filter_map(read).collect())
 }
 
-/// Finds where the kernel decides whether a system call needs more work as it ends, such as its own tracepoint.
-fn find_exits(finder: &SiteFinder<'_>) -> Result<Vec<InnerSite>, Missing> {
-    let named = |wanted: &'static str| {
-        finder.functions.iter().filter(move |(_, function)| function.name().split('.').next() == Some(wanted))
+fn find_exits(finder: &SiteFinder<'_>, exit: &SyscallExit) -> Result<Vec<InnerSite>, Missing> {
+    let len = finder.arch.site_len();
+    let (names, addresses) = match exit {
+        SyscallExit::BeforeWork => return find_exits_before_work(finder),
+        SyscallExit::EntryOf(name) => {
+            (std::slice::from_ref(name), Vec::from_iter(finder.functions.named(name).map(|id| finder.entry_point(id))))
+        }
+        SyscallExit::AfterCallsOf(names) => {
+            (*names, finder.calls_to(names).into_iter().map(|call| call + len).collect())
+        }
     };
-    let work: Vec<u64> = named(linux::SYSCALL_EXIT_WORK).map(|(_, function)| function.extent().start).collect();
+    let sites = Vec::from_iter(addresses.into_iter().map(|address| InnerSite { address, len: len as u8 }));
+    if sites.is_empty() { Err(Missing::no_function(names, None)) } else { Ok(sites) }
+}
+
+/// Finds where the kernel decides whether a system call needs more work as it ends, such as its own tracepoint.
+fn find_exits_before_work(finder: &SiteFinder<'_>) -> Result<Vec<InnerSite>, Missing> {
+    let work: Vec<u64> =
+        finder.functions_from(linux::SYSCALL_EXIT_WORK).map(|id| finder.functions[id].extent().start).collect();
     let sites: Option<Vec<InnerSite>> = if work.is_empty() {
         let function = linux::SYSCALL_EXIT.iter().find_map(|name| finder.functions.named(name));
         let function = function.ok_or_else(|| Missing::no_function(linux::SYSCALL_EXIT, None))?;

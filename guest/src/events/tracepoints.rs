@@ -7,11 +7,13 @@ use serde::{Deserialize, Serialize};
 use super::{Probes, SYS_ENTER, SYS_EXIT, Targets, find_probes};
 use crate::capabilities::{UNKNOWN_RELEASE, enable};
 use crate::sites::SiteFinder;
-use crate::{DataModel, Memory, MemoryReader, Missing, TypeError, Types, linux};
+use crate::{Architecture, Memory, MemoryReader, Missing, Probing, TypeError, Types, linux};
 
 /// No kernel or module has this many events, or names this long.
 const MAX_TABLE_SIZE: u64 = 1 << 20;
 const MAX_NAME_LEN: u64 = 128;
+
+const RECORD_ITS_FUNCTION: &str = "no config option controls this; record the function that the tracepoint is in";
 
 /// A tracepoint that has an event.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +30,8 @@ pub struct Tracepoint {
     pub(super) name_address: u64,
     /// The function that calls each of its callbacks.
     pub(super) iterator: u64,
+    /// The trampoline of the static call that its sites make in place of a call of that, in a kernel that has those.
+    pub(super) trampoline: Option<u64>,
     /// The function that the kernel calls before it turns the tracepoint on, or 0.
     registration: u64,
 }
@@ -46,6 +50,7 @@ impl Tracepoint {
             keys: self.keys.iter().copied().map(moved).collect(),
             name_address: moved(self.name_address),
             iterator: moved(self.iterator),
+            trampoline: self.trampoline.map(moved),
             ..self.clone()
         }
     }
@@ -62,7 +67,7 @@ struct Registration {
 /// The offsets of what is read from the kernel's structures.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Layout {
-    model: DataModel,
+    architecture: Architecture,
     // In `struct trace_event_call`:
     class: u64,
     tracepoint: u64,
@@ -75,6 +80,7 @@ pub struct Layout {
     name: u64,
     key: u64,
     iterator: u64,
+    trampoline: u64,
     registration: Registration,
     pub(super) callbacks: u64,
     /// Whether static keys are patched into the text. Otherwise the code reads them.
@@ -82,7 +88,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    fn read(model: DataModel, types: &dyn Types) -> Result<Self, TypeError> {
+    fn read(architecture: Architecture, types: &dyn Types) -> Result<Self, TypeError> {
         let registration = match types.offset("tracepoint", "regfunc") {
             Ok(offset) => Registration { offset, inner_offset: None },
             Err(_) => Registration {
@@ -91,7 +97,7 @@ impl Layout {
             },
         };
         Ok(Self {
-            model,
+            architecture,
             class: types.offset("trace_event_call", "class")?,
             tracepoint: types.offset("trace_event_call", "tp")?,
             flags: types.offset("trace_event_call", "flags")?,
@@ -100,6 +106,7 @@ impl Layout {
             name: types.offset("tracepoint", "name")?,
             key: types.offset("tracepoint", "key")?,
             iterator: types.offset("tracepoint", "iterator")?,
+            trampoline: types.offset("tracepoint", "static_call_tramp")?,
             registration,
             callbacks: types.offset("tracepoint", "funcs")?,
             has_jump_labels: types.offset("static_key", "entries").is_ok(),
@@ -108,9 +115,10 @@ impl Layout {
 
     /// Reads the tracepoints of the events that `table` points to.
     pub fn read_table(&self, memory: &impl Memory, table: Range<u64>) -> Vec<Tracepoint> {
-        let reader = MemoryReader::new(memory, self.model);
+        let model = self.architecture.get().data_model();
+        let reader = MemoryReader::new(memory, model);
         let table = reader.read_block(table.start, table.end.wrapping_sub(table.start), MAX_TABLE_SIZE);
-        self.model.words(&table.unwrap_or_default()).filter_map(|event| self.read_event(&reader, event)).collect()
+        model.words(&table.unwrap_or_default()).filter_map(|event| self.read_event(&reader, event)).collect()
     }
 
     fn read_event(&self, reader: &MemoryReader<'_, impl Memory>, event: u64) -> Option<Tracepoint> {
@@ -128,17 +136,19 @@ impl Layout {
         };
         let obstacle = (registration != 0).then(|| {
             let reason = "its registration function sets up state that it may depend on";
-            Missing::new(reason, "no config option controls this; record the function that the tracepoint is in")
+            Missing::new(reason, RECORD_ITS_FUNCTION)
         });
         let keys = vec![address.wrapping_add(self.key)];
+        let code = |pointer| reader.code_address(self.architecture.get(), pointer);
         Some(Tracepoint {
             name,
             address,
             obstacle,
             keys,
             name_address,
-            iterator: member(address, self.iterator)?,
-            registration,
+            iterator: code(member(address, self.iterator)?),
+            trampoline: Some(member(address, self.trampoline)?).filter(|&trampoline| trampoline != 0),
+            registration: code(registration),
         })
     }
 }
@@ -155,13 +165,25 @@ pub struct Tracepoints {
 
 impl Tracepoints {
     pub(crate) fn find(finder: &SiteFinder<'_>, types: &dyn Types) -> Result<Self, Missing> {
-        let no_events = || Missing::new("the kernel has no table of events", enable("CONFIG_EVENT_TRACING=y"));
-        let layout = Layout::read(finder.arch.data_model(), types);
+        let no_events = || {
+            Missing::new(
+                "the kernel has no table of events",
+                enable("CONFIG_EVENT_TRACING=y and CONFIG_KALLSYMS_ALL=y"),
+            )
+        };
+        let layout = Layout::read(finder.vmlinux.architecture, types);
         let table = finder.symbols.range(linux::EVENT_TABLE);
         let layout = layout.map_err(|error| match (error, &table) {
             (TypeError::NotFound(_), None) => no_events(),
             (error, _) => error.into_missing(UNKNOWN_RELEASE),
         })?;
+        // Only on x86 can an instruction that reads a key be made to read something else.
+        if !layout.has_jump_labels && finder.arch.usual_probing() == Probing::Emulated {
+            return Err(Missing::new(
+                "the kernel's tracepoints have no static branches",
+                enable("CONFIG_JUMP_LABEL=y"),
+            ));
+        }
         let mut all = layout.read_table(finder.vmlinux, table.ok_or_else(no_events)?);
         for tracepoint in all.iter_mut().filter(|tracepoint| tracepoint.registration != 0) {
             see_past_registration(finder, tracepoint);
@@ -171,7 +193,19 @@ impl Tracepoints {
         let targets = Targets::new(&layout, all.iter(), image);
         let jump_table = finder.symbols.range(linux::JUMP_TABLE).unwrap_or_default();
         let functions = finder.functions.iter().map(|(id, _)| finder.code(id));
-        let probes = find_probes(finder.arch, finder.vmlinux, &targets, functions, jump_table);
+        let mut probes = find_probes(finder.arch, finder.vmlinux, &targets, functions, jump_table);
+        // A site may call a copy of the iterator that the compiler has given other parameters.
+        let names = finder.functions.iter().map(|(_, function)| function.name());
+        for (copied, _) in names.filter_map(|name| name.strip_prefix("__traceiter_")?.split_once('.')) {
+            let is_it = |tracepoint: &&Tracepoint| {
+                tracepoint.trampoline.is_none() && tracepoint.name.ends_with(&format!(":{copied}"))
+            };
+            probes.unreached.extend(all.iter().filter(is_it).map(|tracepoint| tracepoint.address));
+        }
+        for tracepoint in all.iter_mut().filter(|tracepoint| probes.unreached.contains(&tracepoint.address)) {
+            let reason = "one of its sites branches as it works out its arguments, and has no place for a probe";
+            tracepoint.obstacle = Some(Missing::new(reason, RECORD_ITS_FUNCTION));
+        }
         Ok(Self { layout, all, probes })
     }
 

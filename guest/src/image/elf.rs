@@ -6,7 +6,7 @@ use object::{File, Object, ObjectKind, ObjectSection, ObjectSymbol, SymbolKind, 
 use super::{Relocation, Section, Segment, Vmlinux, read_relocation};
 use crate::Error;
 use crate::arch::Architecture;
-use crate::symbols::{Symbol, SymbolTable};
+use crate::symbols::{Symbol, SymbolTable, is_assembler_symbol};
 
 const XEN_ELFNOTE_PHYS32_ENTRY: u32 = 18;
 /// A `Rela` entry holds an address, a type and an addend.
@@ -88,11 +88,6 @@ fn marks_a_section(name: &str) -> bool {
     let has_prefix = ["__start_", "__stop_", "__end_"].iter().any(|prefix| name.starts_with(prefix));
     let has_suffix = ["_start", "_end"].iter().any(|suffix| name.ends_with(suffix));
     name.starts_with("__") && (has_prefix || has_suffix)
-}
-
-/// Whether the assembler made the symbol for its own use: a local label, or a mark between code and data.
-fn is_assembler_symbol(name: &str) -> bool {
-    name.starts_with(".L") || name.starts_with('$')
 }
 
 /// The symbol table, with the names of each address in the order that kallsyms would give them.

@@ -70,7 +70,7 @@ impl Image {
     fn from_elf(contents: Vec<u8>) -> Result<Self, Error> {
         let vmlinux = elf::parse(&contents)?;
         let architecture = vmlinux.architecture;
-        let footprint = vmlinux.physical_end();
+        let footprint = vmlinux.footprint();
         let relocations = elf::relocations(&vmlinux);
         let mut image = Self { architecture, bzimage: None, contents, format: Format::Elf, footprint };
         image.relocate(&relocations)?;
@@ -109,15 +109,25 @@ impl Image {
         self.architecture.get()
     }
 
+    /// The same, in a form that can be compared and serialised.
+    pub fn architecture(&self) -> Architecture {
+        self.architecture
+    }
+
     /// The bytes that a boot loader should load.
     pub fn into_bootable(self) -> Vec<u8> {
         self.bzimage.unwrap_or(self.contents)
     }
 
-    /// The bytes that QEMU boots fastest: the unpacked kernel if it has a PVH entry point, and otherwise the bzImage.
-    /// Returns `None` if there is neither.
+    /// The bytes that QEMU boots fastest. For x86 that is the unpacked kernel if it has a PVH entry point, and otherwise the
+    /// bzImage. Returns `None` if there is neither.
     pub fn into_qemu_bootable(self) -> Option<Vec<u8>> {
-        if self.vmlinux().is_ok_and(|vmlinux| vmlinux.has_pvh_entry) { Some(self.contents) } else { self.bzimage }
+        let vmlinux = self.vmlinux().ok()?;
+        match (self.architecture, self.format) {
+            (Architecture::X86_64, _) if !vmlinux.has_pvh_entry => self.bzimage,
+            (Architecture::Arm64, Format::Elf) => vmlinux.flattened(),
+            _ => Some(self.contents),
+        }
     }
 
     /// How much memory, from address 0, the kernel needs in order to unpack itself.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use memchr::memmem;
 
 use crate::arch::Architecture;
-use crate::linux::Banner;
+use crate::linux::{Banner, MAX_IMAGE_SIZE};
 use crate::symbols::SymbolTable;
 use crate::{Arch, Memory, kallsyms};
 
@@ -80,8 +80,11 @@ impl<'a> Vmlinux<'a> {
         self.segment_at(address).map(|segment| segment.physical.start + (address - segment.address))
     }
 
-    pub fn physical_end(&self) -> u64 {
-        self.segments.iter().map(|segment| segment.physical.end).max().unwrap_or(0)
+    /// How much memory the segments need. Only on x86 are their physical addresses where they are loaded.
+    pub fn footprint(&self) -> u64 {
+        let extents = || self.segments.iter().map(|segment| &segment.physical);
+        let start = extents().map(|extent| extent.start).min().filter(|_| self.architecture != Architecture::X86_64);
+        extents().map(|extent| extent.end).max().unwrap_or(0) - start.unwrap_or(0)
     }
 
     pub fn section(&self, name: &str) -> Option<Section<'a>> {
@@ -99,12 +102,24 @@ impl<'a> Vmlinux<'a> {
     /// The ELF symbol table if it names any code, and otherwise the kernel's own kallsyms.
     pub fn symbols(&self) -> Option<SymbolTable> {
         let is_code = |address| self.is_code(address);
-        if let Some(table) = self.elf.as_ref().map(super::elf::symbols)
-            && table.0.iter().any(|symbol| is_code(symbol.address))
-        {
-            return Some(table);
-        }
+        let of_elf = self.elf.as_ref().map(super::elf::symbols);
         let model = self.arch().data_model();
-        self.segments.iter().find_map(|segment| kallsyms::recover(segment.bytes, segment.address, model, is_code))
+        let recover = |segment: &Segment<'_>| kallsyms::recover(segment.bytes, segment.address, model, is_code);
+        let table = of_elf
+            .filter(|table| table.0.iter().any(|symbol| is_code(symbol.address)))
+            .or_else(|| self.segments.iter().find_map(recover))?;
+        Some(table.without_descriptors(self.arch()))
+    }
+
+    /// The segments as they lie in memory, from the lowest on. Returns `None` if they are further apart than a kernel's are.
+    pub fn flattened(&self) -> Option<Vec<u8>> {
+        let start = self.segments.iter().map(|segment| segment.address).min()?;
+        let mut memory = Vec::new();
+        for Segment { address, bytes, .. } in &self.segments {
+            let offset = Some(address - start).filter(|&offset| offset < MAX_IMAGE_SIZE)? as usize;
+            memory.resize(memory.len().max(offset + bytes.len()), 0);
+            memory[offset..][..bytes.len()].copy_from_slice(bytes);
+        }
+        Some(memory)
     }
 }

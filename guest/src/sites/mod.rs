@@ -21,10 +21,22 @@ pub enum Prologue {
     Classic,
 }
 
+/// How probes get into a kernel, which decides where they can be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Probing {
+    /// A probe takes the place of an instruction in the guest's text.
+    Patched,
+    /// An emulator reports instructions as they run. A probe can be on any of them, and every return is seen.
+    Emulated,
+}
+
+/// Where the site comes before the prologue, it is no further than this from its function's entry point.
+const MAX_SITE_DISTANCE: u64 = 8;
+
 /// An instruction of [`Arch::site_len`] bytes that a probe can replace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Site {
-    /// The instruction's address.
+    /// The instruction's address. With [`Probing::Emulated`], that of an mcount site is its function's entry point.
     pub address: u64,
     /// The function that holds it.
     pub function: FunctionId,
@@ -35,6 +47,14 @@ impl Site {
     pub(crate) fn at(arch: &dyn Arch, functions: &Functions, address: u64) -> Option<Self> {
         let function = functions.at(address)?;
         (functions[function].extent().end - address >= arch.site_len()).then_some(Self { address, function })
+    }
+
+    /// Moves an mcount site to its function's `entry_point`, where an emulator finds the registers as the caller left them. The
+    /// site of an overridden weak function only seems to be in that function, so it stays where it never runs.
+    pub(crate) fn move_to(&mut self, entry_point: u64, prologue: Prologue) {
+        if prologue == Prologue::Classic || self.address <= entry_point + MAX_SITE_DISTANCE {
+            self.address = entry_point;
+        }
     }
 }
 
@@ -56,6 +76,7 @@ pub struct SiteFinder<'a> {
     pub text: Range<u64>,
     pub init_text: Option<Range<u64>>,
     pub is_linux: bool,
+    pub probing: Probing,
 }
 
 impl SiteFinder<'_> {
@@ -64,8 +85,21 @@ impl SiteFinder<'_> {
         Code { address: extent.start, bytes: self.vmlinux.bytes(extent) }
     }
 
+    pub fn entry_point(&self, function: FunctionId) -> u64 {
+        self.arch.entry_point(self.code(function))
+    }
+
+    /// The functions of this name, with the copies that the compiler has made of them.
+    pub fn functions_from(&self, name: &str) -> impl Iterator<Item = FunctionId> {
+        let is_named = move |known: &String| known.split('.').next() == Some(name);
+        self.functions.iter().filter(move |(_, function)| function.names().iter().any(is_named)).map(|(id, _)| id)
+    }
+
     pub fn hook_site(&self, function: FunctionId) -> Option<HookSite> {
-        self.arch.hook_site(self.code(function), &|target| self.callee(target))
+        match self.probing {
+            Probing::Patched => self.arch.hook_site(self.code(function), &|target| self.callee(target)),
+            Probing::Emulated => Some(HookSite { address: self.entry_point(function), len: 0, pushed: 0 }),
+        }
     }
 
     fn callee(&self, address: u64) -> Callee {
@@ -98,15 +132,19 @@ impl SiteFinder<'_> {
 
     /// Finds mcount sites by disassembly, for a kernel that has no table of them.
     pub fn calls_to_mcount(&self) -> Vec<u64> {
-        let stubs: Vec<u64> =
-            self.arch.conventions().mcount.iter().filter_map(|name| self.symbols.address(name)).collect();
+        self.calls_to(self.arch.conventions().mcount)
+    }
+
+    /// Finds the direct calls of the functions that have these names.
+    pub fn calls_to(&self, names: &[&str]) -> Vec<u64> {
+        let callees: Vec<u64> = names.iter().filter_map(|name| self.symbols.address(name)).collect();
         let mut calls = Vec::new();
-        if stubs.is_empty() {
+        if callees.is_empty() {
             return calls;
         }
         for (function, _) in self.functions.iter() {
             self.arch.for_each_transfer(self.code(function), &mut |address, transfer| {
-                if matches!(transfer, Transfer::Call(target) if stubs.contains(&target)) {
+                if matches!(transfer, Transfer::Call(target) if callees.contains(&target)) {
                     calls.push(address);
                 }
             });

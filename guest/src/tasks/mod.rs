@@ -1,19 +1,21 @@
 //! Finds which task a vCPU is running, and on which stack.
 
+mod inferred;
 #[cfg(test)]
 mod tests;
 mod variables;
 
 use std::ops::Range;
 
-use guestgraph_fetch::Operand;
+use guestgraph_fetch::{Input, Operand, Operator, UNREADABLE};
 use serde::{Deserialize, Serialize};
 
+use self::inferred::InferredTask;
 pub(crate) use self::variables::{CurrentTask, TaskVariables};
 pub use crate::arch::ExceptionStacks;
 use crate::capabilities::{UNKNOWN_RELEASE, enable};
 use crate::sites::SiteFinder;
-use crate::{DataModel, Memory, MemoryReader, Missing, Types, linux};
+use crate::{DataModel, Memory, MemoryReader, Missing, Probing, TypeError, Types, linux};
 
 /// The length of a task's name, with its NUL.
 pub const COMM_LEN: usize = 16;
@@ -25,6 +27,9 @@ const MAX_NESTED_STACKS: usize = 4;
 /// The bits of `preempt_count` for an NMI, a hard interrupt, and a soft interrupt that is being served.
 const INTERRUPT_MASK: u32 = 0x00ff_0100;
 
+/// The member of a task that has the preempt count, on an architecture where that is no per-CPU variable.
+const PREEMPT_COUNT: &str = "thread_info.preempt_count";
+
 /// A vCPU that is stopped in the guest's kernel. Nothing that it returns is trusted.
 pub trait Cpu: Memory {
     /// The address that the offsets of per-CPU variables count from.
@@ -33,8 +38,8 @@ pub trait Cpu: Memory {
     /// The stacks that the CPU switches to for NMIs and some other exceptions.
     fn exception_stacks(&self) -> ExceptionStacks;
 
-    /// The address of the current task, on an architecture that keeps it in a register.
-    fn current_task_register(&self) -> Option<u64> {
+    /// The register that probes know by this number. It is asked for only where that holds the current task.
+    fn register(&self, _number: u8) -> Option<u64> {
         None
     }
 }
@@ -100,12 +105,20 @@ struct TaskStruct {
     pid: u64,
     comm: u64,
     stack: u64,
+    preempt_count: Option<u64>,
 }
 
 impl TaskStruct {
     fn read(current: Result<CurrentTask, Missing>, types: &dyn Types) -> Result<Self, Missing> {
         let member = |name| types.offset("task_struct", name).map_err(|error| error.into_missing(UNKNOWN_RELEASE));
-        Ok(Self { pid: member("pid")?, comm: member("comm")?, stack: member("stack")?, current: current? })
+        let preempt_count = member(PREEMPT_COUNT).ok();
+        Ok(Self {
+            pid: member("pid")?,
+            comm: member("comm")?,
+            stack: member("stack")?,
+            preempt_count,
+            current: current?,
+        })
     }
 }
 
@@ -152,9 +165,13 @@ impl Layout {
         let TaskVariables { current, preempt_count, cpu_number, irq_stack } = finder.arch.task_variables(finder, types);
         let stack_size = first_stack(finder)
             .map(|stack| stack.end - stack.start)
+            .or_else(|| types.size("thread_union").ok())
             .filter(|&size| size.is_power_of_two() && size >= MIN_STACK_SIZE)
             .unwrap_or(DEFAULT_STACK_SIZE);
-        let task = TaskStruct::read(current, types);
+        let has_no_types = matches!(types.size("task_struct"), Err(TypeError::NoTypes(_)));
+        let inferred =
+            (has_no_types && finder.probing == Probing::Emulated).then(|| InferredTask::find(finder)).flatten();
+        let task = TaskStruct::read(current, inferred.as_ref().map_or(types, |inferred| inferred));
         Self {
             model: finder.arch.data_model(),
             stack_size,
@@ -198,13 +215,19 @@ impl Layout {
     pub fn locate(&self, cpu: &impl Cpu, slot: u64) -> Option<TaskLocation> {
         let Ok(task_struct) = &self.task else { return self.locate_by_stack(cpu, slot) };
         let reader = MemoryReader::new(cpu, self.model);
-        let task = match task_struct.current {
-            CurrentTask::PerCpu(offset) => reader.read_word(cpu.per_cpu_base().wrapping_add(offset))?,
-            CurrentTask::Register => cpu.current_task_register()?,
-        };
+        let task = self.read_current(cpu, task_struct)?;
         let task_stack = reader.read_word(task.wrapping_add(task_struct.stack))?;
         let other_stack = (!self.is_on(task_stack, slot)).then(|| self.other_stack(&self.cpu_stacks(cpu), slot));
         Some(TaskLocation { task, task_stack, other_stack })
+    }
+
+    fn read_current(&self, cpu: &impl Cpu, task_struct: &TaskStruct) -> Option<u64> {
+        match task_struct.current {
+            CurrentTask::PerCpu(offset) => {
+                MemoryReader::new(cpu, self.model).read_word(cpu.per_cpu_base().wrapping_add(offset))
+            }
+            CurrentTask::Register(number) => cpu.register(number),
+        }
     }
 
     /// Tells tasks apart by their stacks, for a kernel whose `task_struct` cannot be read.
@@ -287,13 +310,28 @@ impl Layout {
     pub fn current_task(&self) -> Result<Operand, Missing> {
         match self.task.as_ref().map_err(Missing::clone)?.current {
             CurrentTask::PerCpu(offset) => Ok(Operand::LinkedPerCpu(offset as i32)),
-            CurrentTask::Register => {
-                Err(Missing::new("probes cannot read this kernel's current task", UNKNOWN_RELEASE))
-            }
+            CurrentTask::Register(number) => Ok(Input::Register(number).into()),
         }
     }
 
-    pub(crate) fn stack_size(&self) -> u64 {
+    /// What a probe computes in order to tell tasks apart: the address of the current task, the base of its stack and the top of
+    /// the CPU's interrupt stack, and then the addresses of its pid, of its name and of the preempt count. This layout must not
+    /// have been slid. `per_cpu_base` is needed only if the preempt count is a per-CPU variable.
+    pub fn task_operands(&self, per_cpu_base: Operand) -> Result<[Operand; 6], Missing> {
+        let (task, current) = (self.task.clone()?, self.current_task()?);
+        let member = |offset| current.clone().plus(offset);
+        let per_cpu = |offset| if self.model.is_upper_half(offset) { Operand::Linked(offset) } else { offset.into() };
+        let preempt_count = match self.preempt_count {
+            Some(offset) => per_cpu_base.with(Operator::Add, per_cpu(offset)),
+            None => task.preempt_count.map_or(UNREADABLE.into(), member),
+        };
+        let irq_stack = self.irq_stack.map_or(0.into(), |offset| Operand::LinkedPerCpu(offset as i32));
+        let stack = member(task.stack).load(self.model.word_size as u8);
+        Ok([current.clone(), stack, irq_stack, member(task.pid), member(task.comm), preempt_count])
+    }
+
+    /// The size of a task's stack in bytes.
+    pub fn stack_size(&self) -> u64 {
         self.stack_size
     }
 
@@ -330,8 +368,13 @@ impl Layout {
 
     /// Whether the kernel's own count says that `cpu` is handling an interrupt.
     pub fn in_interrupt(&self, cpu: &impl Cpu) -> bool {
-        let reader = MemoryReader::new(cpu, self.model);
-        let count = self.preempt_count.and_then(|offset| reader.read_u32(cpu.per_cpu_base().wrapping_add(offset)));
-        count.is_some_and(counts_as_interrupt)
+        let in_task = || {
+            let task = self.task.as_ref().ok()?;
+            Some(self.read_current(cpu, task)?.wrapping_add(task.preempt_count?))
+        };
+        let address = self.preempt_count.map(|offset| cpu.per_cpu_base().wrapping_add(offset)).or_else(in_task);
+        address
+            .and_then(|address| MemoryReader::new(cpu, self.model).read_u32(address))
+            .is_some_and(counts_as_interrupt)
     }
 }

@@ -9,8 +9,8 @@ use crate::Missing;
 pub enum CurrentTask {
     /// In the per-CPU variable with this offset.
     PerCpu(u64),
-    /// In the register that [`super::Cpu::current_task_register`] reads.
-    Register,
+    /// In the register that probes know by this number.
+    Register(u8),
 }
 
 /// Where an architecture keeps the state of a CPU. The numbers are per-CPU offsets.

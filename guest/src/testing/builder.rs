@@ -8,7 +8,7 @@ use crate::btf::Btf;
 use crate::hooks::HOOKS;
 use crate::image::Vmlinux;
 use crate::symbols::{Symbol, SymbolTable};
-use crate::{Kernel, MemoryReader, linux};
+use crate::{Kernel, MemoryReader, Probing, linux};
 
 const TEXT: u64 = 0xffff_ffff_8100_0000;
 const PAGE_SIZE: u64 = 4096;
@@ -149,7 +149,7 @@ impl KernelBuilder {
         let vmlinux = Vmlinux::raw(ARCHITECTURE, TEXT, &linked.bytes);
         let byte_order = vmlinux.arch().data_model().byte_order;
         let btf = Btf::from_section(self.btf.as_deref(), &linked.symbols, byte_order);
-        Kernel::from_parts(&vmlinux, &linked.symbols, btf).expect("the synthetic image is valid")
+        Kernel::from_parts(&vmlinux, &linked.symbols, btf, Probing::Patched).expect("the synthetic image is valid")
     }
 
     /// The memory of the running kernel once KASLR has moved it by `slide`. It holds the image and an empty log.

@@ -19,7 +19,7 @@ pub const SYSCALL_DISPATCHER: &str = "do_syscall_64";
 const WORD: u64 = 8;
 const IS_TRACEPOINT: u64 = 1;
 // Each member of these structures is one word.
-const TRACEPOINT: [&str; 5] = ["name", "key", "iterator", "regfunc", "funcs"];
+const TRACEPOINT: [&str; 6] = ["name", "key", "iterator", "regfunc", "funcs", "static_call_tramp"];
 const KEY_OFFSET: u64 = WORD;
 const CALLBACKS_OFFSET: u64 = 4 * WORD;
 const EVENT: [&str; 3] = ["class", "tp", "flags"];
@@ -92,7 +92,7 @@ impl EventData {
             let Some(function) = symbols.address(&function_of(event)) else { continue };
             let (system, name) = event.split_once(':').expect("an event has a system");
             let (system, name) = (self.string(system), self.string(name));
-            let (class, tracepoint) = (self.words(&[system]), self.words(&[name, 0, 0, 0, 0]));
+            let (class, tracepoint) = (self.words(&[system]), self.words(&[name, 0, 0, 0, 0, function]));
             events.push(self.words(&[class, tracepoint, IS_TRACEPOINT]));
             branches.push((function, tracepoint + KEY_OFFSET));
             self.callbacks.insert(function_of(event), tracepoint + CALLBACKS_OFFSET);
@@ -152,11 +152,13 @@ pub fn add_types(btf: &mut BtfWriter, task: u32) {
     let callback = btf.pointer(prototype);
     btf.add("btf_trace_sched_process_fork", kind::TYPEDEF, callback, 0, &[]);
 
-    let conventions = ARCHITECTURE.get().conventions().syscalls.as_ref().expect("the architecture has system calls");
+    let conventions = &ARCHITECTURE.get().conventions().syscalls;
     let arguments =
-        (0..).zip(conventions.arguments).map(|(index, name)| scalar(name, REGISTERS_ARGUMENTS + WORD * index));
-    let others = conventions.compat_arguments.into_iter().filter(|name| !conventions.arguments.contains(name));
-    let mut registers = Vec::from_iter(arguments.chain(others.map(|name| scalar(name, REGISTERS_UNUSED))));
-    registers.extend([scalar(conventions.number, REGISTERS_NUMBER), scalar(conventions.result, REGISTERS_RESULT)]);
+        (0..).zip(conventions.arguments).map(|(index, (name, _))| scalar(name, REGISTERS_ARGUMENTS + WORD * index));
+    let others =
+        conventions.compat_arguments.into_iter().flatten().filter(|name| !conventions.arguments.contains(name));
+    let mut registers = Vec::from_iter(arguments.chain(others.map(|(name, _)| scalar(name, REGISTERS_UNUSED))));
+    registers.push(scalar(conventions.number.0, REGISTERS_NUMBER));
+    registers.extend(conventions.result.map(|(name, _)| scalar(name, REGISTERS_RESULT)));
     btf.structure("pt_regs", REGISTERS_SIZE, &registers);
 }

@@ -38,9 +38,7 @@ impl From<guestgraph_guest::Error> for KernelError {
         use guestgraph_guest::Error;
         let kind = match error {
             Error::NotAKernel { .. } => KernelErrorKind::NotAKernel,
-            Error::Architecture { .. } | Error::NotRecordable { .. } | Error::NotListable { .. } => {
-                KernelErrorKind::Architecture
-            }
+            Error::Architecture { .. } => KernelErrorKind::Architecture,
             Error::Damaged { .. } => KernelErrorKind::Damaged,
             Error::NoSymbols => KernelErrorKind::NoSymbols,
             Error::NoSites => KernelErrorKind::NoSites,
@@ -78,6 +76,8 @@ pub enum CommandErrorKind {
     Other,
     /// The user or the group that is to run the program is unknown.
     NoSuchUser,
+    /// The program is for another CPU than the kernel is.
+    WrongArchitecture,
 }
 
 impl From<command::Error> for CommandError {
@@ -88,7 +88,10 @@ impl From<command::Error> for CommandError {
             Error::NotExecutable { .. } => CommandErrorKind::NotExecutable,
             Error::Initramfs(initramfs::Error::Read { .. }) | Error::Folder { .. } => CommandErrorKind::Unreadable,
             Error::Initramfs(initramfs::Error::Place { .. }) => CommandErrorKind::BadDestination,
-            Error::Initramfs(initramfs::Error::Missing { .. }) => CommandErrorKind::MissingDependency,
+            Error::Initramfs(initramfs::Error::Missing { .. }) | Error::NotStatic { .. } => {
+                CommandErrorKind::MissingDependency
+            }
+            Error::WrongArchitecture { .. } => CommandErrorKind::WrongArchitecture,
             Error::NoSuchUser { .. } => CommandErrorKind::NoSuchUser,
             _ => CommandErrorKind::Other,
         };
@@ -122,6 +125,17 @@ pub enum MachineErrorKind {
     TextOutsideMemory,
     /// The failure has no kind of its own. A later release may give it one.
     Other,
+}
+
+impl From<guestgraph_qemu::Error> for MachineError {
+    fn from(error: guestgraph_qemu::Error) -> Self {
+        let (kind, os_error) = match &error {
+            guestgraph_qemu::Error::System { cause, .. } => (MachineErrorKind::System, cause.raw_os_error()),
+            guestgraph_qemu::Error::KernelNotFound => (MachineErrorKind::TextOutsideMemory, None),
+            _ => (MachineErrorKind::Other, None),
+        };
+        Self { kind, os_error, message: error.to_string() }
+    }
 }
 
 impl From<guestgraph_vmm::Error> for MachineError {

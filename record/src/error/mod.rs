@@ -137,8 +137,8 @@ impl From<guestgraph_tracer::Error> for Error {
     }
 }
 
-impl From<ControlError<guestgraph_vmm::Error, guestgraph_bts::Error>> for Error {
-    fn from(error: ControlError<guestgraph_vmm::Error, guestgraph_bts::Error>) -> Self {
+impl<E: Into<Self>> From<ControlError<E, guestgraph_bts::Error>> for Error {
+    fn from(error: ControlError<E, guestgraph_bts::Error>) -> Self {
         match error {
             ControlError::Refused(error) => error.into(),
             ControlError::Target(error) => error.into(),
@@ -152,6 +152,17 @@ impl From<guestgraph_bts::Error> for Error {
         match error {
             guestgraph_bts::Error::Unavailable { reason, fix } => Self::Lacking { reason, fix },
             other => Self::Branches(other),
+        }
+    }
+}
+
+impl From<guestgraph_qemu::Error> for Error {
+    fn from(error: guestgraph_qemu::Error) -> Self {
+        match error {
+            guestgraph_qemu::Error::NoQemu { .. } => {
+                Self::lacking(error, "install QEMU 9.2 or later, or run scripts/setup")
+            }
+            _ => Self::Machine(error.into()),
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Passes the machine's exits and ticks to the tracer, and charges the guest's time to them.
 
-use std::thread::available_parallelism;
 use std::time::{Duration, Instant};
 
 use guestgraph_tracer::{ProbeId, Step, Target, Tracer};
@@ -15,46 +14,34 @@ const RING_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const LONG_WAIT: Duration = Duration::from_millis(500);
 
 /// A tracer whose guest runs in our own VMM.
-pub struct KvmTracer<'a> {
-    pub tracer: Tracer<'a, KvmTarget<'a>>,
-    /// Whether the host has only one CPU, so that draining keeps the guest from running.
-    shares_cpu_with_guest: bool,
-}
+pub struct KvmTracer<'t, 'a>(pub &'t mut Tracer<'a, KvmTarget<'a>>);
 
-impl<'a> KvmTracer<'a> {
-    pub fn new(tracer: Tracer<'a, KvmTarget<'a>>) -> Self {
-        Self { tracer, shares_cpu_with_guest: available_parallelism().is_ok_and(|count| count.get() == 1) }
-    }
-
+impl<'a> KvmTracer<'_, 'a> {
     /// Arms the first probes. With `hides_time`, the guest's clock nearly stands still meanwhile.
     pub fn start(&mut self, hides_time: bool) -> Result<(), Error> {
-        let vm = self.tracer.target().vm();
+        let vm = self.0.target().vm();
         let pause = vm.pause();
-        let work = hides_time.then(|| self.tracer.target_mut().clock.begin_hidden_work(vm, &pause)).transpose()?;
-        if self.tracer.is_on_standby() {
-            self.tracer.leave_standby();
-        } else {
-            self.tracer.start()?;
-        }
-        work.map_or(Ok(()), |work| self.tracer.target_mut().clock.end_hidden_work(vm, &pause, work))
+        let work = hides_time.then(|| self.0.target_mut().clock.begin_hidden_work(vm, &pause)).transpose()?;
+        self.0.begin()?;
+        work.map_or(Ok(()), |work| self.0.target_mut().clock.end_hidden_work(vm, &pause, work))
     }
 
     /// Writes a byte of guarded text on the host's own behalf, so that nothing is recorded of it.
     pub fn restore_text(&mut self, address: PhysAddr, byte: u8) {
-        let target = self.tracer.target_mut();
+        let target = self.0.target_mut();
         target.probes.guest_write(target.vm(), address, &[byte]);
     }
 
     fn count_exit(&mut self) {
-        if !self.tracer.is_stopped() && !self.tracer.is_on_standby() {
-            self.tracer.target_mut().vm_exits += 1;
+        if !self.0.is_stopped() && !self.0.is_on_standby() {
+            self.0.target_mut().vm_exits += 1;
         }
     }
 
     /// Charges `cpu` for a stop that reached the VMM at `began` and ends now, and returns the cost.
     fn end_stop(&mut self, kind: StopKind, cpu: u16, began: Instant) -> Duration {
-        let cost = self.tracer.target_mut().meter.end_stop(kind, cpu, began);
-        self.tracer.charge_stop(cpu, cost);
+        let cost = self.0.target_mut().meter.end_stop(kind, cpu, began);
+        self.0.charge_stop(cpu, cost);
         cost
     }
 
@@ -64,12 +51,12 @@ impl<'a> KvmTracer<'a> {
             self.make_room_in_ring(vcpu, began);
             return Ok(());
         }
-        let Some(probe) = self.tracer.target_mut().probes.probe_for_trap(vcpu, trap) else { return Ok(()) };
+        let Some(probe) = self.0.target_mut().probes.probe_for_trap(vcpu, trap) else { return Ok(()) };
         self.count_exit();
-        self.tracer.trap(vcpu, ProbeId(probe), began)?;
+        self.0.trap(vcpu, ProbeId(probe), began)?;
         let cost = self.end_stop(StopKind::Trap, vcpu.index(), began);
-        if self.tracer.is_trapping() {
-            self.tracer.target_mut().clock.count_hit(vcpu, began, cost)?;
+        if self.0.is_trapping() {
+            self.0.target_mut().clock.count_hit(vcpu, began, cost)?;
         }
         Ok(())
     }
@@ -77,8 +64,8 @@ impl<'a> KvmTracer<'a> {
     /// The guest waits for room rather than lose an event.
     fn make_room_in_ring(&mut self, vcpu: &Vcpu<'_>, began: Instant) {
         self.count_exit();
-        self.tracer.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.make_room(vcpu, drain)));
-        if let Some(rings) = &mut self.tracer.target_mut().rings {
+        self.0.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.make_room(vcpu, drain)));
+        if let Some(rings) = &mut self.0.target_mut().rings {
             rings.note_wait(vcpu.index(), began);
         }
         if began.elapsed() > LONG_WAIT {
@@ -88,35 +75,35 @@ impl<'a> KvmTracer<'a> {
 
     /// If a stepped vCPU is about to run an inline probe, takes that as a trap instead. Says whether it has.
     pub fn about_to_step(&mut self, vcpu: &mut Vcpu<'_>) -> Result<bool, Error> {
-        let Some(probe) = self.tracer.target().probes.inline_probe_at_step(vcpu) else { return Ok(false) };
-        self.tracer.trap(vcpu, ProbeId(probe), Instant::now())?;
+        let Some(probe) = self.0.target().probes.inline_probe_at_step(vcpu) else { return Ok(false) };
+        self.0.trap(vcpu, ProbeId(probe), Instant::now())?;
         Ok(true)
     }
 
     /// Handles a single step that reached the VMM at `began`.
     pub fn stepped(&mut self, vcpu: &Vcpu<'_>, step: vmm::Step, began: Instant) -> Result<(), Error> {
-        if self.tracer.target().branch_tracers().is_empty() || self.tracer.is_stopped() {
+        if self.0.target().branch_tracers().is_empty() || self.0.is_stopped() {
             return Ok(());
         }
         self.count_exit();
         match step {
             vmm::Step::Straight => {}
             vmm::Step::Branch { from, to, interrupted } => {
-                self.tracer.stepped(vcpu, Step::Branch { from: from.0, to: to.0, interrupted })?;
+                self.0.stepped(vcpu, Step::Branch { from: from.0, to: to.0, interrupted })?;
             }
-            vmm::Step::Lost => self.tracer.stepped(vcpu, Step::Lost)?,
+            vmm::Step::Lost => self.0.stepped(vcpu, Step::Lost)?,
         }
         let cost = self.end_stop(StopKind::Step, vcpu.index(), began);
-        self.tracer.target_mut().clock.count_step(vcpu, began, cost)
+        self.0.target_mut().clock.count_step(vcpu, began, cost)
     }
 
     /// Handles a write that KVM has not carried out. Only a write to guarded text is carried out here.
     pub fn memory_write(&mut self, vcpu: &Vcpu<'_>, address: PhysAddr, bytes: &[u8]) -> Result<(), Error> {
         let began = Instant::now();
-        let Some(VirtAddr(text_address)) = self.tracer.target().probes.guarded_address(address) else { return Ok(()) };
+        let Some(VirtAddr(text_address)) = self.0.target().probes.guarded_address(address) else { return Ok(()) };
         let land = |target: &mut KvmTarget<'_>| target.probes.guest_write(vcpu.vm(), address, bytes).unwrap_or(0);
-        self.tracer.text_write(vcpu, text_address, bytes, land)?;
-        if !self.tracer.is_stopped() {
+        self.0.text_write(vcpu, text_address, bytes, land)?;
+        if !self.0.is_stopped() {
             self.count_exit();
             self.end_stop(StopKind::Trap, vcpu.index(), began);
         }
@@ -126,29 +113,29 @@ impl<'a> KvmTracer<'a> {
     /// Handles a write to one of the registers that the slowed clock watches.
     pub fn register_write(&mut self, vcpu: &mut Vcpu<'_>, write: RegisterWrite) -> Result<(), Error> {
         self.count_exit();
-        self.tracer.target_mut().clock.register_write(vcpu, write)
+        self.0.target_mut().clock.register_write(vcpu, write)
     }
 
     /// Does the work that no exit prompts. Says how soon this should be called again, if sooner than usual.
     pub fn tick(&mut self) -> Result<Option<Duration>, Error> {
-        let vm = self.tracer.target().vm();
+        let vm = self.0.target().vm();
         let rings = self.poll_rings();
-        let branches = self.tracer.poll_branches()?;
-        let clock = self.tracer.target_mut().clock.tick(vm)?;
+        let branches = self.0.poll_branches()?;
+        let clock = self.0.target_mut().clock.tick(vm)?;
         Ok([rings, branches, clock].into_iter().flatten().min())
     }
 
     fn poll_rings(&mut self) -> Option<Duration> {
         let began = Instant::now();
         let fullness =
-            self.tracer.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.drain(drain)))?;
+            self.0.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.drain(drain)))?;
         if fullness == 0.0 {
             return None;
         }
-        if !self.shares_cpu_with_guest {
+        if !self.0.target().shares_cpu_with_guest {
             return Some(RING_POLL_INTERVAL);
         }
-        let target = self.tracer.target_mut();
+        let target = self.0.target_mut();
         for cpu in 0..target.cpu_count() {
             target.rings.as_mut()?.note_wait(cpu, began);
         }
@@ -157,6 +144,6 @@ impl<'a> KvmTracer<'a> {
 
     /// Takes what is left in the rings of a machine that has stopped.
     pub fn drain_for_good(&mut self) {
-        self.tracer.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.finish(drain)));
+        self.0.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.finish(drain)));
     }
 }

@@ -6,7 +6,6 @@
 mod arch;
 mod branches;
 mod exits;
-mod host_symbols;
 mod inline;
 mod meter;
 mod rings;

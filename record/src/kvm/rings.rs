@@ -161,7 +161,7 @@ impl<S: HitSink> HitDrain<'_, S> {
         } else {
             HitTask::ByStack { other_stack }
         };
-        self.deliver(event, task, HitKind::Exit(Origin::Probe));
+        self.deliver(event, task, HitKind::Exit(Origin::Probe, None));
     }
 }
 
@@ -217,7 +217,7 @@ impl<'a> PlainHits for RingHits<'a> {
         let entry = event
             .entry
             .map(|entry| PlainEntry { key: entry.key(), in_interrupt: counts_as_interrupt(entry.per_cpu_sample) });
-        Some((PlainHit { time: Nanos(event.time), slot: event.slot.0, entry }, event))
+        Some((PlainHit { time: Nanos(event.time), slot: event.slot.0, entry, returns_to: None }, event))
     }
 
     #[inline(always)]

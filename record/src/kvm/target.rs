@@ -16,12 +16,13 @@ use guestgraph_vmm::probe::{self, Form, Probes};
 use guestgraph_vmm::{Error, Paused, SlowClock, Speed, Vcpu, VirtAddr, Vm};
 
 use super::Placement;
-use super::branches::{GuestText, VcpuTracers};
-use super::host_symbols::HostSymbols;
+use super::branches::{GuestText, GuestVcpu};
 use super::inline::{InlineEngine, TaskContext, translate_recipe};
 use super::meter::Meter;
 use super::rings::{HitDrain, Rings};
 use super::vcpu::{self, ExitedVcpu, KernelSpace};
+use crate::branch_tracers::VcpuTracers;
+use crate::host_symbols::HostSymbols;
 use crate::sync::lock;
 
 /// This many returns are searched for the guest's return thunk. With its mitigation for ITS, only half go through it.
@@ -58,6 +59,8 @@ pub struct KvmTarget<'a> {
     pub(super) clock: SlowClock,
     pub(super) meter: Meter,
     pub(super) vm_exits: u64,
+    /// Whether the host has only one CPU, so that draining keeps the guest from running.
+    pub(super) shares_cpu_with_guest: bool,
     created_at: Instant,
 }
 
@@ -71,8 +74,9 @@ impl<'a> KvmTarget<'a> {
         let mut branch_tracers = Vec::new();
         let text = GuestText::new(setup.kernel, setup.placement, setup.has_probes);
         if setup.may_attach_branch_tracers {
-            branch_tracers
-                .extend((0..vm.cpus()).map(|cpu| VcpuTracers::new(vm.clone(), cpu, text.clone(), setup.epoch)));
+            branch_tracers.extend((0..vm.cpus()).map(|cpu| {
+                VcpuTracers::new(GuestVcpu { vm: vm.clone(), index: cpu, text: text.clone() }, setup.epoch)
+            }));
         }
         let mut probes = Probes::new(vm)?;
         if setup.has_probes {
@@ -90,6 +94,7 @@ impl<'a> KvmTarget<'a> {
             clock: SlowClock::new(vm, setup.speed),
             meter: Meter::new(setup.speed.exit, vm.cpus()),
             vm_exits: 0,
+            shares_cpu_with_guest: std::thread::available_parallelism().is_ok_and(|count| count.get() == 1),
             created_at: Instant::now(),
             setup,
         })

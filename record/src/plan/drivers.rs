@@ -1,6 +1,6 @@
 //! Finds out whether a kernel has a driver, built in or as a module.
 
-use guestgraph_guest::Kernel;
+use guestgraph_guest::{ByteOrder, Kernel, Probing};
 use guestgraph_rootfs::command::ShareDriver;
 use guestgraph_rootfs::modules::Modules;
 use guestgraph_wording::reword;
@@ -21,6 +21,9 @@ pub const OVERLAY: Driver = Driver { module: "overlay", function: "ovl_lookup" }
 const VIRTIO_FS: Driver = Driver { module: "virtiofs", function: "virtio_fs_probe" };
 const NINE_P: Driver = Driver { module: "9p", function: "v9fs_session_init" };
 const NINE_P_VIRTIO: Driver = Driver { module: "9pnet_virtio", function: "p9_virtio_probe" };
+
+const FUSE: Driver = Driver { module: "fuse", function: "fuse_dev_read" };
+const NINE_P_PIPES: Driver = Driver { module: "9pnet_fd", function: "p9_fd_create" };
 
 /// The drivers that shares need, the faster way first.
 const FOR_SHARES: [(ShareDriver, &[Driver]); 2] =
@@ -63,8 +66,29 @@ impl Drivers<'_> {
         Ok(())
     }
 
+    /// QEMU has no device that leads to our file server. FUSE's messages are in the guest's byte order, and the server reads only
+    /// its own.
+    fn for_relayed_shares(&self, kernel: &Kernel) -> Result<(ShareDriver, &'static [Driver]), Error> {
+        let can_use_fuse = kernel.arch().data_model().byte_order == ByteOrder::Little;
+        if can_use_fuse && self.has(FUSE) {
+            Ok((ShareDriver::RelayedFuse, &[FUSE]))
+        } else if self.has(NINE_P_PIPES) && self.has(NINE_P) {
+            Ok((ShareDriver::RelayedNineP, &[NINE_P_PIPES, NINE_P]))
+        } else {
+            let (lack, other) =
+                if can_use_fuse { ("neither FUSE nor", "CONFIG_FUSE_FS=y, or with ") } else { ("no", "") };
+            Err(Error::lacking(
+                format!("this kernel can mount none of the host's folders in QEMU: it has {lack} 9p over pipes"),
+                format!("build it with {other}CONFIG_NET_9P=y, CONFIG_NET_9P_FD=y and CONFIG_9P_FS=y"),
+            ))
+        }
+    }
+
     /// Chooses how the guest mounts the host's folders, and returns the drivers which that takes.
     pub fn for_shares(&self) -> Result<(ShareDriver, &'static [Driver]), Error> {
+        if let Some(kernel) = self.kernel.filter(|kernel| kernel.probing() == Probing::Emulated) {
+            return self.for_relayed_shares(kernel);
+        }
         if self.is_built_in(VIRTIO_PCI) && self.has_function("virtio_pci_legacy_probe") == Some(false) {
             let reason = "this kernel has no driver for legacy virtio devices, which the host's folders come through";
             return Err(Error::lacking(reason, "build it with CONFIG_VIRTIO_PCI_LEGACY=y"));

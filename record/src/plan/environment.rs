@@ -69,6 +69,7 @@ impl Environment {
             wanted.iter().filter(|&&driver| drivers.must_load(driver)).map(|driver| driver.module).collect();
         let has_own_modprobe = options.initrd.is_some() && options.root.is_none() && options.modules.is_empty();
         let spec = Spec {
+            architecture: file.image.architecture(),
             argv: &options.command,
             directory,
             copies: &options.copies,
@@ -95,8 +96,8 @@ impl Environment {
     /// Returns the devices of a guest that has this many bytes of memory, and the services behind them.
     pub fn into_services(self, memory: u64) -> (Vec<ShareDevice>, Services) {
         let protocol = match self.share_driver {
-            ShareDriver::VirtioFs => Protocol::Fuse,
-            ShareDriver::NineP => Protocol::NineP,
+            ShareDriver::VirtioFs | ShareDriver::RelayedFuse => Protocol::Fuse,
+            ShareDriver::NineP | ShareDriver::RelayedNineP => Protocol::NineP,
         };
         let plan_share = |(index, mount): (usize, &Mount)| {
             let writes = match mount.read_only {

@@ -7,6 +7,7 @@ mod check;
 pub mod drivers;
 mod environment;
 pub mod lines;
+pub mod qemu;
 mod tracing;
 mod values;
 
@@ -14,13 +15,14 @@ use std::time::Duration;
 
 use guestgraph_graph::Header;
 use guestgraph_graph::builder::DEPTH_LIMIT;
-use guestgraph_guest::linux;
+use guestgraph_guest::{Architecture, Probing, linux};
 use guestgraph_rootfs::command;
 use guestgraph_tracer::filter_words;
 use serde::{Deserialize, Serialize};
 
 use self::environment::Environment;
 pub use self::environment::ShareDevice;
+pub use self::qemu::QemuPlan;
 pub use self::tracing::{TracingPlan, without_inline};
 use crate::kernel_file::{KernelFile, read_file};
 use crate::services::Services;
@@ -44,8 +46,10 @@ const BUILTIN_CPUS: u16 = 2;
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
     pub header: Header,
-    /// The name of the guest's architecture.
-    pub architecture: String,
+    pub architecture: Architecture,
+    /// `None` if the guest runs in our own VMM.
+    #[serde(skip)]
+    pub qemu: Option<QemuPlan>,
     #[serde(with = "serde_bytes")]
     pub image: Vec<u8>,
     #[serde(with = "serde_bytes")]
@@ -85,13 +89,19 @@ impl Plan {
     /// Checks `options`, and reads every file that they name. The caller fills in the header's host.
     pub fn new(options: &Options) -> Result<Self, Error> {
         let mut file = KernelFile::open(&options.kernel)?;
+        file.probing = qemu::choose_probing(options, &file)?;
         let cpus = options.cpus.unwrap_or(if file.scenario.is_some() { BUILTIN_CPUS } else { 1 });
         check::check_options(options, cpus, file.image.release().is_some())?;
 
         let mut tracing = TracingPlan::new(&file, options)?;
+        let qemu = match &tracing {
+            _ if file.probing == Probing::Patched => None,
+            Some(tracing) => Some(QemuPlan::new(options, &tracing.kernel, true)?),
+            None => Some(QemuPlan::new(options, &file.symbols()?, false)?),
+        };
         let notice = match &mut tracing {
-            Some(tracing) => tracing.choose_engine(options)?,
-            None => None,
+            Some(tracing) if qemu.is_none() => tracing.choose_engine(options)?,
+            _ => None,
         };
         for disk in &options.disks {
             disk.open()?;
@@ -119,9 +129,13 @@ impl Plan {
         }
         Ok(Self {
             header,
-            architecture: file.image.arch().name().into(),
+            architecture: file.image.architecture(),
             memory,
-            image: file.image.into_bootable(),
+            image: match qemu {
+                Some(_) => qemu::bootable_image(file)?,
+                None => file.image.into_bootable(),
+            },
+            qemu,
             initrd,
             disks: options.disks.clone(),
             shares,
@@ -199,8 +213,8 @@ fn skips_console_messages(options: &Options) -> bool {
 fn kernel_cmdline(options: &Options, file: &KernelFile, tracing: Option<&TracingPlan>) -> String {
     let mut parameters: Vec<String> = Vec::new();
     if file.image.release().is_some() {
-        parameters.push(file.image.arch().boot_parameters().into());
-        if !options.has_devices() {
+        parameters.push(file.image.arch().conventions().boot_parameters.into());
+        if !options.has_devices() && file.image.architecture() == Architecture::X86_64 {
             parameters.push(linux::NO_PCI.into());
         }
         if !options.command.is_empty() {
@@ -224,11 +238,14 @@ fn kernel_cmdline(options: &Options, file: &KernelFile, tracing: Option<&Tracing
 fn trace_header(options: &Options, file: &KernelFile, tracing: Option<&TracingPlan>, cpus: u16) -> Header {
     let probed = tracing.filter(|_| options.engine != Engine::None);
     let engine = match probed {
+        Some(_) if file.probing == Probing::Emulated => "plugin",
         Some(TracingPlan { inline: Some(_), .. }) => "inline",
         Some(_) => "breakpoint",
         None => "none",
     };
-    let returns = probed.map(|tracing| if tracing.kernel.exits().is_some() { "sites" } else { "swap" });
+    let returns = probed.map(|tracing| {
+        if tracing.kernel.exits().is_some() || file.probing == Probing::Emulated { "sites" } else { "swap" }
+    });
     let mut filter = filter_words(&options.filter);
     for pattern in &options.events {
         filter.extend(guestgraph_tracer::event_words(pattern));

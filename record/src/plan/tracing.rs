@@ -73,7 +73,8 @@ impl TracingPlan {
             lines.map(|lines| lines.into_sources(&kernel, (has_probes && !is_live).then_some(&options.filter)));
         // An exit that says which it is leaves the fast path, which a run that merely records everything cannot afford.
         let is_bulk = patterns.is_empty() && !(options.args || options.retval || may_branch || is_live);
-        let exit_sites = sources.is_some() && (options.debug_info.is_some() || !is_bulk);
+        let wants_exit_sites = sources.is_some() && (options.debug_info.is_some() || !is_bulk);
+        let exit_sites = wants_exit_sites && guestgraph_lines::can_follow_code_of(kernel.arch());
 
         let settings = RunSettings {
             has_probes,
@@ -82,8 +83,13 @@ impl TracingPlan {
             has_init_text: options.boot && is_linux,
             values: ValueCapture { arguments: options.args, results: options.retval, exit_sites },
         };
-        let ValuePlan { requests, events, module_events, notices } =
+        let ValuePlan { requests, events, module_events, mut notices } =
             ValuePlan::new(options, file, &kernel, &subscriptions.events)?;
+        if wants_exit_sites && !exit_sites {
+            notices.push(
+                "the lines that functions return from are left out: guestgraph can follow only x86 code to them".into(),
+            );
+        }
         if requests.is_empty() {
             kernel.forget_variables();
         }

@@ -7,8 +7,8 @@ use std::sync::mpsc::{Receiver, TryRecvError, sync_channel};
 use std::sync::{Arc, Mutex};
 
 use guestgraph_rootfs::command::{Buffer, Request};
-use guestgraph_vmm::{Vcpu, VirtAddr, Vm};
 
+use super::backend::{Caller, Controls};
 use super::console::read_in_background;
 use crate::Terminal;
 use crate::sync::lock;
@@ -23,10 +23,8 @@ impl SharedOutput {
     }
 
     /// Writes out a buffer of the guest's, and returns its length. Returns `None` if the stream is closed.
-    pub fn write_from_guest(&self, vcpu: &Vcpu<'_>, buffer: Buffer) -> Option<usize> {
-        let mut bytes = vec![0; buffer.len];
-        vcpu.read(VirtAddr(buffer.address), &mut bytes)?;
-        self.clone().write(&bytes).ok()
+    pub fn write_from_guest(&self, caller: &impl Caller, buffer: Buffer) -> Option<usize> {
+        self.clone().write(&caller.read_buffer(buffer)?).ok()
     }
 }
 
@@ -63,7 +61,7 @@ pub struct CommandStreams {
 
 impl CommandStreams {
     pub fn new(
-        vm: &Arc<Vm>,
+        vm: &Arc<dyn Controls>,
         stdin: Box<dyn Read + Send>,
         stdout: SharedOutput,
         stderr: SharedOutput,
@@ -99,7 +97,7 @@ impl CommandStreams {
     }
 
     /// Rings the doorbell if the terminal has a new size.
-    pub fn announce_resize(&self, vm: &Vm) {
+    pub fn announce_resize(&self, vm: &dyn Controls) {
         let size = self.terminal.packed_size();
         if let Some(announced) = &mut *lock(&self.announced_size)
             && std::mem::replace(announced, size) != size
@@ -110,7 +108,7 @@ impl CommandStreams {
 
     /// Fills a buffer of the guest's with the input that is ready, and returns how many bytes that is. Returns `None` at
     /// the end of the input.
-    pub fn read_into_guest(&self, vcpu: &Vcpu<'_>, buffer: Buffer) -> Option<usize> {
+    pub fn read_into_guest(&self, caller: &impl Caller, buffer: Buffer) -> Option<usize> {
         let Input { chunks, unread } = &mut *lock(&self.stdin);
         if unread.is_empty() {
             // The flag is set first, so that a chunk which arrives just after the check below rings the doorbell.
@@ -127,7 +125,7 @@ impl CommandStreams {
             *unread = chunk.into();
         }
         let bytes: Vec<u8> = unread.drain(..buffer.len.min(unread.len())).collect();
-        vcpu.write(VirtAddr(buffer.address), &bytes)?;
+        caller.write(buffer.address, &bytes)?;
         Some(bytes.len())
     }
 }

@@ -6,7 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use guestgraph_graph::text::printable;
-use guestgraph_vmm::Vm;
+
+use super::backend::Controls;
 
 /// Longer lines are split. Linux's own are at most this long.
 const MAX_LINE_BYTES: usize = 1024;
@@ -31,7 +32,7 @@ impl Console {
 
     /// Connects the console to the user. With `wait_for_driver`, input is held back until the guest has opened the port.
     pub fn interactive(
-        vm: &Arc<Vm>,
+        vm: &Arc<dyn Controls>,
         wait_for_driver: bool,
         input: Box<dyn Read + Send>,
         output: Box<dyn Write + Send>,

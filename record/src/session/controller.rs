@@ -3,21 +3,17 @@
 use guestgraph_bts::{self as bts, Source, Tracers};
 use guestgraph_graph::End;
 use guestgraph_tracer::{BranchTracers, Target, Tracer, filter_words};
-use guestgraph_vmm::Vm;
 
+use super::backend::Backend;
 use super::monitor::Session;
 use super::sources::Sources;
 use crate::Error;
 use crate::control::protocol::{Failure, Reply, Request};
 use crate::control::{Inbox, Message, Status, TracerStatus, VcpuStatus};
-use crate::kvm::KvmTarget;
-use crate::plan::Plan;
 use crate::sync::lock;
 
-pub struct Controller<'a, 'run> {
-    pub session: &'a Session<'run>,
-    pub plan: &'a Plan,
-    pub vm: &'a Vm,
+pub struct Controller<'a, 'run, B: Backend<'run>> {
+    pub session: &'a Session<'run, B>,
     pub sources: Sources<'a>,
     /// The source that the run starts with.
     pub launch_source: Option<Source>,
@@ -25,15 +21,15 @@ pub struct Controller<'a, 'run> {
     pub is_held: bool,
 }
 
-impl<'run> Controller<'_, 'run> {
+impl<'run, B: Backend<'run>> Controller<'_, 'run, B> {
     /// Takes over a guest that is held where recording begins. Returns when `inbox` is closed, or at once without one.
     pub fn run(mut self, inbox: Option<&Inbox>) -> Result<(), Error> {
-        if let (Some(source), Some(branches)) = (self.launch_source, &self.plan.branches) {
-            let all_cpus: Vec<u16> = (0..self.vm.cpus()).collect();
+        if let (Some(source), Some(branches)) = (self.launch_source, &self.session.plan.branches) {
+            let all_cpus: Vec<u16> = (0..self.session.plan.header.cpus).collect();
             self.attach(source, if branches.vcpus.is_empty() { &all_cpus } else { &branches.vcpus })?;
         }
         if !self.is_held {
-            self.vm.release_hold();
+            self.session.vm.set_held(false);
         }
         let Some(inbox) = inbox else { return Ok(()) };
         // A sender that has stopped waiting for its answer is no reason to end the run.
@@ -46,9 +42,9 @@ impl<'run> Controller<'_, 'run> {
     }
 
     /// Runs `job` on the tracer. Any vCPU that makes an exit meanwhile waits.
-    fn with_tracer<R>(&self, job: impl FnOnce(&mut Tracer<'run, KvmTarget<'run>>) -> R) -> R {
+    fn with_tracer<R>(&self, job: impl FnOnce(&mut Tracer<'run, B::Target>) -> R) -> R {
         let mut lifecycle = lock(&self.session.lifecycle);
-        job(&mut lifecycle.tracer().expect("a controller starts only once there is a tracer").tracer)
+        job(lifecycle.tracer().expect("a controller starts only once there is a tracer"))
     }
 
     fn answer(&mut self, request: Request) -> Result<Reply, Error> {
@@ -60,7 +56,7 @@ impl<'run> Controller<'_, 'run> {
             }
             Request::Filter { filter, append } => self.with_tracer(|tracer| tracer.set_filter(filter, append))?,
             Request::Topics { calls, mut events } => {
-                if let Some(tracing) = &self.plan.tracing {
+                if let Some(tracing) = &self.session.plan.tracing {
                     events.extend_from_slice(&tracing.fixed_events);
                 }
                 self.with_tracer(|tracer| tracer.set_topics(calls, events))?;
@@ -74,9 +70,9 @@ impl<'run> Controller<'_, 'run> {
                     return Err(Error::Control("the guest is not being held".into()));
                 }
                 self.is_held = false;
-                self.vm.release_hold();
+                self.session.vm.set_held(false);
             }
-            Request::Stop => self.session.end(self.vm, End::Stopped.into()),
+            Request::Stop => self.session.end(End::Stopped.into()),
         }
         Ok(Reply::Done)
     }
@@ -101,10 +97,10 @@ impl<'run> Controller<'_, 'run> {
     fn attach(&self, source: Source, cpus: &[u16]) -> Result<Vec<TracerStatus>, Error> {
         self.with_tracer(|tracer| {
             // The new tracers are described before they have recorded anything.
-            let _pause = self.vm.pause();
-            tracer.attach(source, cpus, self.plan.branch_buffer)?;
+            let _pause = tracer.target().pause();
+            tracer.attach(source, cpus, self.session.plan.branch_buffer)?;
             // The ticks that empty the hardware have to come more often now.
-            self.vm.request_tick();
+            self.session.vm.request_tick();
             let newest = |&cpu: &u16| tracer.target().branch_tracers()[usize::from(cpu)].status().pop();
             Ok(cpus.iter().filter_map(newest).collect())
         })

@@ -30,7 +30,7 @@ impl<'a> Sources<'a> {
     }
 
     fn check(&mut self, source: Source) -> Result<(), Error> {
-        if source == Source::Lbr && !self.plan.may_have_breakpoints() {
+        if source == Source::Lbr && self.plan.qemu.is_none() && !self.plan.may_have_breakpoints() {
             return Err(Error::lbr_needs_breakpoints());
         }
         if !self.working.contains(&source) {
@@ -60,7 +60,8 @@ impl<'a> Sources<'a> {
         if branches.source.is_none() {
             notify(notices, &format!("{} picked {source}", reword("`Options::branches` with no source")));
         }
-        if source == Source::Step && self.plan.tracing.as_ref().is_some_and(|tracing| !tracing.probes.is_focused()) {
+        let is_slow = source == Source::Step && self.plan.qemu.is_none();
+        if is_slow && self.plan.tracing.as_ref().is_some_and(|tracing| !tracing.probes.is_focused()) {
             let warning = reword(
                 "stepping every instruction, which slows the guest thousands of times; \
                  `Filter::roots` on a probed function steps only inside it",

@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use guestgraph_guest::linux::{SYNC_AND_REMOUNT, SysRq};
 use guestgraph_rootfs::command::Request;
 use guestgraph_tracer::KernelLog;
-use guestgraph_vmm::Vm;
+
+use super::backend::Controls;
 
 /// A guest that makes no disk request for this long has hung.
 const MAX_SILENCE: Duration = Duration::from_secs(15);
@@ -37,7 +38,7 @@ pub struct WriteBack {
 
 impl WriteBack {
     /// Asks the guest. `has_init` says whether it is running our init.
-    pub fn begin(vm: &Vm, has_init: bool) -> Self {
+    pub fn begin(vm: &dyn Controls, has_init: bool) -> Self {
         let method = if has_init {
             // If the console has no room, it is full of doorbells already.
             vm.send_console_input(&[Request::DOORBELL]);
@@ -50,7 +51,7 @@ impl WriteBack {
     }
 
     /// Takes the next step, if the guest is ready for it.
-    pub fn advance(&mut self, vm: &Vm, log: &KernelLog) -> Status {
+    pub fn advance(&mut self, vm: &dyn Controls, log: &KernelLog) -> Status {
         if let Method::SysRq { keys, is_sent } = &mut self.method {
             let Some((next, rest)) = keys.split_first() else { return Status::Done };
             if !*is_sent {

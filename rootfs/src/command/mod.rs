@@ -3,6 +3,7 @@
 //! A *sealed* guest has only that initramfs and its shares, so the program and all that it needs are copied in. A guest
 //! with a root of the host's gets little but init, and the steps that mount that root.
 
+mod architecture;
 mod copies;
 mod mounts;
 mod program;
@@ -19,21 +20,26 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use guestgraph_guest::Architecture;
+use guestgraph_wording::reword;
+
 pub use self::copies::Copied;
 use self::copies::{Copies, add_copies};
 pub use self::mounts::{Mount, Mounts, Share};
 use self::program::{Program, Search, add_busybox, add_dependencies_of_copies};
-pub use self::request::{Buffer, MAX_BUFFER_BYTES, Mailbox, Question, Request, TraceAnswer};
+pub use self::request::{Buffer, MAX_BUFFER_BYTES, MAX_SHARE_MESSAGE_BYTES, Mailbox, Question, Request, TraceAnswer};
 use self::system::System;
 use self::user::User;
 pub use crate::arch::REQUEST_PORT;
+use crate::arch::programs_of;
 use crate::initramfs::{self, Initramfs};
 use crate::modules::{Modules, module_name};
 
-const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 /// The directory that holds init and its files. The guest has it under any root.
 const OWN_DIRECTORY: &str = "/.guestgraph";
 const INIT_PATH: &str = "/.guestgraph/init";
+/// The device through which the host rings init's doorbell.
+const CONSOLE_PATH: &str = "/.guestgraph/console";
 /// The kernel parameter that runs the generated init.
 pub const CMDLINE: &str = "rdinit=/.guestgraph/init";
 const GUEST_PATH: [&str; 6] = ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
@@ -85,6 +91,33 @@ pub enum Error {
         /// The host's file that was searched.
         passwd: PathBuf,
     },
+    /// The program, or its interpreter, is for another CPU than the guest's.
+    #[error(
+        "{} is a program for {found}, and the kernel is for {guest}; give a static program for {guest}, or {}",
+        path.display(),
+        reword("a directory with such programs as `Options::root`")
+    )]
+    WrongArchitecture {
+        /// Its path in the guest.
+        path: PathBuf,
+        /// What it is for.
+        found: String,
+        /// The name of the guest's architecture.
+        guest: &'static str,
+    },
+    /// The program is not one of the host's, so its libraries cannot be found there.
+    #[error(
+        "{} needs {}, which the guest does not have; link it with -static, or {}",
+        path.display(),
+        loader.display(),
+        reword("give a directory with its libraries as `Options::root`")
+    )]
+    NotStatic {
+        /// Its path in the guest.
+        path: PathBuf,
+        /// Its dynamic loader.
+        loader: PathBuf,
+    },
     /// A file could not be added to the initramfs.
     #[error(transparent)]
     Initramfs(#[from] initramfs::Error),
@@ -105,11 +138,17 @@ pub enum ShareDriver {
     VirtioFs,
     /// 9p over virtio.
     NineP,
+    /// FUSE, on a machine that has no device for folders. A process of init's carries each request to the host.
+    RelayedFuse,
+    /// 9p over pipes, in the same way.
+    RelayedNineP,
 }
 
 /// A command, and the system that it is to run in.
 #[derive(Default)]
 pub struct Spec<'a> {
+    /// The guest's architecture.
+    pub architecture: Architecture,
     /// The program's name, and its arguments.
     pub argv: &'a [OsString],
     /// The host's working directory. Relative paths are taken from there.
@@ -161,7 +200,7 @@ pub fn initramfs(spec: &Spec<'_>) -> Result<Built, Error> {
 fn build_tree(spec: &Spec<'_>) -> Result<(Initramfs, User), Error> {
     let is_sealed = spec.mounts.root().is_none();
     let user = find_user(spec)?;
-    let mut tree = skeleton(&spec.directory)?;
+    let mut tree = skeleton(spec)?;
     // The user's files come before the host's, because the first file at a path is the one that stays.
     let Copies { files, bound } = add_copies(&mut tree, spec)?;
     let directory = working_directory(spec, &bound);
@@ -193,10 +232,11 @@ fn build_tree(spec: &Spec<'_>) -> Result<(Initramfs, User), Error> {
         search.in_mounts(&mut tree)?
     };
     if is_sealed {
-        program = furnish_sealed_guest(&mut tree, &search, program, &user)?;
+        program = furnish_sealed_guest(&mut tree, spec, &search, program, &user)?;
     }
     let program =
         program.ok_or_else(|| Error::NotFound { name: name.clone(), root: spec.mounts.root().map(Into::into) })?;
+    architecture::check(spec, &tree, &search, if program.needs_shell { "/bin/sh".as_ref() } else { &program.path })?;
     tracing::debug!(program = %program.path.display(), copied_files = files.len(), "found the guest's command");
     if let Some(library_path) = tree.library_path() {
         let value = variables.entry("LD_LIBRARY_PATH".into()).or_default();
@@ -224,8 +264,8 @@ fn is_command(name: &OsStr, command: &str) -> bool {
     name == command || GUEST_PATH.iter().any(|directory| Path::new(directory).join(command) == name)
 }
 
-/// Makes a tree with init, the standard directories, and the command's working `directory`.
-fn skeleton(directory: &Path) -> Result<Initramfs, initramfs::Error> {
+/// Makes a tree with init, the standard directories, and the command's working directory.
+fn skeleton(spec: &Spec<'_>) -> Result<Initramfs, initramfs::Error> {
     let mut tree = Initramfs::default();
     for path in ["/tmp", "/var/tmp", "/run/lock"] {
         tree.add_directory(path.as_ref(), 0o1777)?;
@@ -233,8 +273,10 @@ fn skeleton(directory: &Path) -> Result<Initramfs, initramfs::Error> {
     for path in MOUNT_POINTS.iter().chain(&GUEST_PATH).chain(&["/root", "/home", "/mnt", "/var/log"]) {
         tree.add_directory(path.as_ref(), 0o755)?;
     }
-    tree.add_directory(directory, 0o755)?;
-    tree.add_file(INIT_PATH.as_ref(), 0o755, INIT.into())?;
+    tree.add_directory(&spec.directory, 0o755)?;
+    tree.add_file(INIT_PATH.as_ref(), 0o755, programs_of(spec.architecture).init.into())?;
+    let (major, minor) = spec.architecture.get().conventions().console;
+    tree.add_device(CONSOLE_PATH.as_ref(), major, minor)?;
     for (path, major, minor) in DEVICES {
         tree.add_device(path.as_ref(), major, minor)?;
     }
@@ -244,13 +286,16 @@ fn skeleton(directory: &Path) -> Result<Initramfs, initramfs::Error> {
 /// Adds the program unless it has been `found` elsewhere, and the files that any program expects.
 fn furnish_sealed_guest(
     tree: &mut Initramfs,
+    spec: &Spec<'_>,
     search: &Search<'_>,
     found: Option<Program>,
     user: &User,
 ) -> Result<Option<Program>, Error> {
     let copied = if found.is_none() { search.copy_from_host(tree)? } else { None };
     add_dependencies_of_copies(tree, search.copied_files)?;
-    add_busybox(tree)?;
+    if spec.architecture == Architecture::X86_64 {
+        add_busybox(tree)?;
+    }
     let (passwd, group) = user.account_files();
     for (path, text) in [("/etc/passwd", passwd), ("/etc/group", group), ("/etc/hosts", HOSTS.into())] {
         tree.add_file(path.as_ref(), 0o644, text.into())?;

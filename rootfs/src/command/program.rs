@@ -50,15 +50,18 @@ impl Search<'_> {
         directories.into_iter().map(|directory| normalise(&self.directory.join(directory).join(self.name))).collect()
     }
 
+    /// Opens the host's file that the guest has at `path`: a copy that lies over the host's root, or else a file in a mount.
+    pub fn open(&self, path: &Path) -> std::io::Result<std::fs::File> {
+        match self.copied_files.iter().find(|file| file.guest == path && self.mounts.root().is_some()) {
+            Some(copy) => std::fs::File::open(&copy.host),
+            None => self.mounts.open(path),
+        }
+    }
+
     /// Looks among the copies that lie over the host's root, in that root, and in the shares. Nothing is copied.
     pub fn in_mounts(&self, tree: &mut Initramfs) -> Result<Option<Program>, Error> {
         for path in self.candidates() {
-            let copy = self.copied_files.iter().find(|file| file.guest == path && self.mounts.root().is_some());
-            let opened = match copy {
-                Some(copy) => std::fs::File::open(&copy.host),
-                None => self.mounts.open(&path),
-            };
-            let Ok(mut file) = opened else { continue };
+            let Ok(mut file) = self.open(&path) else { continue };
             if !file.metadata().is_ok_and(|file| file.is_file() && file.mode() & EXECUTE_BITS != 0) {
                 if self.is_path() {
                     return Err(Error::NotExecutable(self.name.into()));
@@ -118,9 +121,7 @@ impl Search<'_> {
 impl Program {
     /// Describes the program that `tree` has at `path`.
     pub fn in_initramfs(tree: &Initramfs, path: PathBuf) -> Self {
-        // If the program is a link on the host, the file was added at the link's target.
-        let file = tree.file(&path).or_else(|| tree.file(&path.canonicalize().ok()?));
-        Self { needs_shell: file.is_some_and(|file| !is_known_format(file.contents)), path }
+        Self { needs_shell: tree.linked_file(&path).is_some_and(|file| !is_known_format(file.contents)), path }
     }
 
     /// Returns the path to execute, and then the argv.

@@ -20,13 +20,17 @@ const PARSE_TRACE: u64 = 10;
 const BEGIN_TRACE: u64 = 11;
 const END_TRACE: u64 = 12;
 const TIME: u64 = 13;
+const FIRST_SHARE: u64 = 14;
+
+/// The size of the buffer for a share's messages, which are at most a mebibyte of data with a header.
+pub const MAX_SHARE_MESSAGE_BYTES: usize = (1 << 20) + 8192;
 
 /// A buffer in init's memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer {
     /// The buffer's virtual address.
     pub address: u64,
-    /// The buffer's length, which is at most 64 KiB.
+    /// The buffer's length, which is at most 64 KiB unless it is for a share.
     pub len: usize,
 }
 
@@ -50,8 +54,10 @@ pub enum Request {
     MustEnd,
     /// Init wants the size of the command's terminal. The answer has its rows above its 16 bits of columns.
     WindowSize,
-    /// Init wants the time, in nanoseconds since 1970.
-    Time,
+    /// Init wants the time since 1970 at this address, as 64 bits of seconds and 64 of nanoseconds.
+    Time(u64),
+    /// The driver of the share with this index has a message for its server. The reply replaces that, and the answer is its length.
+    Share(usize, Buffer),
     /// The guest's `modprobe` or `trace` asks what is in this buffer. The answer replaces that, and is its own length.
     Ask(Question, Buffer),
 }
@@ -112,7 +118,10 @@ impl Request {
             PARSE_TRACE => Some(Self::Ask(Question::ParseTrace, buffer?)),
             BEGIN_TRACE => Some(Self::Ask(Question::BeginTrace, buffer?)),
             END_TRACE => Some(Self::Ask(Question::EndTrace, buffer?)),
-            TIME => Some(Self::Time),
+            TIME => Some(Self::Time(address)),
+            FIRST_SHARE.. if number <= MAX_SHARE_MESSAGE_BYTES as u64 => {
+                Some(Self::Share((operation - FIRST_SHARE) as usize, Buffer { address, len: number as usize }))
+            }
             _ => None,
         }
     }

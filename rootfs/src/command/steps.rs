@@ -109,6 +109,21 @@ impl Steps {
         self.add("switch_root", &[path.as_ref()])
     }
 
+    /// Opens FUSE's device at `path`, for the next mount and the next relay.
+    pub fn connect_fuse(&mut self, path: &str) -> &mut Self {
+        self.add("connect_fuse", &[path.as_ref()])
+    }
+
+    /// Makes two pipes for the same purpose.
+    pub fn connect_9p(&mut self) -> &mut Self {
+        self.add("connect_9p", &[])
+    }
+
+    /// Starts the process that carries the messages of the share with this index.
+    pub fn relay_share(&mut self, index: usize) -> &mut Self {
+        self.add("relay_share", &[&text(index)])
+    }
+
     pub fn set_hostname(&mut self, name: &str) -> &mut Self {
         self.add("hostname", &[name.as_ref()])
     }

@@ -7,7 +7,7 @@ use rustix::mount::MountFlags;
 use super::mounts::Mount;
 use super::steps::Steps;
 use super::user::User;
-use super::{Error, INIT_PATH, MOUNT_POINTS, OWN_DIRECTORY, ShareDriver, Spec};
+use super::{CONSOLE_PATH, Error, INIT_PATH, MOUNT_POINTS, OWN_DIRECTORY, ShareDriver, Spec};
 use crate::initramfs::Initramfs;
 use crate::modules::{Modules, boot_parameters};
 
@@ -15,7 +15,12 @@ const NEW_ROOT: &str = "/.guestgraph/root";
 const LOWER: &str = "/.guestgraph/lower";
 const UPPER: &str = "/.guestgraph/upper";
 /// `cache=mmap` allows writable mappings, and keeps nothing else, so the guest sees the host's changes.
-const NINE_P_OPTIONS: &str = "trans=virtio,version=9p2000.L,cache=mmap,msize=512000";
+const NINE_P_OPTIONS: &str = "version=9p2000.L,cache=mmap,msize=512000";
+/// `rootfs/init/shares.h` chooses the descriptors. With pages of 64 KiB, a read could otherwise be longer than a message.
+const RELAYED_FUSE_OPTIONS: &str =
+    "fd=100,rootmode=40000,user_id=0,group_id=0,default_permissions,allow_other,max_read=1048576";
+const RELAYED_NINE_P_TRANSPORT: &str = "trans=fd,rfdno=100,wfdno=101";
+const FUSE_PATH: &str = "/.guestgraph/fuse";
 /// This is FUSE's largest request, and a request costs more than its bytes do. The root keeps the kernel's 128 KiB, because
 /// programs that are being loaded use only parts of their files.
 const SHARE_READAHEAD_KIB: u32 = 1024;
@@ -87,13 +92,25 @@ impl System<'_> {
 
     fn mount(&self, steps: &mut Steps, index: usize, target: &Path, read_only: bool) {
         let mount = &self.spec.mounts.all()[index];
-        let (kind, options) = match self.spec.share_driver {
-            ShareDriver::VirtioFs => ("virtiofs", ""),
-            ShareDriver::NineP => ("9p", NINE_P_OPTIONS),
-        };
         let flags = if read_only { MountFlags::RDONLY } else { MountFlags::empty() };
-        let failure = format!("the guest cannot mount {} at {}", mount.source.display(), mount.target.display());
-        steps.mount(&mount.tag(index), target, kind, flags, options).required(failure);
+        let failure = || format!("the guest cannot mount {} at {}", mount.source.display(), mount.target.display());
+        let mount_as = |steps: &mut Steps, kind, options: &str| {
+            steps.mount(&mount.tag(index), target, kind, flags, options).required(failure());
+        };
+        match self.spec.share_driver {
+            ShareDriver::VirtioFs => mount_as(steps, "virtiofs", ""),
+            ShareDriver::NineP => mount_as(steps, "9p", &format!("trans=virtio,{NINE_P_OPTIONS}")),
+            // FUSE's device can be read only once it is mounted, whereas 9p's mount waits for its server.
+            ShareDriver::RelayedFuse => {
+                steps.make_device(FUSE_PATH.as_ref(), 0o600, 10, 229).connect_fuse(FUSE_PATH).required(failure());
+                mount_as(steps, "fuse", RELAYED_FUSE_OPTIONS);
+                steps.relay_share(index).required(failure());
+            }
+            ShareDriver::RelayedNineP => {
+                steps.connect_9p().relay_share(index).required(failure());
+                mount_as(steps, "9p", &format!("{RELAYED_NINE_P_TRANSPORT},{NINE_P_OPTIONS}"));
+            }
+        }
     }
 
     fn furnish_initramfs(&self, steps: &mut Steps) {
@@ -141,9 +158,9 @@ impl System<'_> {
     fn add_commands(&self, steps: &mut Steps) {
         if self.spec.has_trace_command {
             steps.make_directories("/usr/local/bin".as_ref()).link("/usr/local/bin/trace", INIT_PATH);
-            // A user other than root can reach the host only through the console.
-            steps.set_permissions("/dev/ttyS0", 0o666);
         }
+        // Under KVM, a user other than root can reach the host only through the console.
+        steps.set_permissions(CONSOLE_PATH, if self.spec.has_trace_command { 0o666 } else { 0o600 });
         let Some(modules) = self.modules else { return };
         // This is not in the initramfs from the start, or the booting kernel would already ask it for modules.
         steps.make_directory("/sbin", 0o755);

@@ -6,7 +6,7 @@ mod program;
 mod script;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -14,7 +14,7 @@ use std::path::{Component, Path, PathBuf};
 
 use guestgraph_wording::reword;
 
-pub(crate) use self::script::convert_from_windows;
+pub(crate) use self::script::{Shebang, convert_from_windows};
 
 // These are the parts of a file's mode.
 const PERMISSION_BITS: u32 = 0o7777;
@@ -137,6 +137,14 @@ impl Initramfs {
     pub fn file(&self, path: &Path) -> Option<File<'_>> {
         let node = self.nodes.get(&normalise(path)).filter(|node| node.file_type() == REGULAR)?;
         Some(File { contents: &node.data, permissions: node.mode & PERMISSION_BITS })
+    }
+
+    /// Does the same, but follows a symbolic link.
+    pub(crate) fn linked_file(&self, path: &Path) -> Option<File<'_>> {
+        match self.nodes.get(&normalise(path)).filter(|node| node.file_type() == SYMLINK) {
+            Some(link) => self.file(&path.parent()?.join(OsStr::from_bytes(&link.data))),
+            None => self.file(path),
+        }
     }
 
     fn add(&mut self, path: &Path, node: Node) -> Result<(), Error> {

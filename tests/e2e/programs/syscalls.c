@@ -15,6 +15,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -23,6 +24,19 @@
 	for (int round = 0; round < rounds; round++) \
 		if (failed) \
 			return __LINE__
+
+/* arm64 has only the forms that take a directory. */
+#ifdef SYS_mkdir
+#define stat_call(path, status) syscall(SYS_stat, path, status)
+#define chmod_call(path, mode) syscall(SYS_chmod, path, mode)
+#define mkdir_call(path, mode) syscall(SYS_mkdir, path, mode)
+#define rmdir_call(path) syscall(SYS_rmdir, path)
+#else
+#define stat_call(path, status) syscall(SYS_newfstatat, AT_FDCWD, path, status, 0)
+#define chmod_call(path, mode) syscall(SYS_fchmodat, AT_FDCWD, path, mode)
+#define mkdir_call(path, mode) syscall(SYS_mkdirat, AT_FDCWD, path, mode)
+#define rmdir_call(path) syscall(SYS_unlinkat, AT_FDCWD, path, AT_REMOVEDIR)
+#endif
 
 static const struct timespec two_ticks = { 0, 8000000 };
 
@@ -40,6 +54,30 @@ static const char *path_for(int round, const char *rest)
 	return path;
 }
 
+/* Each mkdir gets an empty parent. So many of them also use up the half-empty slabs that boot has left. */
+static int make_parents(void)
+{
+	int failed = mkdirat(AT_FDCWD, "/a", 0755) || mkdirat(AT_FDCWD, "/a/b", 0755);
+
+	for (int round = 0; round < MAX_ROUNDS; round++)
+		failed |= mkdirat(AT_FDCWD, path_for(round, ""), 0755);
+	return failed;
+}
+
+/* Where mkdirat is among the calls that are compared, another task has to make those. */
+static int prepare(void)
+{
+#ifdef SYS_mkdir
+	return make_parents();
+#else
+	int status;
+
+	if (!fork())
+		_exit(make_parents());
+	return wait(&status) < 0 || status;
+#endif
+}
+
 int main(int argc, char **argv)
 {
 	int rounds = argc > 1 ? atoi(argv[1]) : 1;
@@ -50,21 +88,16 @@ int main(int argc, char **argv)
 
 	for (int turn = 0; turn < 20; turn++)
 		strcat(long_path, "/b/..");
-	if (mkdirat(AT_FDCWD, "/a", 0755) || mkdirat(AT_FDCWD, "/a/b", 0755) ||
-	    sched_setscheduler(0, SCHED_FIFO, &priority))
+	if (sched_setscheduler(0, SCHED_FIFO, &priority) || prepare())
 		return __LINE__;
-	/* Each mkdir gets an empty parent. So many of them also use up the half-empty slabs that boot has left. */
-	for (int round = 0; round < MAX_ROUNDS; round++)
-		if (mkdirat(AT_FDCWD, path_for(round, ""), 0755))
-			return __LINE__;
 	prctl(PR_SET_NAME, "measured");
 	REPEAT(syscall(SYS_nanosleep, &two_ticks, NULL));
 	REPEAT(syscall(SYS_getpgid, 1) < 0);
 	REPEAT(syscall(SYS_uname, &name));
-	REPEAT(syscall(SYS_stat, long_path, &status));
-	REPEAT(pause_for(&two_ticks) || syscall(SYS_chmod, "/a", 0700));
+	REPEAT(stat_call(long_path, &status));
+	REPEAT(pause_for(&two_ticks) || chmod_call("/a", 0700));
 	/* These alternate, so that what rmdir frees nearly always goes back to the slab that the CPU is still using. */
-	REPEAT(pause_for(&two_ticks) || syscall(SYS_mkdir, path_for(round, "/x"), 0755) ||
-	       pause_for(&two_ticks) || syscall(SYS_rmdir, path_for(round, "/x")));
+	REPEAT(pause_for(&two_ticks) || mkdir_call(path_for(round, "/x"), 0755) ||
+	       pause_for(&two_ticks) || rmdir_call(path_for(round, "/x")));
 	return 0;
 }

@@ -9,10 +9,12 @@ use std::time::Duration;
 use guestgraph_graph::branch::{Cause, Seen, Source};
 use guestgraph_graph::{Kind, Nanos, TaskId};
 
-use self::records::RecordReader;
+pub use self::records::RecordReader;
 use crate::arming::{self, Mode};
 use crate::error::{ControlError, ControlResult};
 use crate::order::Core;
+use crate::probes::ProbeTable;
+use crate::recorder::graph::Graph;
 use crate::target::{BranchTracers, CollectReason, ProbeId, Step, StoppedCpu, Target};
 
 /// How often the hardware's rings are emptied when no probe is hit. PT fills a few megabytes in about ten times this.
@@ -43,8 +45,37 @@ pub fn hardware_source<T: Target>(core: &Core<'_, T>, cpu: u16) -> Option<Source
 #[inline]
 pub fn update_focus<T: Target>(core: &mut Core<'_, T>, cpu: u16) {
     if let Some(tracers) = core.target.branch_tracers_mut().get_mut(usize::from(cpu)) {
-        tracers.set_focus(!core.table.policy().is_focused || core.recorder.graph.is_inside_root(cpu));
+        tracers.set_focus(is_in_focus(&core.table, &core.recorder.graph, cpu));
     }
+}
+
+#[inline]
+fn is_in_focus(table: &ProbeTable, graph: &Graph<'_>, cpu: u16) -> bool {
+    !table.policy().is_focused || graph.is_inside_root(cpu)
+}
+
+/// Records a single step that `vcpu` has just made.
+pub fn stepped<T: Target>(core: &mut Core<'_, T>, vcpu: &T::Vcpu<'_>, step: Step) -> Result<(), T::Error> {
+    let cpu = T::inspect(vcpu).index();
+    // Another source may have taken over in the middle of the step.
+    if !matches!(step, Step::Lost) && tracers(core, cpu).recording_source() != Some(Source::Step) {
+        return Ok(());
+    }
+    tracers(core, cpu).report(step);
+    // The record is read at once, while the vCPU's registers are still those that the branch left.
+    records::take_all(core, cpu, Some(vcpu), None)?;
+    update_focus(core, cpu);
+    Ok(())
+}
+
+/// Records a step that the target has buffered. Its vCPU may have gone on stepping for a while after it had left its root.
+pub fn buffered_step<T: Target>(core: &mut Core<'_, T>, vcpu: &T::Vcpu<'_>, step: Step) {
+    let cpu = T::inspect(vcpu).index();
+    if core.recorder.is_stopped || !is_in_focus(&core.table, &core.recorder.graph, cpu) {
+        return update_focus(core, cpu);
+    }
+    // Only arming can fail, and all is armed before such a step can begin a call.
+    _ = stepped(core, vcpu, step);
 }
 
 /// Notes that the branches of `cpu` go unseen from `time` on. `next_task` is the task that the vCPU is running when they
@@ -69,7 +100,8 @@ fn adapt_probes<T: Target>(core: &mut Core<'_, T>) {
     let sources = || core.target.branch_tracers().iter().filter_map(BranchTracers::attached_source);
     let is_stepping = sources().any(|source| source == Source::Step);
     let hardware = sources().find(|&source| source != Source::Step);
-    let roots_change_form = core.arming.set_stepping(is_stepping) && core.table.policy().is_focused;
+    let roots_change_form =
+        core.arming.set_stepping(is_stepping) && (core.table.policy().is_focused || arming::has_buffered_steps(core));
     if core.arming.mode() != Mode::Traps && (roots_change_form || hardware.is_some()) {
         let pause = core.pause();
         if let Some(source) = hardware {
@@ -79,17 +111,13 @@ fn adapt_probes<T: Target>(core: &mut Core<'_, T>) {
     }
 }
 
+#[derive(Default)]
 pub struct Branches {
     /// How many tracers have been attached in all, which is also the id of the latest.
     attached_count: u64,
-    reader: RecordReader,
 }
 
 impl Branches {
-    pub fn new(cpu_count: u16, has_probes: bool) -> Self {
-        Self { attached_count: 0, reader: RecordReader::new(cpu_count, has_probes) }
-    }
-
     pub fn attached_count(&self) -> u64 {
         self.attached_count
     }
@@ -124,7 +152,7 @@ impl Branches {
             if tracers(core, cpu).ids().len() > 1 {
                 continue;
             }
-            if self.reader.replace_source(cpu, source).is_some() {
+            if core.branch_reader.replace_source(cpu, source).is_some() {
                 let gap = Kind::Branch(source, Seen::Gap(Cause::Detached.into()));
                 core.recorder.output().push_now(cpu, gap);
             }
@@ -163,7 +191,7 @@ impl Branches {
     fn release<T: Target>(&mut self, core: &mut Core<'_, T>, cpu: u16, id: u64) -> Result<(), T::Error> {
         self.collect(core, cpu, CollectReason::Poll, None)?;
         for record in tracers(core, cpu).detach(id) {
-            self.reader.take(core, cpu, record, None, None)?;
+            records::take(core, cpu, record, None, None)?;
         }
         Ok(())
     }
@@ -185,7 +213,7 @@ impl Branches {
     pub fn set_paused<T: Target>(&mut self, core: &mut Core<'_, T>, cpu: u16, paused: bool) -> Result<(), T::Error> {
         if tracers(core, cpu).is_paused() != paused {
             tracers(core, cpu).set_paused(paused);
-            self.reader.take_all(core, cpu, None, None)?;
+            records::take_all(core, cpu, None, None)?;
             source_changed(core, cpu);
         }
         Ok(())
@@ -222,30 +250,11 @@ impl Branches {
     ) -> Result<(), T::Error> {
         loop {
             let may_have_more = tracers(core, cpu).collect(reason);
-            self.reader.take_all(core, cpu, None, running_task)?;
+            records::take_all(core, cpu, None, running_task)?;
             if !may_have_more {
                 return Ok(());
             }
         }
-    }
-
-    /// Records a single step that `vcpu` has just made.
-    pub fn stepped<T: Target>(
-        &mut self,
-        core: &mut Core<'_, T>,
-        vcpu: &T::Vcpu<'_>,
-        step: Step,
-    ) -> Result<(), T::Error> {
-        let cpu = T::inspect(vcpu).index();
-        // Another source may have taken over in the middle of the step.
-        if matches!(step, Step::Branch { .. }) && tracers(core, cpu).recording_source() != Some(Source::Step) {
-            return Ok(());
-        }
-        tracers(core, cpu).report(step);
-        // The record is read at once, while the vCPU's registers are still those that the branch left.
-        self.reader.take_all(core, cpu, Some(vcpu), None)?;
-        update_focus(core, cpu);
-        Ok(())
     }
 
     /// Records the branch that the target has carried out for `vcpu` in place of `probe`, since no hardware saw it.
@@ -259,6 +268,6 @@ impl Branches {
         let (Some(probe), Some(to)) = (core.table.get(probe), cpu.jump_target()) else { return Ok(()) };
         let step = Step::Branch { from: probe.address, to, interrupted: false };
         tracers(core, cpu.index()).report(step);
-        self.reader.take_all(core, cpu.index(), None, None)
+        records::take_all(core, cpu.index(), None, None)
     }
 }

@@ -132,7 +132,15 @@ impl<'a> Candidates<'a> {
             let advice = "; a path starts at the top of the tree. For a file of a module, try '@FILE[MODULE]'";
             return pattern.suggest(files) + advice;
         }
-        if let Some(explanation) = explain_built_in(self.kernel, pattern) {
+        let built_in = explain_built_in(self.kernel, pattern);
+        if pattern.module().is_some()
+            && self.kernel.banner().is_some()
+            && let Err(missing) = self.kernel.capabilities().check(Capability::Modules)
+        {
+            let built_in = built_in.map(|explanation| format!(". Besides, {explanation}")).unwrap_or_default();
+            return format!(": modules cannot be traced, because {}; {}{built_in}", missing.reason, missing.fix);
+        }
+        if let Some(explanation) = built_in {
             return format!(": {explanation}");
         }
         if pattern.module().is_some() {

@@ -5,7 +5,7 @@ mod requests;
 mod rules;
 
 use guestgraph_graph::pattern::{Pattern, source_name};
-use guestgraph_guest::{Capability, FunctionId, Hook, HookKind, HookSite, Kernel, Site, linux};
+use guestgraph_guest::{Capability, FunctionId, Hook, HookKind, HookSite, Kernel, Probing, Site, linux};
 use guestgraph_values::Request;
 use guestgraph_wording::reword;
 use serde::{Deserialize, Serialize};
@@ -216,9 +216,13 @@ fn records_no_call(rules: &[Rule], spec: &TraceSpec, settings: RunSettings) -> b
 /// Plans a probe for every exit site, so that the returns of the `traced` functions are seen.
 fn exit_probes(
     kernel: &Kernel,
-    traced: impl Iterator<Item = FunctionId>,
+    mut traced: impl Iterator<Item = FunctionId>,
     requests: &[Request],
 ) -> Result<Vec<Probe>, Error> {
+    if kernel.probing() == Probing::Emulated {
+        let when = if traced.next().is_some() { ArmWhen::InsideCall } else { ArmWhen::Never };
+        return Ok(vec![Probe { address: kernel.text().start, role: Role::Exit(ExitKind::ANY_RETURN), when }]);
+    }
     let Some(exits) = kernel.exits() else {
         // Returns are then seen by swapping return addresses, which needs room for the stub.
         kernel.capabilities().check(Capability::ReturnStub)?;

@@ -41,7 +41,7 @@ impl<'r> RequestCheck<'r> {
         candidates: impl Iterator<Item = FunctionId>,
         module: Option<&str>,
     ) {
-        let mut reads = Reads::new(0);
+        let mut reads = Reads::new(0, scope.kernel.arch().data_model());
         for id in candidates {
             let function: &Function = &functions[id];
             if names_function(&self.pattern, function, module) {
@@ -57,7 +57,8 @@ impl<'r> RequestCheck<'r> {
 
     fn try_event(&mut self, scope: &Scope<'_>, name: &str, source: EventSource<'_>, module: Option<&str>) {
         if names_event(&self.request.pattern, name, module) {
-            let values = scope.event_values(name, source, &[self.request], &mut Reads::new(0));
+            let values =
+                scope.event_values(name, source, &[self.request], &mut Reads::new(0, scope.kernel.arch().data_model()));
             self.outcomes.push((name.into(), values.problems));
         }
     }

@@ -98,7 +98,11 @@ impl CallCache {
                     cost = costs.entry;
                     latest.time = hit.time;
                 } else {
-                    let Some(made_record) = fast_path.exit(hit.slot, hit.time, cost) else { break };
+                    let handled = match hit.returns_to {
+                        Some(address) => fast_path.exit_to(hit.slot, address, hit.time, cost),
+                        None => fast_path.exit(hit.slot, hit.time, cost),
+                    };
+                    let Some(made_record) = handled else { break };
                     cost = if made_record { costs.exit } else { cost + costs.exit };
                 }
                 hits.consume(&position);

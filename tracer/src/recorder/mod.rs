@@ -82,7 +82,7 @@ impl<'k> Recorder<'k> {
         }
         match hit.kind {
             HitKind::Entry(entry) => return self.record_entry(table, hit, entry),
-            HitKind::Exit(origin) => self.record_exit(table, hit, origin),
+            HitKind::Exit(origin, returns_to) => self.record_exit(table, hit, origin, returns_to),
             HitKind::ExitBegins => self.record_start_of_exit(table, hit),
             HitKind::Event(probe) => self.record_events(table, hit, probe),
         }
@@ -170,8 +170,12 @@ impl<'k> Recorder<'k> {
     }
 
     #[inline(always)]
-    fn record_exit(&mut self, table: &ProbeTable, hit: &Hit<'_>, origin: Origin) {
-        let Some(at) = self.place(table.policy(), hit, origin, None, false) else { return };
+    fn record_exit(&mut self, table: &ProbeTable, hit: &Hit<'_>, origin: Origin, returns_to: Option<u64>) {
+        let Some(mut at) = self.place(table.policy(), hit, origin, None, false) else { return };
+        // The guest's own tracers change where a function returns to.
+        if let Some(address) = returns_to.filter(|&address| !self.code().is_guest_return_hook(address)) {
+            at.slot = self.graph.builder.slot_of_return(&at, address);
+        }
         if matches!(hit.task, HitTask::Known { .. }) {
             self.graph.record_rename(&at);
         }

@@ -39,6 +39,8 @@ pub enum Step {
         /// Whether an interrupt or an exception came first, so that the instruction did not run.
         interrupted: bool,
     },
+    /// The vCPU took this branch, which the target has decoded and timed by itself.
+    Taken(TakenBranch),
     /// The vCPU ran on for more than one instruction.
     Lost,
 }

@@ -3,7 +3,7 @@
 use guestgraph_graph::builder::Stack;
 use guestgraph_graph::{Comm, Identity, Nanos, Origin};
 use guestgraph_guest::FunctionId;
-use guestgraph_guest::tasks::{TaskIdentity, TaskLocation};
+use guestgraph_guest::tasks::{Cpu, Layout, TaskIdentity, TaskLocation};
 
 use super::ProbeId;
 use crate::recipes::RecipeId;
@@ -51,6 +51,13 @@ pub enum HitTask {
     },
 }
 
+impl HitTask {
+    /// Reads the pid and name of the task at `location`, which `cpu` is running.
+    pub fn read(layout: &Layout, cpu: &impl Cpu, location: TaskLocation) -> Self {
+        Self::Known { location, identity: layout.identity(cpu, location.task).map(stored_identity) }
+    }
+}
+
 /// Turns a pid and a name that were read from the guest into the form that the trace stores.
 pub fn stored_identity(identity: TaskIdentity) -> Identity {
     Identity { pid: identity.pid, comm: Comm::new(&identity.comm) }
@@ -61,8 +68,8 @@ pub fn stored_identity(identity: TaskIdentity) -> Identity {
 pub enum HitKind {
     /// A function was entered.
     Entry(EntryHit),
-    /// A function was left, whether or not it is a traced one.
-    Exit(Origin),
+    /// A function was left, whether or not it is a traced one. On a CPU with a link register, this has where it returns to.
+    Exit(Origin, Option<u64>),
     /// A stepped vCPU has reached an exit probe. The frame stays open until a branch shows whether the way out is a
     /// return or a tail call.
     ExitBegins,
@@ -101,6 +108,8 @@ pub struct PlainHit {
     pub slot: u64,
     /// What is known of the entry, or `None` if this is an exit.
     pub entry: Option<PlainEntry>,
+    /// Where an exit returns to, on a CPU with a link register.
+    pub returns_to: Option<u64>,
 }
 
 /// What a [`PlainHit`] knows at a function's entry.

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use guestgraph_graph::Identity;
 use guestgraph_guest::Memory;
-use guestgraph_guest::tasks::{Cpu, TaskLocation};
+use guestgraph_guest::tasks::{Cpu, Layout, TaskLocation};
 
 pub use self::branches::{BranchRecord, BranchTracers, CollectReason, HostSymbols, Step, TakenBranch};
 pub use self::hit::{
@@ -46,7 +46,7 @@ pub struct ProbeId(pub u32);
 pub enum ProbeKind {
     /// A function's mcount site.
     Entry,
-    /// An instruction that leaves a function.
+    /// An instruction that leaves a function. An emulated kernel has only one such probe, which stands for every return.
     Exit {
         /// Whether the instruction is a return. Otherwise it is a jump into text that is never probed.
         is_return: bool,
@@ -140,7 +140,7 @@ pub struct Overhead {
 }
 
 /// A vCPU that has stopped in the guest's kernel. Nothing that it returns is trusted.
-pub trait StoppedCpu: Cpu {
+pub trait StoppedCpu: Cpu + Sized {
     /// Returns the vCPU's number, counting from 0.
     fn index(&self) -> u16;
     /// Returns its stack pointer.
@@ -153,6 +153,16 @@ pub trait StoppedCpu: Cpu {
     fn is_stepped(&self) -> bool;
     /// Returns where [`Target::resume`] has sent it, unless that is simply the next instruction.
     fn jump_target(&self) -> Option<u64>;
+
+    /// Finds the task that it is running, and the stack that holds `slot`. A step that was buffered knows that as it was then.
+    fn task(&self, layout: &Layout, slot: u64) -> Option<HitTask> {
+        Some(HitTask::read(layout, self, layout.locate(self, slot)?))
+    }
+
+    /// Says whether it is handling an interrupt.
+    fn in_interrupt(&self, layout: &Layout) -> bool {
+        layout.in_interrupt(self)
+    }
 }
 
 /// A machine whose guest can be traced.
@@ -176,6 +186,12 @@ pub trait Target {
     fn pause(&self) -> Self::Pause;
     /// Gives `sink` every hit that inline probes had buffered before this call, in the order of their times.
     fn drain(&mut self, sink: &mut impl HitSink);
+    /// Takes the step at which [`Self::drain`] has stopped, in a target that buffers steps among its hits. The vCPU is as that
+    /// step left it.
+    fn take_buffered_step<'v>(&mut self) -> Option<(Self::Vcpu<'v>, Step)> {
+        None
+    }
+
     /// Returns the kernel's address space.
     fn kernel_memory(&self) -> KernelMemory;
     /// Says where a vCPU is, or returns `None` if it is not running code that the target understands.
@@ -208,19 +224,23 @@ pub trait Target {
         vcpu: &mut Self::Vcpu<'_>,
     ) -> Result<InlineSupport, Self::Error>;
 
-    // Keeping probes out of the way while the guest patches its own text. A target that changes no guest byte has
-    // nothing to do in these.
+    // Keeping probes out of the way while the guest patches its own text. An emulator changes no guest byte but those of a
+    // replacement, and so needs only the first two of these.
 
     /// Takes a probe out of the text until [`Self::show_probe`], and says whether it was armed. Calls can nest.
     fn hide_probe(&mut self, pause: &Self::Pause, probe: ProbeId) -> bool;
     /// Undoes one call of [`Self::hide_probe`].
     fn show_probe(&mut self, pause: &Self::Pause, probe: ProbeId);
     /// Takes out every probe but the return stub, and stops reporting the guest's writes to its text.
-    fn suspend_probes(&mut self, pause: &Self::Pause) -> Result<(), Self::Error>;
+    fn suspend_probes(&mut self, _pause: &Self::Pause) -> Result<(), Self::Error> {
+        Ok(())
+    }
     /// Undoes [`Self::suspend_probes`], over the bytes that the guest has left.
-    fn resume_probes(&mut self, pause: &Self::Pause) -> Result<(), Self::Error>;
+    fn resume_probes(&mut self, _pause: &Self::Pause) -> Result<(), Self::Error> {
+        Ok(())
+    }
     /// Arms again the probes that the guest has overwritten, where the bytes that it left allow that.
-    fn rearm_overwritten_probes(&mut self);
+    fn rearm_overwritten_probes(&mut self) {}
 
     // A vCPU that has stopped.
 
@@ -237,9 +257,11 @@ pub trait Target {
     /// Returns where the frame at `slot` really returns to, or `None` if its stack is not mapped.
     fn return_address(&self, vcpu: &Self::Vcpu<'_>, slot: u64) -> Option<u64>;
     /// Makes the frame at `slot` return through the [`ProbeKind::ReturnStub`], and says whether that was possible.
-    fn swap_return_address(&mut self, vcpu: &Self::Vcpu<'_>, slot: u64) -> bool;
+    fn swap_return_address(&mut self, _vcpu: &Self::Vcpu<'_>, _slot: u64) -> bool {
+        false
+    }
     /// Forgets the swapped return addresses in a part of a stack that will never be returned on.
-    fn forget_return_addresses(&mut self, stack: Range<u64>);
+    fn forget_return_addresses(&mut self, _stack: Range<u64>) {}
     /// Carries out the instruction that the probe displaced. Returns `false` if the vCPU's stack does not allow that.
     fn resume(&mut self, vcpu: &mut Self::Vcpu<'_>, probe: ProbeId) -> bool;
     /// Makes the vCPU run the probe's site again, with whatever is there now.

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use guestgraph_graph::Summary;
 use guestgraph_guest::printk::LastRecord;
 use guestgraph_guest::{HookKind, Kernel};
-use guestgraph_values::Request;
+use guestgraph_values::{Reads, Request};
 
 pub use self::control::CpuRecording;
 use crate::arming::{self, Arming, EntryTrap, Mode};
-use crate::branches::{self, Branches};
+use crate::branches::{self, Branches, RecordReader};
 use crate::capture::Capture;
 use crate::code::Code;
 use crate::events::EventProbes;
@@ -73,8 +73,9 @@ impl<'k, T: Target> Tracer<'k, T> {
     pub fn new(target: T, setup: Setup<'k>, output: Output, log: KernelLog) -> Self {
         let Setup { kernel, slide, spec, settings, requests, plan, prefers_inline } = setup;
         let cpu_count = target.cpu_count();
+        let reads = Reads::new(slide, kernel.arch().data_model());
         let graph = Graph::new(
-            Symbolizer::new(output, Code::new(kernel, slide), Capture::new(settings.values, requests, slide)),
+            Symbolizer::new(output, Code::new(kernel, slide), Capture::new(settings.values, requests, reads)),
             kernel.tasks().slid(slide),
             target.kernel_memory(),
             cpu_count,
@@ -86,12 +87,13 @@ impl<'k, T: Target> Tracer<'k, T> {
             events: EventProbes::default(),
             arming: Arming::new(if prefers_inline { Mode::InlinePending } else { Mode::Traps }),
             recorder: Recorder::new(graph, cpu_count),
+            branch_reader: RecordReader::new(cpu_count, settings.has_probes),
         };
         Self {
             core: Ordered::new(core),
             selection: Selection::new(spec.clone(), settings, requests),
             traps: Traps::default(),
-            branches: Branches::new(cpu_count, settings.has_probes),
+            branches: Branches::default(),
             modules: Modules::default(),
             patching: Patching::default(),
             log,
@@ -351,7 +353,12 @@ impl<'k, T: Target> Tracer<'k, T> {
 
     /// Handles a single step of `vcpu` that did more than go on to the next instruction.
     pub fn stepped(&mut self, vcpu: &T::Vcpu<'_>, step: Step) -> Result<(), T::Error> {
-        self.branches.stepped(self.core.catch_up(), vcpu, step)
+        branches::stepped(self.core.catch_up(), vcpu, step)
+    }
+
+    /// Records what the target has buffered, and does the work that waits for the guest but has no probe to prompt it.
+    pub fn poll(&mut self) -> Result<(), T::Error> {
+        self.patching.poll(self.core.catch_up())
     }
 
     /// Collects the branch records of `cpu` on its own thread, which its branch tracers have woken.

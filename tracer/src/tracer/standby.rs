@@ -21,8 +21,11 @@ impl<T: Target> Tracer<'_, T> {
         self.core.peek().arming.standby.is_some()
     }
 
-    /// Begins the recording that was planned, after [`Self::start_on_standby`].
-    pub fn leave_standby(&mut self) {
+    /// Begins the recording that was planned, whether or not [`Self::start_on_standby`] has been called.
+    pub fn begin(&mut self) -> Result<(), T::Error> {
+        if !self.is_on_standby() {
+            return self.start();
+        }
         let core = self.core.catch_up();
         let pause = core.pause();
         core.arming.standby = None;
@@ -32,6 +35,7 @@ impl<T: Target> Tracer<'_, T> {
         for cpu in 0..core.target.cpu_count() {
             branches::update_focus(core, cpu);
         }
+        Ok(())
     }
 
     /// Records what `spec` says until [`Self::end_command`], and notes `description` in the trace. If `spec` is refused,

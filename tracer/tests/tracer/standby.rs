@@ -17,7 +17,7 @@ fn module_that_loads_before_recording_is_traced_once_that_begins() {
         guest.load_module(0, "disk", &["disk_read"], &[]);
         guest.run("a(disk_read(b))");
         assert_eq!(guest.entry_probe("a"), None);
-        guest.tracer.leave_standby();
+        guest.tracer.begin().unwrap();
         guest.run("disk_read(c)");
         let recorded = guest.finish();
         assert_eq!(recorded.tasks, ["sh-1: disk_read [disk](c)"], "{engine:?}");
@@ -51,6 +51,6 @@ fn refused_command_leaves_the_tracer_on_standby() {
 fn write_to_text_on_standby_is_not_recorded() {
     let mut guest = Start::new(Engine::Traps).on_standby().boot();
     let address = guest.address_of("a");
-    guest.call("b").write_text(address, &[0x90]).ret().tracer.leave_standby();
+    guest.call("b").write_text(address, &[0x90]).ret().tracer.begin().unwrap();
     assert!(guest.finish().timeline.is_empty());
 }

@@ -5,6 +5,7 @@ mod types;
 
 use guestgraph_fetch::{Operand, Operator};
 use guestgraph_graph::pattern::Pattern;
+use guestgraph_guest::ByteOrder;
 use guestgraph_guest::btf::Member;
 
 pub use self::syntax::{Expression, TypeName, parse, parse_list, parse_type};
@@ -21,7 +22,7 @@ pub enum Place {
     Word(Operand, Bits),
     /// In memory, at this address.
     Memory(Operand),
-    /// In the words of a structure that is passed by value, from this bit on.
+    /// In the words of a structure that is passed by value, from this bit on. Both count from the least significant.
     Words(Vec<Operand>, u64),
     /// In no place that can be described.
     Nowhere,
@@ -53,7 +54,7 @@ impl Term {
 impl Types<'_> {
     /// The word that holds an integer or a pointer, and its bits there.
     pub fn bits(self, term: &Term) -> Option<(Operand, Bits)> {
-        let (size, is_signed) = self.form(&term.ty).scalar()?;
+        let (size, is_signed) = self.scalar(&term.ty)?;
         let bits = Bits { shift: 0, width: 8 * size, is_signed };
         match &term.place {
             Place::Word(word, bits) => Some((word.clone(), *bits)),
@@ -112,7 +113,7 @@ impl Types<'_> {
     }
 
     fn cast(self, term: Term, ty: CType) -> Result<Term, String> {
-        let Some((size, is_signed)) = self.form(&ty).scalar() else {
+        let Some((size, is_signed)) = self.scalar(&ty) else {
             return Err(format!("nothing can be cast to {0}; cast a pointer to '{0} *'", self.describe(&ty)));
         };
         let place = match (self.form(&term.ty), &term.place) {
@@ -139,7 +140,7 @@ impl Types<'_> {
     pub fn element(self, term: Term, index: i64) -> Result<Term, String> {
         let form = self.form(&term.ty);
         let (Form::Pointer { to: element, .. } | Form::Array { element, .. }) = &form else {
-            let advice = if form.scalar().is_some() { "; cast it to one, as in '*(int *)arg1'" } else { "" };
+            let advice = if self.scalar(&term.ty).is_some() { "; cast it to one, as in '*(int *)arg1'" } else { "" };
             return Err(format!("{} is {}, which is no pointer{advice}", subject(&term), self.describe(&term.ty)));
         };
         if matches!(self.form(element), Form::Void | Form::Function | Form::Opaque) {
@@ -158,7 +159,8 @@ impl Types<'_> {
         let offset = self.size(element).wrapping_mul(index.cast_unsigned());
         let place = match (&form, &term.place) {
             (Form::Array { .. }, Place::Words(words, start)) => {
-                Place::Words(words.clone(), start.saturating_add(offset.saturating_mul(8)))
+                let position = self.position(self.bit_size(&term.ty), offset.saturating_mul(8), self.bit_size(element));
+                Place::Words(words.clone(), start.saturating_add(position))
             }
             _ => self.operand(&term).map_or(Place::Nowhere, |address| Place::Memory(address.plus(offset))),
         };
@@ -167,7 +169,7 @@ impl Types<'_> {
 
     /// The members of a structure, or none for any other type.
     pub fn members(self, ty: &CType) -> Vec<Member> {
-        match (self.form(ty), self.0) {
+        match (self.form(ty), self.index) {
             (Form::Struct(id), Some(index)) => index.members(id),
             _ => Vec::new(),
         }
@@ -199,17 +201,19 @@ impl Types<'_> {
     /// One of the members of `structure`.
     pub fn select(self, structure: &Term, member: &Member) -> Term {
         let ty = CType::Btf(member.type_id);
-        let field = member.bit_width.zip(self.form(&ty).scalar());
+        let field = member.bit_width.zip(self.scalar(&ty));
+        let width = member.bit_width.map_or(self.bit_size(&ty), u64::from);
+        let position = self.position(self.bit_size(&structure.ty), member.bit_offset, width);
         let place = match (&structure.place, field) {
             (Place::Memory(address), None) => Place::Memory(address.clone().plus(member.bit_offset / 8)),
-            (Place::Words(words, start), None) => Place::Words(words.clone(), start.saturating_add(member.bit_offset)),
+            (Place::Words(words, start), None) => Place::Words(words.clone(), start.saturating_add(position)),
             (place, Some((width, (_, is_signed)))) => {
                 // An enumeration in a bit field has no room to spare for a sign.
                 let bits =
                     Bits { shift: 0, width, is_signed: is_signed && !matches!(self.form(&ty), Form::Enum { .. }) };
                 let found = match place {
-                    Place::Memory(address) => bit_field(address, member.bit_offset, bits),
-                    Place::Words(words, start) => in_words(words, start.saturating_add(member.bit_offset), bits),
+                    Place::Memory(address) => self.bit_field(address, member.bit_offset, bits),
+                    Place::Words(words, start) => in_words(words, start.saturating_add(position), bits),
                     _ => None,
                 };
                 found.map_or(Place::Nowhere, |(word, bits)| Place::Word(word, bits))
@@ -217,6 +221,30 @@ impl Types<'_> {
             _ => Place::Nowhere,
         };
         Term { ty, place, name: member.name.clone() }
+    }
+
+    fn bit_size(self, ty: &CType) -> u64 {
+        self.size(ty).saturating_mul(8)
+    }
+
+    /// Takes `whole` bits of memory as one number. Returns the lowest bit of the part that has `width` bits from `offset` on.
+    fn position(self, whole: u64, offset: u64, width: u64) -> u64 {
+        match self.model.byte_order {
+            ByteOrder::Little => offset,
+            // The last register of a structure that takes several is filled from the top.
+            ByteOrder::Big if whole > WORD_BITS && !whole.is_multiple_of(WORD_BITS) => u64::MAX,
+            ByteOrder::Big => whole.checked_sub(offset.saturating_add(width)).unwrap_or(u64::MAX),
+        }
+    }
+
+    /// Finds the smallest load that has all of a bit field, and is aligned within its structure if it can be.
+    fn bit_field(self, structure: &Operand, offset: u64, bits: Bits) -> Option<(Operand, Bits)> {
+        let aligned = [1, 2, 4, WORD].map(|size| (size, offset / (8 * u64::from(size)) * u64::from(size)));
+        aligned.into_iter().chain([(WORD, offset / 8)]).find_map(|(size, start)| {
+            let (loaded, offset, width) = (8 * u64::from(size), offset - 8 * start, u64::from(bits.width));
+            let shift = self.position(loaded, offset, width) as u8;
+            (offset + width <= loaded).then(|| (structure.clone().plus(start).load(size), Bits { shift, ..bits }))
+        })
     }
 }
 
@@ -228,14 +256,4 @@ fn in_words(words: &[Operand], offset: u64, bits: Bits) -> Option<(Operand, Bits
     let word = words.get(usize::try_from(offset / WORD_BITS).ok()?)?;
     let shift = offset % WORD_BITS;
     (shift + u64::from(bits.width) <= WORD_BITS).then(|| (word.clone(), Bits { shift: shift as u8, ..bits }))
-}
-
-/// Finds the smallest load that has all of a bit field, and is aligned within its structure if it can be.
-fn bit_field(structure: &Operand, offset: u64, bits: Bits) -> Option<(Operand, Bits)> {
-    let aligned = [1, 2, 4, WORD].map(|size| (size, offset / (8 * u64::from(size)) * u64::from(size)));
-    aligned.into_iter().chain([(WORD, offset / 8)]).find_map(|(size, start)| {
-        let shift = offset - 8 * start;
-        let fits = shift + u64::from(bits.width) <= 8 * u64::from(size);
-        fits.then(|| (structure.clone().plus(start).load(size), Bits { shift: shift as u8, ..bits }))
-    })
 }

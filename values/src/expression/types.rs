@@ -1,10 +1,10 @@
 //! The types that an expression can have: those of BTF, and those that a cast or an `&` makes without it.
 
 use guestgraph_graph::pattern::Pattern;
+use guestgraph_guest::DataModel;
 use guestgraph_guest::btf::{Namespace, Shape, TypeId, TypeIndex};
 
 use super::TypeName;
-use crate::WORD;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum CType {
@@ -54,33 +54,41 @@ pub enum Form {
 }
 
 impl CType {
-    pub const LONG: Self = Self::Integer { size: WORD, is_signed: true };
-
     pub fn pointer(self) -> Self {
         Self::Pointer { to: self.into(), is_const: false }
     }
 }
 
-impl Form {
+/// The types of a kernel or a module, which may have none but C's own.
+#[derive(Clone, Copy)]
+pub struct Types<'a> {
+    pub index: Option<&'a TypeIndex>,
+    pub model: DataModel,
+}
+
+impl<'a> Types<'a> {
+    /// The size of a pointer and of a `long`.
+    pub fn word_size(self) -> u8 {
+        self.model.word_size as u8
+    }
+
+    pub fn long(self) -> CType {
+        CType::Integer { size: self.word_size(), is_signed: true }
+    }
+
     /// The size and the signedness of an integer or a pointer.
-    pub fn scalar(&self) -> Option<(u8, bool)> {
-        match *self {
-            Self::Bool | Self::Char => Some((1, false)),
-            Self::Integer { size, is_signed } => Some((size, is_signed)),
-            Self::Enum { size, .. } => Some((size, true)),
-            Self::Raw | Self::Pointer { .. } => Some((WORD, false)),
+    pub fn scalar(self, ty: &CType) -> Option<(u8, bool)> {
+        match self.form(ty) {
+            Form::Bool | Form::Char => Some((1, false)),
+            Form::Integer { size, is_signed } => Some((size, is_signed)),
+            Form::Enum { size, .. } => Some((size, true)),
+            Form::Raw | Form::Pointer { .. } => Some((self.word_size(), false)),
             _ => None,
         }
     }
-}
 
-/// The types of a kernel or a module, which may have none.
-#[derive(Clone, Copy)]
-pub struct Types<'a>(pub Option<&'a TypeIndex>);
-
-impl<'a> Types<'a> {
     pub fn form(self, ty: &CType) -> Form {
-        let (id, index) = match (ty, self.0) {
+        let (id, index) = match (ty, self.index) {
             (&CType::Btf(id), Some(index)) => (id, index),
             (CType::Btf(_) | CType::Void, _) => return Form::Void,
             (CType::Char, _) => return Form::Char,
@@ -104,15 +112,15 @@ impl<'a> Types<'a> {
     }
 
     pub fn size(self, ty: &CType) -> u64 {
-        match (ty, self.0) {
+        match (ty, self.index) {
             (&CType::Btf(id), Some(index)) => index.size(id),
-            _ => self.form(ty).scalar().map_or(0, |(size, _)| size.into()),
+            _ => self.scalar(ty).map_or(0, |(size, _)| size.into()),
         }
     }
 
     /// The name after `struct`, which is empty for any other type.
     pub fn tag(self, ty: &CType) -> &'a str {
-        match (self.form(ty), self.0) {
+        match (self.form(ty), self.index) {
             (Form::Struct(id), Some(index)) => index.tag(id),
             _ => "",
         }
@@ -120,12 +128,12 @@ impl<'a> Types<'a> {
 
     /// Whether the type is declared through a typedef that has one of `names`.
     pub fn has_typedef(self, ty: &CType, names: &[&str]) -> bool {
-        matches!((ty, self.0), (&CType::Btf(id), Some(index)) if index.typedef_names(id).any(|name| names.contains(&name)))
+        matches!((ty, self.index), (&CType::Btf(id), Some(index)) if index.typedef_names(id).any(|name| names.contains(&name)))
     }
 
     pub fn describe(self, ty: &CType) -> String {
         match ty {
-            &CType::Btf(id) => self.0.map_or("void".into(), |index| index.describe(id)),
+            &CType::Btf(id) => self.index.map_or("void".into(), |index| index.describe(id)),
             CType::Void => "void".into(),
             CType::Char => "char".into(),
             CType::Bool => "bool".into(),
@@ -136,7 +144,7 @@ impl<'a> Types<'a> {
     }
 
     pub fn structure(self, tag: &str) -> Option<CType> {
-        self.0?.find(Namespace::Struct, tag).map(CType::Btf)
+        self.index?.find(Namespace::Struct, tag).map(CType::Btf)
     }
 
     /// A pointer to a structure, or to `void` if the kernel does not describe that.
@@ -151,7 +159,7 @@ impl<'a> Types<'a> {
             ["struct", tag] => self.find(Namespace::Struct, "struct ", tag)?,
             ["union", tag] => self.find(Namespace::Union, "union ", tag)?,
             ["enum", tag] => self.find(Namespace::Enum, "enum ", tag)?,
-            _ if let Some(ty) = basic_type(&words) => ty,
+            _ if let Some(ty) = basic_type(&words, self.word_size()) => ty,
             [word] => self.find(Namespace::Typedef, "", word).or_else(|error| match self.structure(word) {
                 Some(_) => Err(format!("there is no type {word}; write 'struct {word}'")),
                 None => sized_integer(word).ok_or(error),
@@ -165,7 +173,7 @@ impl<'a> Types<'a> {
     }
 
     fn find(self, namespace: Namespace, keyword: &str, name: &str) -> Result<CType, String> {
-        let Some(index) = self.0 else {
+        let Some(index) = self.index else {
             return Err(format!("{keyword}{name} is unknown, because the kernel has no BTF (CONFIG_DEBUG_INFO_BTF=y)"));
         };
         let missing =
@@ -175,7 +183,7 @@ impl<'a> Types<'a> {
 }
 
 /// The type that C's own keywords spell.
-fn basic_type(words: &[&str]) -> Option<CType> {
+fn basic_type(words: &[&str], word_size: u8) -> Option<CType> {
     let is_signed = !words.contains(&"unsigned");
     let rest: Vec<&str> = words.iter().copied().filter(|word| !["signed", "unsigned", "int"].contains(word)).collect();
     let size = match (words, &rest[..]) {
@@ -185,7 +193,8 @@ fn basic_type(words: &[&str]) -> Option<CType> {
         (_, ["char"]) => 1,
         (_, ["short"]) => 2,
         (_, []) => 4,
-        (_, ["long"] | ["long", "long"]) => WORD,
+        (_, ["long"]) => word_size,
+        (_, ["long", "long"]) => 8,
         _ => return None,
     };
     Some(CType::Integer { size, is_signed })

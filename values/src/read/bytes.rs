@@ -2,6 +2,7 @@
 
 use guestgraph_fetch::{Builder, Comparison, Operand, Operator, Register, UNREADABLE, is_unreadable};
 use guestgraph_graph::value::Value;
+use guestgraph_guest::{ByteOrder, DataModel};
 
 use super::{Words, without_pointee};
 use crate::{MAX_ELEMENTS, MAX_STRING_LEN, WORD};
@@ -29,21 +30,25 @@ const fn string_words(limit: u32) -> u64 {
     (limit as u64 + WORD_LEN).div_ceil(WORD_LEN)
 }
 
-pub fn build_string(builder: &mut Builder, address: &Operand, limit: u32) {
+pub fn build_string(builder: &mut Builder, model: DataModel, address: &Operand, limit: u32) {
     builder.compute(ADDRESS, address);
-    emit_string(builder, limit);
+    emit_string(builder, model.byte_order, limit);
 }
 
 /// Emits the string at [`ADDRESS`].
-fn emit_string(builder: &mut Builder, limit: u32) {
+fn emit_string(builder: &mut Builder, byte_order: ByteOrder, limit: u32) {
     let [next_word, end] = [(); 2].map(|()| builder.label());
     builder.emit(ADDRESS);
     // The bytes before the string are masked out of the search for its end.
     builder.set(WORD_READ, ADDRESS);
     builder.apply(Operator::ShiftLeft, WORD_READ, 3);
-    builder.set(SCRATCH, 1);
-    builder.apply(Operator::ShiftLeft, SCRATCH, WORD_READ);
-    builder.apply(Operator::Subtract, SCRATCH, 1);
+    builder.set(SCRATCH, u64::MAX);
+    builder.apply(
+        if byte_order == ByteOrder::Little { Operator::ShiftLeft } else { Operator::ShiftRight },
+        SCRATCH,
+        WORD_READ,
+    );
+    builder.apply(Operator::Xor, SCRATCH, u64::MAX);
     builder.apply(Operator::And, ADDRESS, !(WORD_LEN - 1));
     builder.set(LEN, string_words(limit));
 
@@ -74,11 +79,8 @@ fn parse_string_at(address: u64, words: &mut Words<'_>, limit: u32) -> Value {
     let mut skipped = (address % WORD_LEN) as usize;
     let mut is_cut = true;
     for _ in 0..string_words(limit) {
-        let word = words.next();
-        if word == UNREADABLE {
-            break;
-        }
-        let own = &word.to_le_bytes()[std::mem::take(&mut skipped)..];
+        let Some(word) = words.next_bytes() else { break };
+        let own = &word[std::mem::take(&mut skipped)..];
         bytes.extend(own.iter().take_while(|&&byte| byte != 0));
         if own.contains(&0) {
             is_cut = bytes.len() > limit as usize;
@@ -130,9 +132,8 @@ pub fn parse_bytes(words: &mut Words<'_>, limit: u32) -> Value {
         return if address == 0 || is_unreadable(address) { without_pointee(address) } else { Value::text("") };
     }
     let (skipped, wanted) = (address % WORD_LEN, len.min(limit.into()));
-    let read =
-        (0..(skipped + wanted).div_ceil(WORD_LEN)).map_while(|_| Some(words.next()).filter(|&word| word != UNREADABLE));
-    let bytes: Vec<u8> = read.flat_map(u64::to_le_bytes).collect();
+    let bytes: Vec<u8> =
+        (0..(skipped + wanted).div_ceil(WORD_LEN)).map_while(|_| words.next_bytes()).flatten().collect();
     let bytes: Box<[u8]> = bytes.into_iter().skip(skipped as usize).take(wanted as usize).collect();
     if bytes.is_empty() || is_unreadable(len) {
         return without_pointee(address);
@@ -140,7 +141,7 @@ pub fn parse_bytes(words: &mut Words<'_>, limit: u32) -> Value {
     Value::Bytes { is_cut: (bytes.len() as u64) < len, bytes }
 }
 
-pub fn build_strings(builder: &mut Builder, array: &Operand) {
+pub fn build_strings(builder: &mut Builder, model: DataModel, array: &Operand) {
     const ELEMENT: Register = Register(4);
     const LEFT: Register = Register(5);
     let [next_string, last] = [(); 2].map(|()| builder.label());
@@ -150,12 +151,12 @@ pub fn build_strings(builder: &mut Builder, array: &Operand) {
     builder.set(LEFT, u64::from(MAX_ELEMENTS));
 
     builder.place(next_string);
-    builder.load(ADDRESS, ELEMENT, 0, WORD);
+    builder.load(ADDRESS, ELEMENT, 0, model.word_size as u8);
     builder.branch(LEFT, Comparison::Equal, 0, last);
     builder.branch(ADDRESS, Comparison::Equal, 0, last);
     builder.branch(ADDRESS, Comparison::Equal, UNREADABLE, last);
-    emit_string(builder, MAX_STRING_LEN);
-    builder.apply(Operator::Add, ELEMENT, WORD_LEN);
+    emit_string(builder, model.byte_order, MAX_STRING_LEN);
+    builder.apply(Operator::Add, ELEMENT, model.word_size as u64);
     builder.apply(Operator::Subtract, LEFT, 1);
     builder.jump(next_string);
     builder.place(last);

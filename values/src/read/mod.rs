@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use guestgraph_fetch::{Builder, Comparison, Operand, Program, Register, UNREADABLE, is_unreadable};
 use guestgraph_graph::value::Value;
+use guestgraph_guest::{ByteOrder, DataModel};
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::path::{Mounts, PathLayout};
@@ -46,11 +47,17 @@ pub(crate) enum Read {
 }
 
 /// The words that a probe has emitted. Once they run out, everything is unreadable.
-struct Words<'a>(std::slice::Iter<'a, u64>);
+struct Words<'a>(std::slice::Iter<'a, u64>, ByteOrder);
 
 impl Words<'_> {
     fn next(&mut self) -> u64 {
         self.0.next().copied().unwrap_or(UNREADABLE)
+    }
+
+    /// Returns the bytes that the next word was loaded from, unless that load has failed.
+    fn next_bytes(&mut self) -> Option<[u8; size_of::<u64>()]> {
+        let word = Some(self.next()).filter(|&word| word != UNREADABLE)?;
+        Some(if self.1 == ByteOrder::Little { word.to_le_bytes() } else { word.to_be_bytes() })
     }
 }
 
@@ -80,12 +87,13 @@ pub struct Reads {
     all: Vec<(Arc<Read>, Option<Arc<Program>>)>,
     ids: FxHashMap<Arc<Read>, ReadId>,
     slide: u64,
+    model: DataModel,
 }
 
 impl Reads {
     /// Starts with no reads, for a kernel that KASLR has moved by `slide`.
-    pub fn new(slide: u64) -> Self {
-        Self { all: Vec::new(), ids: FxHashMap::default(), slide }
+    pub fn new(slide: u64, model: DataModel) -> Self {
+        Self { all: Vec::new(), ids: FxHashMap::default(), slide, model }
     }
 
     pub(crate) fn add(&mut self, read: Read) -> ReadId {
@@ -140,10 +148,12 @@ impl Reads {
                 let source = builder.source_of(Register(0), operand);
                 builder.emit(source);
             }
-            Read::String { address, limit } => bytes::build_string(builder, address, *limit),
+            Read::String { address, limit } => bytes::build_string(builder, self.model, address, *limit),
             Read::Bytes { address, len, limit } => bytes::build_bytes(builder, address, len, *limit),
-            Read::Strings(array) => bytes::build_strings(builder, array),
-            Read::Path { dentry, mounts, layout } => path::build(builder, dentry, mounts.as_ref(), layout),
+            Read::Strings(array) => bytes::build_strings(builder, self.model, array),
+            Read::Path { dentry, mounts, layout } => {
+                path::build(builder, self.model.word_size as u8, dentry, mounts.as_ref(), layout)
+            }
             Read::Switch { condition, selector, cases } => {
                 let [applies, end] = [(); 2].map(|()| builder.label());
                 builder.compute(Register(0), condition);
@@ -182,7 +192,7 @@ impl Reads {
     /// Replaces the contents of `data` with what the programs for `reads` have emitted, which is `words`.
     pub fn parse(&self, reads: &[ReadId], words: &[u64], data: &mut Data) {
         data.clear();
-        self.parse_each(reads, &mut Words(words.iter()), data);
+        self.parse_each(reads, &mut Words(words.iter(), self.model.byte_order), data);
     }
 
     fn parse_each(&self, reads: &[ReadId], words: &mut Words<'_>, data: &mut Data) {

@@ -9,7 +9,7 @@ use linux_raw_sys::general::{ANON_INODE_FS_MAGIC, NAME_MAX, PIPEFS_MAGIC, SOCKFS
 
 use super::Words;
 use super::bytes::{self, ADDRESS, LEN};
-use crate::{MAX_PATH_STEPS, WORD};
+use crate::MAX_PATH_STEPS;
 
 pub const MAX_WORDS: usize = 3 + MAX_PATH_STEPS as usize * (1 + bytes::max_words(NAME_MAX));
 
@@ -52,7 +52,13 @@ pub struct Mounts {
     pub task_root: Option<[Operand; 2]>,
 }
 
-pub fn build(builder: &mut Builder, dentry: &Operand, mounts: Option<&(Operand, Mounts)>, layout: &PathLayout) {
+pub fn build(
+    builder: &mut Builder,
+    word_size: u8,
+    dentry: &Operand,
+    mounts: Option<&(Operand, Mounts)>,
+    layout: &PathLayout,
+) {
     let [step, in_file_system, counted, root, failed, end] = [(); 6].map(|()| builder.label());
     builder.compute(ADDRESS, dentry);
     if let Some((mount, _)) = mounts {
@@ -64,7 +70,7 @@ pub fn build(builder: &mut Builder, dentry: &Operand, mounts: Option<&(Operand, 
 
     builder.place(step);
     if let Some((_, mounts)) = mounts {
-        builder.load(SCRATCH, MOUNT, mounts.root, WORD);
+        builder.load(SCRATCH, MOUNT, mounts.root, word_size);
         builder.branch(SCRATCH, Comparison::Equal, UNREADABLE, failed);
         if let Some([root_dentry, root_mount]) = &mounts.task_root {
             let elsewhere = builder.label();
@@ -75,27 +81,27 @@ pub fn build(builder: &mut Builder, dentry: &Operand, mounts: Option<&(Operand, 
             builder.place(elsewhere);
         }
         builder.branch(SCRATCH, Comparison::NotEqual, DENTRY, in_file_system);
-        builder.load(SCRATCH, MOUNT, mounts.parent, WORD);
+        builder.load(SCRATCH, MOUNT, mounts.parent, word_size);
         builder.apply(Operator::Add, SCRATCH, mounts.position);
         builder.branch(SCRATCH, Comparison::Equal, MOUNT, root);
-        builder.load(DENTRY, MOUNT, mounts.mount_point, WORD);
+        builder.load(DENTRY, MOUNT, mounts.mount_point, word_size);
         builder.set(MOUNT, SCRATCH);
         builder.jump(counted);
     }
 
     let has_parent = builder.label();
     builder.place(in_file_system);
-    builder.load(ADDRESS, DENTRY, layout.name, WORD);
+    builder.load(ADDRESS, DENTRY, layout.name, word_size);
     builder.branch(ADDRESS, Comparison::Equal, UNREADABLE, failed);
     builder.load(LEN, DENTRY, layout.name_len, size_of::<u32>() as u8);
     builder.emit(NAME);
     bytes::emit_bytes(builder, NAME_MAX);
-    builder.load(SCRATCH, DENTRY, layout.parent, WORD);
+    builder.load(SCRATCH, DENTRY, layout.parent, word_size);
     builder.branch(SCRATCH, Comparison::NotEqual, DENTRY, has_parent);
     builder.emit(ORPHAN);
     for (pointer, member) in [(layout.super_block, layout.magic), (layout.inode, layout.inode_number)] {
-        builder.load(SCRATCH, DENTRY, pointer, WORD);
-        builder.load(SCRATCH, SCRATCH, member, WORD);
+        builder.load(SCRATCH, DENTRY, pointer, word_size);
+        builder.load(SCRATCH, SCRATCH, member, word_size);
         builder.emit(SCRATCH);
     }
     builder.jump(end);

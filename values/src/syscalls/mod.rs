@@ -7,8 +7,8 @@ mod meanings;
 
 use guestgraph_fetch::{Input, Operand, Operator};
 use guestgraph_graph::value::{self, ReadAt, Type, Value};
+use guestgraph_guest::Kernel;
 use guestgraph_guest::events::{Abi, Syscall, Syscalls};
-use syscalls::x86_64::Sysno;
 
 use self::meanings::{Meaning, meaning};
 use crate::constants::{CREATING_FLAGS, Constants, DEVICE_MODE_BIT};
@@ -17,7 +17,7 @@ use crate::expression::{CType, Form, Term, parse_type};
 use crate::read::Read;
 use crate::reader::{Bits, Node};
 use crate::scope::{Locals, RESULT};
-use crate::{CallValues, MAX_FILE_NAME_LEN, MAX_MEMBERS, ReadId, Reader, Reads, Scope, WORD};
+use crate::{CallValues, MAX_FILE_NAME_LEN, MAX_MEMBERS, ReadId, Reader, Reads, Scope, arch};
 
 const INT: CType = CType::Integer { size: 4, is_signed: true };
 /// This many elements of a `struct iovec` array are shown.
@@ -45,8 +45,8 @@ const STRING_NAMES: [&str; 5] = ["dev_name", "dir_name", "type", "name", "filena
 const REPLACE_REGISTERS: [&str; 3] = ["execve", "execveat", "rt_sigreturn"];
 
 /// The number of a system call. The `syscalls` crate knows it if the kernel's table was not found.
-pub fn syscall_number(syscall: &Syscall) -> Option<u32> {
-    let by_name = |name: &str| name.parse::<Sysno>().ok().map(|known| known.id().cast_unsigned());
+pub fn syscall_number(kernel: &Kernel, syscall: &Syscall) -> Option<u32> {
+    let by_name = |name: &str| arch::syscall_number(kernel.architecture(), name);
     syscall.number.or_else(|| by_name(&syscall.name)).or_else(|| by_name(syscall.name.strip_prefix("new")?))
 }
 
@@ -63,22 +63,22 @@ pub(crate) fn locals(scope: &Scope<'_>, all: &Syscalls, syscall: &Syscall, regis
         None => words.into_iter().map(|word| Term::word("", CType::Raw, word)).collect(),
     };
     let saved = Term::word("regs", types.pointer_to("pt_regs"), registers.clone());
-    let result = Some(Term::word(RESULT, CType::LONG, Input::Result.into()));
+    let result = Some(Term::word(RESULT, types.long(), Input::Result.into()));
     let mut locals = Locals { parameters, others: vec![saved], result };
     locals.number_unnamed();
     locals
 }
 
 /// Describes `syscall` for the trace.
-pub(crate) fn describe(syscall: &Syscall, arguments: usize) -> value::Syscall {
-    let known = syscall_number(syscall).and_then(|number| Sysno::new(number as usize));
+pub(crate) fn describe(kernel: &Kernel, syscall: &Syscall, arguments: usize) -> value::Syscall {
+    let known = syscall_number(kernel, syscall).and_then(|number| arch::syscall_name(kernel.architecture(), number));
+    let word_size = kernel.arch().data_model().word_size as u8;
     let result = match syscall.name.as_str() {
-        "mmap" | "mremap" | "brk" | "shmat" => Type::Hex(WORD),
+        "mmap" | "mremap" | "brk" | "shmat" => Type::Hex(size_of::<u64>() as u8),
         "umask" => Type::Mode,
-        _ => Type::Signed(WORD),
+        _ => Type::Signed(word_size),
     };
-    let mut described =
-        value::Syscall::new(known.map_or(syscall.name.as_str(), |known| known.name()), arguments, result);
+    let mut described = value::Syscall::new(known.unwrap_or(&syscall.name), arguments, result);
     described.last_argument_needs = match syscall.name.as_str() {
         _ if syscall.parameters.is_none() => None,
         "open" | "openat" => Some(CREATING_FLAGS.into()),
@@ -91,8 +91,11 @@ pub(crate) fn describe(syscall: &Syscall, arguments: usize) -> value::Syscall {
 
 /// Plans the arguments of a call of `syscall`.
 pub(crate) fn call_values(describer: &mut Describer<'_, '_>, all: &Syscalls, syscall: &Syscall) -> CallValues {
-    let at_entry = locals(&describer.scope, all, syscall, &Input::Argument(0).into()).parameters;
-    let mut values = CallValues { syscall: Some(describe(syscall, at_entry.len())), ..CallValues::default() };
+    let at_entry = locals(&describer.scope, all, syscall, &all.registers_at_entry).parameters;
+    let mut values = CallValues {
+        syscall: Some(describe(describer.scope.kernel, syscall, at_entry.len())),
+        ..CallValues::default()
+    };
     for (term, described) in at_entry.iter().zip(inputs(describer, syscall, &at_entry)) {
         values.add(&term.name, described, ReadAt::Entry);
     }
@@ -124,7 +127,8 @@ pub(crate) fn inputs(describer: &mut Describer<'_, '_>, syscall: &Syscall, argum
 
 /// Gives the second value if the first, a result, is no error.
 fn if_successful(values: &[Value]) -> Value {
-    let has_failed = values[0].number().is_none_or(|result| Type::Signed(WORD).error(result).is_some());
+    let has_failed =
+        values[0].number().is_none_or(|result| Type::Signed(size_of::<u64>() as u8).error(result).is_some());
     if has_failed { Value::Unknown } else { values[1].clone() }
 }
 
@@ -160,9 +164,9 @@ impl Argument<'_, '_, '_> {
         let is_integer = matches!(types.form(&term.ty), Form::Integer { .. });
         let name = term.name.as_str();
         let kind = match self.meaning() {
-            Some(Meaning::Named(constants)) => constants.kind(),
+            Some(Meaning::Named(constants)) => self.describer.constants(constants),
             Some(Meaning::Mode) => Type::Mode,
-            Some(Meaning::Hex) => Type::Hex(WORD),
+            Some(Meaning::Hex) => Type::Hex(types.word_size()),
             Some(Meaning::Address) => Type::Pointer,
             _ if !is_integer || self.describer.special_integer(&term).is_some() => {
                 return self.describer.plain(&term, &mut 1);
@@ -233,7 +237,7 @@ impl Argument<'_, '_, '_> {
         for member in members.iter().filter(|member| shown.is_empty() || shown.contains(&member.name.as_str())) {
             let term = types.select(&structure, member);
             let described = match (*tag, member.name.as_str()) {
-                ("open_how", "flags") => self.describer.scalar(&term, Constants::OpenFlags.kind()),
+                ("open_how", "flags") => self.describer.scalar(&term, self.describer.constants(Constants::OpenFlags)),
                 (_, name) if name.ends_with("mode") => self.describer.scalar(&term, Type::Mode),
                 _ => self.describer.plain(&term, &mut { MAX_MEMBERS }),
             };
@@ -281,7 +285,7 @@ impl SyscallReturns {
             let mut needed = vec![result];
             let values = call_values(&mut Describer::new(*scope, reads), all, syscall);
             values.at_return.iter().for_each(|reader: &Reader| reader.add_reads(&mut needed));
-            cases.extend(syscall_number(syscall).map(|number| (u64::from(number), needed)));
+            cases.extend(syscall_number(scope.kernel, syscall).map(|number| (u64::from(number), needed)));
         }
         // Once `rt_sigreturn` has restored the registers, they have this number.
         cases.push((u64::MAX, vec![result]));

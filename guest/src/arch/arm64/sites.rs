@@ -4,13 +4,11 @@
 //! first a move of the link register, and the second is the site. With `CONFIG_DYNAMIC_FTRACE_WITH_CALL_OPS` two more
 //! NOPs come before the function. The kernel's table holds the address of the first NOP of all.
 
-use super::{DATA_MODEL, INSTRUCTION_LEN};
+use super::{BTI_C, DATA_MODEL, INSTRUCTION_LEN, NOP};
 use crate::Prologue;
 use crate::sites::{EntrySites, SiteFinder};
 
-const NOP: u32 = 0xd503_201f;
-const BTI_C: u32 = 0xd503_245f;
-const NOP_PAIR_LEN: u64 = 2 * INSTRUCTION_LEN;
+pub const NOP_PAIR_LEN: u64 = 2 * INSTRUCTION_LEN;
 /// A shorter run of pointers to NOPs could be a table of function pointers.
 const MIN_TABLE_ENTRIES: usize = 1024;
 

@@ -9,15 +9,16 @@ pub(super) mod tasks;
 pub(crate) mod testing;
 mod tracepoints;
 
-use super::{Arch, ArgumentPlace, ArgumentShape, Callee, Code, Conventions, SyscallConventions, Transfer};
+use super::{
+    Arch, ArgumentPlace, ArgumentShape, Callee, Code, Conventions, SavedRegisters, SyscallConventions, SyscallExit,
+    Transfer,
+};
 use crate::events::{InnerSite, Probes, Targets};
 use crate::sites::{EntrySites, SiteFinder};
 use crate::tasks::TaskVariables;
-use crate::{ByteOrder, DataModel, HookSite, Memory, MemoryReader, Prologue, Site, Types};
+use crate::{ByteOrder, DataModel, HookSite, Memory, MemoryReader, Probing, Prologue, Site, Types};
 
 const DATA_MODEL: DataModel = DataModel { byte_order: ByteOrder::Little, word_size: 8 };
-/// A call pushes a return address of this size.
-const RETURN_ADDRESS_SIZE: u64 = 8;
 /// KASLR moves the kernel by whole large pages, within the gigabyte that is set aside for it.
 const SLIDE_STEP: usize = 2 << 20;
 const SLIDE_LIMIT: u64 = 1 << 30;
@@ -25,30 +26,36 @@ const SLIDE_LIMIT: u64 = 1 << 30;
 /// - `panic=-1` resets the machine at once after a panic, which ends the run.
 /// - `tsc=reliable` keeps the kernel from checking its TSC against the clock that tracing slows.
 /// - `8250.nr_uarts=1` skips probes for hardware that is not there, each of which costs a VM exit.
-pub const BOOT_PARAMETERS: &str = "console=ttyS0 panic=-1 tsc=reliable 8250.nr_uarts=1";
+const BOOT_PARAMETERS: &str = "console=ttyS0 panic=-1 tsc=reliable 8250.nr_uarts=1";
 
 const CONVENTIONS: Conventions = Conventions {
+    boot_parameters: BOOT_PARAMETERS,
+    console: (4, 64),
+    requirements: &[],
     mcount: &["__fentry__", "mcount"],
     context_switch: &["__switch_to_asm", "__switch_to"],
     cpu_start_up: &["verify_cpu", "sev_verify_cbit"],
     page_tables: "init_top_pgt",
     direct_map: Some("page_offset_base"),
     per_cpu_base: Some("this_cpu_off"),
-    syscalls: Some(SyscallConventions {
+    syscalls: SyscallConventions {
         prefix: "__x64_sys_",
+        is_prefix_shared: false,
         compat_prefixes: &["__ia32_sys_", "__ia32_compat_sys_"],
         other_prefixes: &["__x64_compat_sys_", "__x32_compat_sys_"],
-        table: "sys_call_table",
+        tables: &["sys_call_table"],
         dispatchers: &["do_syscall_64", "x64_sys_call"],
-        first_saved_registers: "__top_init_kernel_stack",
-        compat_flag: ("thread_info.status", 2),
-        number: "orig_ax",
-        result: "ax",
-        arguments: ["di", "si", "dx", "r10", "r8", "r9"],
-        compat_arguments: ["bx", "cx", "dx", "si", "di", "bp"],
-    }),
+        saved_registers: SavedRegisters::OnStack("__top_init_kernel_stack"),
+        compat_flag: Some(("thread_info.status", 2)),
+        exit: SyscallExit::BeforeWork,
+        number: ("orig_ax", 0),
+        result: Some(("ax", 0)),
+        arguments: [("di", 0), ("si", 0), ("dx", 0), ("r10", 0), ("r8", 0), ("r9", 0)],
+        compat_arguments: Some([("bx", 0), ("cx", 0), ("dx", 0), ("si", 0), ("di", 0), ("bp", 0)]),
+    },
     is_return_thunk,
     is_dispatcher,
+    is_stub: |_| false,
     is_irq_entry,
 };
 
@@ -76,8 +83,8 @@ impl Arch for X86_64 {
         "x86_64"
     }
 
-    fn can_record(&self) -> bool {
-        true
+    fn usual_probing(&self) -> Probing {
+        Probing::Patched
     }
 
     fn data_model(&self) -> DataModel {
@@ -92,16 +99,20 @@ impl Arch for X86_64 {
         &["rdi", "rsi", "rdx", "rcx", "r8", "r9"]
     }
 
-    fn locate_arguments(&self, arguments: &[ArgumentShape], result_size: u32) -> Vec<Option<ArgumentPlace>> {
-        arguments::locate(arguments, result_size, self.argument_count())
+    fn locate_arguments(&self, arguments: &[ArgumentShape], result: ArgumentShape) -> Vec<Option<ArgumentPlace>> {
+        arguments::locate(arguments, result.size, self.argument_count())
+    }
+
+    fn entry_point(&self, function: Code<'_>) -> u64 {
+        function.address + code::fentry_offset(function.bytes)
+    }
+
+    fn has_link_register(&self) -> bool {
+        false
     }
 
     fn slot_after_call(&self, stack_pointer: u64) -> u64 {
         stack_pointer
-    }
-
-    fn slot_after_return(&self, stack_pointer: u64) -> u64 {
-        stack_pointer.wrapping_sub(RETURN_ADDRESS_SIZE)
     }
 
     fn follows_call(&self, memory: &dyn Memory, return_address: u64) -> bool {
@@ -111,10 +122,6 @@ impl Arch for X86_64 {
 
     fn return_instruction(&self) -> &'static [u8] {
         &[code::RET]
-    }
-
-    fn boot_parameters(&self) -> &'static str {
-        BOOT_PARAMETERS
     }
 
     fn conventions(&self) -> &'static Conventions {
@@ -130,10 +137,7 @@ impl Arch for X86_64 {
         addresses.retain(|&address| code::is_mcount_site(finder.vmlinux.bytes_from(address)));
         let mut sites = finder.sites_at(addresses);
 
-        let is_fentry = |site: &Site| {
-            let function = finder.code(site.function);
-            site.address == function.address + code::fentry_offset(function.bytes)
-        };
+        let is_fentry = |site: &Site| site.address == self.entry_point(finder.code(site.function));
         // The linker keeps the code of an overridden weak function and drops its symbol, so its site seems to be a
         // later one in the function before it. Both branches drop such sites.
         if 2 * sites.iter().filter(|site| is_fentry(site)).count() >= sites.len() {
@@ -165,7 +169,7 @@ impl Arch for X86_64 {
         code::first_unpatched_instruction(function)
     }
 
-    fn find_tracepoints(&self, function: Code<'_>, targets: &Targets, probes: &mut Probes) {
+    fn find_tracepoints(&self, _: &dyn Memory, function: Code<'_>, targets: &Targets, probes: &mut Probes) {
         tracepoints::find(function, targets, probes);
     }
 

@@ -383,7 +383,7 @@ impl Guest {
             });
         } else {
             task = HitTask::ByStack { other_stack: location.other_stack };
-            kind = HitKind::Exit(Origin::Probe);
+            kind = HitKind::Exit(Origin::Probe, None);
         }
         let mut fetched = Fetched::default();
         let point =

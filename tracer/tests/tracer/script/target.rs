@@ -255,7 +255,7 @@ impl PlainHits for PlainQueue<'_> {
             }
             _ => None,
         };
-        Some((PlainHit { time: hit.time, slot: hit.slot, entry }, ()))
+        Some((PlainHit { time: hit.time, slot: hit.slot, entry, returns_to: None }, ()))
     }
 
     fn consume(&mut self, (): &()) {

@@ -3,15 +3,7 @@
 use guestgraph_vmm::{PhysAddr, Trap, Tripwire, Vcpu, VirtAddr, Vm};
 
 use crate::plan::{Plan, TracingPlan};
-
-/// What a tripwire is for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
-    /// Recording begins. A guest that has a command needs this only for its boot, since its init says when that starts.
-    Begin,
-    /// The first module is being loaded, and recording has not begun. The tracer has to watch that from standby.
-    FirstModule,
-}
+use crate::session::backend::Purpose;
 
 #[derive(Default)]
 pub struct Tripwires(Vec<(Purpose, Tripwire)>);
