@@ -6,7 +6,7 @@ pub enum Error {
     #[error("is not a kernel: it is {0}; give a bzImage (/boot/vmlinuz-*), an arm64 Image or an ELF vmlinux")]
     NotAKernel(&'static str),
     /// The file is a kernel for the named architecture, which guestgraph cannot read.
-    #[error("is a kernel for {0}, and guestgraph runs only x86-64, PowerPC and little-endian arm64 kernels")]
+    #[error("is a kernel for {0}, which guestgraph cannot run; use an amd64, PowerPC or little-endian arm64 build")]
     Architecture(String),
     /// The file is cut short, or its parts contradict each other.
     #[error("is damaged or incomplete ({0}); fetch or build it again")]

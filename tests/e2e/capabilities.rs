@@ -93,14 +93,13 @@ fn damaged_btf_differs_from_no_btf() {
 }
 
 #[test]
-fn other_architectures_have_sites_but_cannot_be_recorded() {
+fn other_architectures_have_sites_and_can_be_recorded() {
     let desk = Desk::new();
     let ppc64le = report(&desk, &format!("-k {}", debian("6.1-ppc64le")));
-    ppc64le["recording"].assert_is_off("ppc64le", "amd64");
     ppc64le["btf"].assert_is_off("has no BTF", "CONFIG_DEBUG_INFO_BTF=y");
+    assert!(ppc64le["recording"].ok && ppc64le["sites"].ok, "{ppc64le:#?}");
     let arm64 = report(&desk, &format!("-k {}", debian("6.1-arm64")));
-    arm64["recording"].assert_is_off("arm64", "amd64");
-    assert!(ppc64le["sites"].ok && arm64["sites"].ok && arm64["btf"].ok, "{ppc64le:#?} {arm64:#?}");
+    assert!(arm64["recording"].ok && arm64["sites"].ok && arm64["btf"].ok, "{arm64:#?}");
 }
 
 #[test]

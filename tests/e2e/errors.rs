@@ -110,14 +110,11 @@ fn files_that_cannot_be_traced() {
         ("cut", "damaged or incomplete", "fetch or build it again"),
         ("no-sites", "no mcount sites", "CONFIG_FUNCTION_TRACER"),
         ("no-symbols", "no symbols", "CONFIG_KALLSYMS"),
+        ("arm-elf", "no mcount sites", "CONFIG_FUNCTION_TRACER"),
+        ("arm-image", "no symbols", "CONFIG_KALLSYMS"),
     ] {
         refuses(&desk, &mut desk.recorder(file, ""), 125, &[cause, fix]);
         refuses(&desk, desk.command("list -k").arg(file), 125, &[cause, fix]);
-    }
-    for file in ["arm-elf", "arm-image"] {
-        refuses(&desk, &mut desk.recorder(file, ""), 125, &["a kernel for arm64", "amd64"]);
-        // `list` reads arm64 kernels, but these two have nothing to list.
-        refuses(&desk, desk.command("list -k").arg(file), 125, &[file, "CONFIG_"]);
     }
 }
 

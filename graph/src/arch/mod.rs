@@ -72,6 +72,8 @@ mod tests {
     fn arguments_are_named_by_register_where_that_is_known() {
         let x86 = Architecture::new("x86_64");
         assert_eq!([0, 5, 6].map(|index| x86.argument_name(index)), ["rdi", "r9", "arg7"]);
-        assert_eq!(Architecture::new("arm64").argument_name(0), "arg1");
+        assert_eq!(Architecture::new("arm64").argument_name(0), "x0");
+        assert_eq!(Architecture::new("ppc64le").argument_name(0), "r3");
+        assert_eq!(Architecture::new("riscv64").argument_name(0), "arg1");
     }
 }

@@ -38,8 +38,8 @@ fn architecture_is_stored_and_shown_by_info() {
 fn views_show_every_argument_and_name_no_other_architectures_register() {
     let arm = sample("arm64");
     let text = arm.replay(Style::default());
-    assert!(text.contains("f(arg1=0x1, arg2=0x2, ") && text.contains(", arg8=0x8);"), "{text}");
-    assert_eq!(arm.calls()[0]["args"]["arg8"], "0x8");
+    assert!(text.contains("f(x0=0x1, x1=0x2, ") && text.contains(", x7=0x8);"), "{text}");
+    assert_eq!(arm.calls()[0]["args"]["x7"], "0x8");
     assert!(Stacks::of(&arm.open()).unwrap().to_string().starts_with("vCPU 0: an unknown task, PC 0x1234\n"));
 
     let x86 = sample("x86_64").open();
