@@ -19,7 +19,7 @@ struct PackedChunk {
 
 #[derive(Default)]
 struct State {
-    /// The limit on `records_len`.
+    /// The limit on `records_len`, which only a chunk of more than half that size can break.
     capacity: usize,
     /// The header and the symbols, which are never dropped.
     metadata: Vec<PackedChunk>,
@@ -30,6 +30,14 @@ struct State {
 }
 
 impl State {
+    /// Says whether the oldest chunk has to make room for `len` more bytes. It stays while the rest would fill less than
+    /// half of the window, or a few log lines after a panic could push out all the calls that led to it.
+    fn is_overfull_with(&self, len: usize) -> bool {
+        let total = self.records_len + len;
+        total > self.capacity
+            && self.records.front().is_some_and(|oldest| total - oldest.bytes.len() >= self.capacity / 2)
+    }
+
     /// Drops the oldest chunk of records. Returns `None` if there is none, or if it is malformed.
     fn drop_oldest(&mut self) -> Option<()> {
         let oldest = self.records.pop_front()?;
@@ -52,7 +60,7 @@ enum FileState {
 }
 
 impl Window {
-    /// Makes a window for `capacity` bytes of compressed records. It always keeps the newest chunk, however large.
+    /// Makes a window for `capacity` bytes of compressed records. It is never left less than half full, however large a chunk is.
     pub fn new(capacity: usize) -> Self {
         Self(Arc::new(Mutex::new(State { capacity, ..State::default() })))
     }
@@ -83,7 +91,7 @@ impl Window {
         let packed = PackedChunk { kind: chunk.kind, bytes: framing::pack(chunk.kind, &chunk.body)?.into() };
         let mut state = self.lock();
         if packed.kind == chunk::RECORDS {
-            while state.records_len + packed.bytes.len() > state.capacity {
+            while state.is_overfull_with(packed.bytes.len()) {
                 if state.drop_oldest().is_none() {
                     break;
                 }
@@ -187,5 +195,17 @@ impl<W: Replace + Send> Store for MirrorStore<W> {
         self.appended_len += packed.bytes.len();
         let is_full = self.appended_len > self.window.lock().capacity;
         if is_full { self.replace_file(None) } else { self.file.write_packed(packed.kind, &packed.bytes) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn small_chunk_does_not_push_out_a_large_one() {
+        let large = PackedChunk { kind: chunk::RECORDS, bytes: vec![0; 990].into() };
+        let state = State { capacity: 1000, records: [large].into(), records_len: 990, ..State::default() };
+        assert_eq!([10, 11, 499, 500].map(|len| state.is_overfull_with(len)), [false, false, false, true]);
     }
 }
