@@ -52,7 +52,7 @@ pub trait Arch: Sync {
         result.size as usize <= 2 * self.data_model().word_size && !result.is_floating && !result.is_unaligned
     }
 
-    /// The distance from a frame's slot to the word of an [`ArgumentPlace::Stack`].
+    /// The distance from a frame's slot to an argument that is passed on the stack, in the word with this `index`.
     fn stack_argument_offset(&self, index: usize) -> i32 {
         (((1 + index) * self.data_model().word_size) as u32).cast_signed()
     }
