@@ -8,11 +8,10 @@ use crate::samples::{Samples, print_row};
 use crate::workdir::{REPOSITORY, Workdir};
 
 /// The loops of programs/load.c, in the order in which it prints their times.
-const LOOPS: [&str; 3] = ["syscall loop", "pipe ping-pong", "fork/exec loop"];
+pub const LOOPS: [&str; 3] = ["syscall loop", "pipe ping-pong", "fork/exec loop"];
 /// How many iterations each of those loops makes in a round.
 const ITERATIONS: &str = "6000 3000 15";
-const QEMU_ITERATIONS: &str = "3000 1000 15";
-const RECORD: &str = "record -k vmlinuz --timeout 30m --copy load";
+pub const RECORD: &str = "record -k vmlinuz --timeout 30m --copy load";
 /// None of the workloads calls this function.
 const NEVER_CALLED: &str = "-g __x64_sys_swapon";
 const BOOTS: usize = 3;
@@ -80,44 +79,6 @@ pub fn overhead(workdir: &Workdir) {
     let info = workdir.info(FULL_TRACE);
     println!("| VM exits for 10,000 calls, inline | {:.3} | | |", info.vm_exits / info.calls * 1e4);
     println!("| trace size, of {:.1} M calls | {:.2} bytes a call | | |", info.calls / 1e6, info.bytes / info.calls);
-}
-
-/// Does the same for QEMU's plugin on each architecture, and measures a root that is never called too. All of it is on one
-/// core, so that draining, compressing and writing take their time from the guest.
-pub fn in_qemu(workdir: &Workdir) {
-    for (kernel, compiler) in [("6.12-ppc64le", "powerpc64le"), ("6.12-arm64", "aarch64"), ("6.12", "x86_64")] {
-        workdir.shell(&format!(
-            "rm -rf qemu; mkdir qemu; tree=$(dirname \"$(readlink vmlinuz)\")/../{kernel}; ln -s \"$tree/vmlinuz\" qemu
-             cp function_graph.sh \"$(ls \"$tree/busybox\" 2>/dev/null || command -v busybox)\" qemu
-             {compiler}-linux-gnu-gcc -O2 -static load.c -o qemu/load"
-        ));
-        // Each has its arguments, its number of boots, and the rounds in each of those. function_graph's take long.
-        let runs = [
-            ("--engine none -- ./load", 5, 9),
-            ("--engine none --copy function_graph.sh -- ./busybox sh function_graph.sh ./load", 1, 4),
-            ("-- ./load", 5, 7),
-            ("-g *sys_swapon -- ./load", 5, 9),
-        ];
-        let mut measured = runs.map(|_| Vec::new());
-        for boot in 0..5 {
-            for (all, (arguments, _, rounds)) in
-                measured.iter_mut().zip(runs).filter(|(_, (_, boots, _))| boot < *boots)
-            {
-                let line = format!("cd qemu; taskset 1 $G {RECORD} --host qemu {arguments} {rounds} {QEMU_ITERATIONS}");
-                all.push(Rounds::parse(&workdir.shell(&line)));
-            }
-        }
-        for (index, name) in LOOPS.into_iter().enumerate() {
-            // The host's other work only ever slows a round, so each boot counts with its fastest.
-            let fastest = |boots: &Vec<Rounds>| {
-                Samples::from_iter(boots.iter().map(|rounds| rounds.loop_nanos[index].min() / 1e6))
-            };
-            let [untraced, ftrace, ours, idle] = measured.each_ref().map(fastest);
-            let added = |traced: &Samples| traced.map(|millis| millis - untraced.median());
-            print_row(&format!("time added, {kernel}, {name}"), "ms", &added(&ours), "function_graph", &added(&ftrace));
-            print_row(&format!("`-g` never called, {kernel}, {name}"), "ms", &idle, "untraced", &untraced);
-        }
-    }
 }
 
 /// Compares a hit of the breakpoint engine with a VM exit that does nothing.

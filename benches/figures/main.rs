@@ -2,6 +2,7 @@
 
 mod environment;
 mod guests;
+mod qemu;
 mod samples;
 mod views;
 mod workdir;
@@ -22,7 +23,7 @@ const PARTS: [Part; 10] = [
     Part { name: "bochs", measure: guests::instructions_per_call },
     Part { name: "events", measure: guests::instructions_per_event },
     Part { name: "idle", measure: guests::never_called },
-    Part { name: "qemu", measure: guests::in_qemu },
+    Part { name: "qemu", measure: qemu::overhead },
     Part { name: "start", measure: environment::starting },
     Part { name: "shares", measure: environment::transfers },
 ];

@@ -21,10 +21,6 @@ impl Samples {
         sorted[sorted.len() / 2]
     }
 
-    pub fn min(&self) -> f64 {
-        self.0.iter().copied().fold(f64::INFINITY, f64::min)
-    }
-
     pub fn map(&self, convert: impl Fn(f64) -> f64) -> Self {
         self.0.iter().copied().map(convert).collect()
     }
@@ -37,7 +33,7 @@ impl Samples {
             10.0..100.0 => 1,
             _ => 0,
         };
-        let min = self.min();
+        let min = self.0.iter().copied().fold(f64::INFINITY, f64::min);
         let max = self.0.iter().copied().fold(f64::NEG_INFINITY, f64::max);
         let range = if min == max { String::new() } else { format!(" ({min:.decimals$} to {max:.decimals$})") };
         format!("{median:.decimals$} {unit}{range}")

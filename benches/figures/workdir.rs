@@ -42,11 +42,16 @@ impl Workdir {
         self.0.path().join(file_name).exists()
     }
 
-    /// Runs a shell script in which `$G` is guestgraph, and returns its output.
-    pub fn shell(&self, script: &str) -> String {
+    /// Prepares a shell script in which `$G` is guestgraph.
+    pub fn command(&self, script: &str) -> Command {
         let mut shell = Command::new("sh");
-        shell.current_dir(&self.0).env("G", BINARY).args(["-ec", script]).stdin(Stdio::null());
-        let output = shell.output().unwrap();
+        shell.current_dir(&self.0).env("G", BINARY).args(["-ec", script]);
+        shell
+    }
+
+    /// Runs such a script, and returns its output.
+    pub fn shell(&self, script: &str) -> String {
+        let output = self.command(script).stdin(Stdio::null()).output().unwrap();
         assert!(output.status.success(), "{script}\n{}", String::from_utf8_lossy(&output.stderr));
         String::from_utf8(output.stdout).unwrap()
     }

@@ -4,6 +4,8 @@
  * Each round prints the nanoseconds that each of three loops took, and the median time of one system call, in
  * ticks of the cycle counter. If SYSCALLS is 0, that last number is the time of the fastest round trip of a message
  * instead, since the scheduler takes a longer way for many of them.
+ *
+ * If ROUNDS is 0, there is a round for each byte of standard input.
  */
 #define _GNU_SOURCE
 #include <stdio.h>
@@ -114,7 +116,10 @@ int main(int argc, char **argv)
 	if (argc != 5)
 		return 0;
 	times_messages = !atoi(argv[2]);
-	for (int round = 0; round < atoi(argv[1]); round++) {
+
+	int rounds = atoi(argv[1]);
+
+	for (int round = 0; rounds ? round < rounds : getchar() != EOF; round++) {
 		for (int i = 0; i < 3; i++) {
 			long before = now();
 
@@ -123,6 +128,8 @@ int main(int argc, char **argv)
 		}
 		qsort(ticks, SAMPLES, sizeof(ticks[0]), compare);
 		printf("%ld\n", ticks[times_messages ? 0 : SAMPLES / 2]);
+		if (!rounds)
+			fflush(stdout);
 	}
 	return 0;
 }
