@@ -10,6 +10,7 @@
 //! This crate knows CPUs and their page tables, but no symbol and no structure of the guest's.
 
 pub mod arch;
+mod clock;
 #[cfg(feature = "library")]
 mod library;
 mod memory;
@@ -18,12 +19,6 @@ pub mod protocol;
 pub mod ring;
 
 pub use arch::{Cpu, Mmu, Registers};
+pub use clock::{Clock, now};
 pub use memory::{AddressSpace, Ram, RamRegion};
 pub use probed::Probed;
-
-/// Returns the time that records carry, in nanoseconds. It is the same in every process.
-#[inline]
-pub fn now() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    time.tv_sec.cast_unsigned() * 1_000_000_000 + time.tv_nsec.cast_unsigned()
-}

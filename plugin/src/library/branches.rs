@@ -6,7 +6,7 @@ use super::translate::Decoded;
 use super::vcpu::Vcpu;
 use crate::arch::{Branch, Flow, Interrupted, Target};
 use crate::ring::{Header, Kind, Record};
-use crate::{Cpu, Registers, now};
+use crate::{Cpu, Registers};
 
 impl Vcpu {
     /// The vCPU is about to run the block at `to`, and `last` is the last instruction that it has begun.
@@ -52,7 +52,7 @@ impl Vcpu {
     }
 
     fn push_branch(&mut self, from: u64, to: u64, flow: Flow, len: usize, stack_pointer: u64) {
-        let (time, slot) = (now(), self.cpu.slot(stack_pointer));
+        let (time, slot) = (self.now(), self.cpu.slot(stack_pointer));
         let is_exception = matches!(flow, Flow::Interrupt | Flow::InterruptReturn);
         let flags = if is_exception { 0 } else { self.report_task(time, slot) };
         let return_address = if is_exception { 0 } else { self.return_address(slot) };

@@ -10,7 +10,7 @@ use super::task::TaskCache;
 use super::{Plugin, inherited, plugin, recorder_is_gone};
 use crate::protocol::{Channel, Form, Reason, Resume};
 use crate::ring::{Header, Kind, Parked, RECORD_WORDS, Record, Ring};
-use crate::{AddressSpace, Cpu, Probed, Registers, now};
+use crate::{AddressSpace, Clock, Cpu, Probed, Registers, now};
 
 /// One hit in this many is timed.
 const HITS_PER_SAMPLE: u32 = 257;
@@ -42,6 +42,7 @@ pub struct Vcpu {
     pub task: TaskCache,
     ring: &'static Ring,
     channel: Channel,
+    clock: Clock,
     /// The ring has room up to this position, as far as is known.
     room_end: u64,
     /// The nanoseconds that the vCPU has waited since its last record.
@@ -64,6 +65,7 @@ impl Vcpu {
             task: TaskCache::default(),
             ring: &plugin.rings.all()[index],
             channel: Channel::new(inherited(plugin.config.sockets[index])),
+            clock: Clock::default(),
             room_end: 0,
             waited: 0,
             site: 0,
@@ -73,8 +75,16 @@ impl Vcpu {
         }
     }
 
+    #[inline(always)]
+    pub fn now(&mut self) -> u64 {
+        // SAFETY: the instruction touches no memory, and every x86-64 CPU has it.
+        self.clock.read(|| unsafe { std::arch::x86_64::_rdtsc() }, now)
+    }
+
     /// Shows the recorder the registers of this vCPU, which is about to wait before the instruction at `address`.
     pub fn park(&self, address: u64) {
+        // The recorder reads no record from the future, and a counter that has jumped puts ours a few microseconds there.
+        while now() < self.clock.latest() {}
         self.ring.park(Parked { address, registers: std::array::from_fn(|number| self.registers.get(number as u8)) });
     }
 
@@ -125,7 +135,7 @@ impl Vcpu {
     pub fn enter(&mut self, probe: &Probe) {
         let site = probe.address();
         let Some(recipe) = self.recipe_for_hit(probe, site) else { return };
-        let time = now();
+        let time = self.now();
         let slot = self.cpu.slot(self.registers.get(self.cpu.stack_pointer()));
         if recipe != 0 {
             self.fetch(recipe, site, slot);
@@ -147,7 +157,7 @@ impl Vcpu {
     #[inline(always)]
     pub fn leave(&mut self, site: u64, register: Option<u8>) {
         let Some(recipe) = self.recipe_for_hit(&self.plugin.every_return, site) else { return };
-        let time = now();
+        let time = self.now();
         let slot = self.cpu.slot(self.registers.get(self.cpu.stack_pointer()));
         if recipe != 0 {
             self.fetch(recipe, site, slot);
@@ -159,7 +169,7 @@ impl Vcpu {
 
     pub fn hit_inside(&mut self, probe: &Probe) {
         let Some(recipe) = self.recipe_for_hit(probe, probe.address()) else { return };
-        let (time, stack_pointer) = (now(), self.registers.get(self.cpu.stack_pointer()));
+        let (time, stack_pointer) = (self.now(), self.registers.get(self.cpu.stack_pointer()));
         self.fetch(recipe, probe.address(), stack_pointer);
         let slot = self.cpu.slot(stack_pointer);
         let header = Header::new(Kind::Inside, self.report_task(time, slot), recipe, probe.id());
@@ -210,7 +220,7 @@ impl Vcpu {
     #[cold]
     fn sample_cost(&mut self, record: Record) {
         self.hits_until_sample = HITS_PER_SAMPLE;
-        let (cost, index) = (now() - record.time, usize::from(record.header.kind() == Kind::Exit));
+        let (cost, index) = (self.now() - record.time, usize::from(record.header.kind() == Kind::Exit));
         if cost <= MAX_SAMPLE_NANOSECONDS {
             let (sum, count) = &mut self.samples[index];
             (*sum, *count) = (*sum + cost, *count + 1);

@@ -1,8 +1,9 @@
 //! The tracer's [`Target`](guestgraph_tracer::Target) for a guest that runs in QEMU, with our plugin inside.
 //!
 //! `target` carries out what the tracer decides, with the `probes` that the plugin holds. `rings` turns the plugin's records into
-//! hits, and `vcpu` shows the tracer a vCPU that has stopped.
+//! hits as often as `pace` says, and `vcpu` shows the tracer a vCPU that has stopped.
 
+mod pace;
 mod probes;
 mod rings;
 mod target;

@@ -76,9 +76,13 @@ impl Batch<'_> {
 
 /// A return address that is near its probe is known by its low half.
 #[inline(always)]
+fn key(record: &Record) -> u64 {
+    u64::from(record.header.probe()) << 32 | u64::from(record.return_address as u32)
+}
+
+#[inline(always)]
 fn plain_key(record: &Record) -> Option<u64> {
-    let key = u64::from(record.header.probe()) << 32 | u64::from(record.return_address as u32);
-    (record.header.is_plain() && record.header.has(Header::IS_NEAR)).then_some(key)
+    (record.header.is_plain() && record.header.has(Header::IS_NEAR)).then_some(key(record))
 }
 
 impl PlainHits for Batch<'_> {
@@ -102,6 +106,14 @@ impl PlainHits for Batch<'_> {
     fn consume(&mut self, (): &()) {
         self.position += RECORD_WORDS;
     }
+
+    #[inline(always)]
+    fn upcoming_key(&self) -> Option<u64> {
+        const RECORDS_AHEAD: u64 = 16;
+        let record = self.ring.record_at(self.position + RECORDS_AHEAD * RECORD_WORDS);
+        // All returns get one key, which costs less than a branch that cannot be predicted.
+        Some(key(&record) * u64::from(record.header.has(Header::IS_NEAR)))
+    }
 }
 
 pub struct Rings<'a> {
@@ -116,8 +128,6 @@ pub struct Rings<'a> {
     payload: Vec<u64>,
     /// The vCPU, the time and the record of the branch at which the last drain has stopped. The payload is its own.
     branch: Option<(u16, Nanos, Record)>,
-    /// Whether any record has been read since this was last cleared.
-    pub were_busy: bool,
 }
 
 impl<'a> Rings<'a> {
@@ -131,7 +141,6 @@ impl<'a> Rings<'a> {
             word_counts: Vec::new(),
             payload: Vec::new(),
             branch: None,
-            were_busy: false,
         }
     }
 
@@ -153,7 +162,6 @@ impl<'a> Rings<'a> {
         while self.branch.is_none()
             && let Some((cpu, batch)) = self.earliest_batch(now)
         {
-            self.were_busy = true;
             batch.ring.release(self.deliver_batch(cpu, batch, sink));
         }
     }

@@ -15,6 +15,7 @@ use guestgraph_tracer::{
     ProbeId, ProbeKind, RecipeId, Step, StoppedCpu, Target, TextOwner, stored_identity,
 };
 
+use super::pace::Pace;
 use super::probes::Probes;
 use super::rings::Rings;
 use super::{KernelSpace, QemuVcpu};
@@ -57,6 +58,7 @@ pub struct QemuTarget<'a> {
     probes: Probes<'a>,
     recipes: Vec<Recipe>,
     rings: Rings<'a>,
+    pace: Pace,
     /// Indexed by vCPU, or empty if no branch tracer can be attached.
     branch_tracers: Vec<VcpuTracers>,
     /// How many times a vCPU has stopped for the tracer while that was recording.
@@ -73,6 +75,7 @@ impl<'a> QemuTarget<'a> {
             kernel_space,
             recipes: Vec::new(),
             rings: Rings::new(vm, layout.clone(), epoch),
+            pace: Pace::new(Instant::now(), vm.rings().len()),
             layout,
             branch_tracers: cpus.map(|cpu| VcpuTracers::new(SteppedVcpu(vm.clone(), cpu), epoch)).collect(),
             stops: 0,
@@ -85,9 +88,9 @@ impl<'a> QemuTarget<'a> {
         self.probes.address_and_kind(probe).is_some_and(is_it)
     }
 
-    /// Says whether the rings have had any record since the last call.
-    pub fn was_busy(&mut self) -> bool {
-        std::mem::take(&mut self.rings.were_busy)
+    /// Says how soon the rings should be drained again, if they have had any record since the last call.
+    pub fn time_until_drain(&mut self) -> Option<Duration> {
+        self.pace.next_interval(Instant::now(), self.vm.rings().iter().map(|ring| ring.written()))
     }
 }
 

@@ -25,9 +25,6 @@ use crate::qemu::{KernelSpace, QemuTarget, QemuVcpu, TRIPWIRE};
 use crate::sync::lock;
 use crate::{Outcome, Streams};
 
-/// How often busy rings are drained. A ring holds the calls of several times as long.
-const RING_POLL_INTERVAL: Duration = Duration::from_millis(2);
-
 /// Runs `plan` to its end in the QEMU `program`. The trace goes to `store`, and not to the one in `streams`.
 pub fn run(
     plan: &Plan,
@@ -101,7 +98,7 @@ impl<'a> Backend<'a> for Qemu<'a> {
 
     fn tick(tracer: &mut Tracer<'a, QemuTarget<'a>>) -> Result<Option<Duration>, Error> {
         tracer.poll()?;
-        Ok(tracer.target_mut().was_busy().then_some(RING_POLL_INTERVAL))
+        Ok(tracer.target_mut().time_until_drain())
     }
 }
 

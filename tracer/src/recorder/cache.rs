@@ -5,14 +5,18 @@
 //! bytes. The cache decides nothing: it declines whatever is unusual, and the recorder would make the same records.
 
 use guestgraph_graph::builder::{EncodedCall, Position};
+use prefetch_index::prefetch_index;
 
 use super::graph::Graph;
 use crate::target::{PlainHits, ProbeCosts};
 
-const SETS: usize = 1 << 12;
+/// A fork and an exec alone make calls from thousands of places.
+const SETS: usize = 1 << 14;
 const WAYS: usize = 2;
 
+/// Each of these fills one line of the CPU's cache.
 #[derive(Clone, Copy)]
+#[repr(align(64))]
 pub struct CachedCall {
     /// The [`crate::PlainEntry::key`].
     pub key: u64,
@@ -24,7 +28,8 @@ pub struct CachedCall {
 /// A set-associative cache of calls that have been recorded before.
 pub struct CallCache {
     sets: Box<[[Option<CachedCall>; WAYS]; SETS]>,
-    is_empty: bool,
+    /// The indices of the sets that hold a call.
+    used_sets: Vec<usize>,
     /// The generation of the probe table that the calls were derived from.
     generation: u64,
 }
@@ -38,14 +43,11 @@ fn set_index(key: u64) -> usize {
 impl CallCache {
     pub fn new() -> Self {
         let Ok(sets) = vec![[None; WAYS]; SETS].try_into() else { unreachable!("the vector has that length") };
-        Self { sets, is_empty: true, generation: 0 }
+        Self { sets, used_sets: Vec::new(), generation: 0 }
     }
 
     pub fn clear(&mut self) {
-        if !self.is_empty {
-            self.sets.fill([None; WAYS]);
-            self.is_empty = true;
-        }
+        self.used_sets.drain(..).for_each(|index| self.sets[index] = [None; WAYS]);
     }
 
     /// Empties the cache if rules or probes have changed since it was filled.
@@ -58,11 +60,14 @@ impl CallCache {
     }
 
     pub fn insert(&mut self, call: CachedCall) {
-        let set = &mut self.sets[set_index(call.key)];
+        let index = set_index(call.key);
+        let set = &mut self.sets[index];
+        if set[0].is_none() {
+            self.used_sets.push(index);
+        }
         if set.iter().flatten().all(|cached| cached.key != call.key) {
             *set = [Some(call), set[0]];
         }
-        self.is_empty = false;
     }
 
     /// Records hits from the start of `hits` until one needs the recorder, and returns the rest. `latest` is the last hit
@@ -87,6 +92,9 @@ impl CallCache {
             while let Some((hit, position)) = hits.peek()
                 && layout.is_on(task_stack, hit.slot)
             {
+                if let Some(key) = hits.upcoming_key() {
+                    prefetch_index(sets, set_index(key));
+                }
                 if let Some(entry) = hit.entry {
                     let set = &sets[set_index(entry.key)];
                     let Some(cached) = set.iter().flatten().find(|cached| cached.key == entry.key) else { break };

@@ -141,6 +141,13 @@ pub trait PlainHits {
     fn peek(&self) -> Option<(PlainHit, Self::Position)>;
     /// Moves past the hit that [`Self::peek`] has just returned.
     fn consume(&mut self, position: &Self::Position);
+
+    /// Guesses the [`PlainEntry::key`] of a hit that is several places ahead, so that its call can be fetched from memory in
+    /// time. A wrong guess does no harm.
+    #[inline(always)]
+    fn upcoming_key(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// Takes the hits that a target has buffered.
