@@ -52,12 +52,15 @@ static long write_file(const char *path, const char *text)
 	return result;
 }
 
-/* A file system's readahead is a setting of its backing device, which sysfs names by its device numbers. */
+/*
+ * A file system's readahead is a setting of its backing device, which sysfs names by its device numbers. FUSE lowers it
+ * when the server's first answer comes, which may be after the mount. So this asks the server something, and waits.
+ */
 static long set_readahead(const char *mount_point, const char *kibibytes)
 {
 	struct statx found;
 	char path[64];
-	long result = sys(statx, AT_FDCWD, mount_point, 0, 0, &found), count;
+	long result = sys(statx, AT_FDCWD, mount_point, AT_STATX_FORCE_SYNC, STATX_MODE, &found), count;
 
 	if (result < 0)
 		return result;
