@@ -145,7 +145,19 @@ fn assert_agrees(desk: &Desk, theirs: &[Tree]) {
     assert_trees_agree(&by_flag, theirs, &SYSCALLS);
 }
 
+/// Leaves out SLUB's slow path. A workload that happens to begin at the end of a slab takes it in every round.
+fn without_slab_refills(tree: &Tree) -> Tree {
+    let mut refill_depth = None;
+    let is_kept = |node: &&Node| {
+        let is_refill = node.name.contains("__slab_alloc");
+        refill_depth = refill_depth.filter(|&depth| node.depth > depth).or(is_refill.then_some(node.depth));
+        refill_depth.is_none()
+    };
+    tree.iter().filter(is_kept).cloned().collect()
+}
+
 pub fn assert_trees_agree(ours: &[Tree], theirs: &[Tree], roots: &[impl AsRef<str>]) {
+    let [ours, theirs] = &[ours, theirs].map(|trees| Vec::from_iter(trees.iter().map(without_slab_refills)));
     for root in roots.iter().map(AsRef::as_ref) {
         compare(ours, theirs, root).unwrap();
         assert_comparison_notices_each_change(ours, theirs, root);
