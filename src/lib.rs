@@ -39,8 +39,9 @@ pub use guestgraph_record::script;
 pub use guestgraph_record::{
     Branches, CommandError, CommandErrorKind, Copied, Disk, Engine, Error, Filter, HostChoice, KernelError,
     KernelErrorKind, MAX_CPUS, MachineError, MachineErrorKind, Options, Outcome, Progress, Recording, SCENARIOS,
-    Scenario, Share, Stage, Streams, Terminal, TraceCommand, TraceFile, TraceWords, TraceableSite, consumers, control,
-    doctor, serve_emulated_host, traceable_events, traceable_functions, traceable_sites, traceable_sites_with,
+    Scenario, Share, Stage, Streams, Terminal, TraceCommand, TraceFile, TraceWords, TraceableSite, UntraceableFunction,
+    consumers, control, doctor, selftest, serve_emulated_host, traceable_events, traceable_functions, traceable_sites,
+    traceable_sites_with, untraceable_functions,
 };
 
 /// The handles and buffers of branch tracers, for [`control::Control::request`].
@@ -80,6 +81,6 @@ pub mod graph {
         Architecture, Branch, Call, Close, Comm, Damage, End, Ending, Error, Event, FORMAT_VERSION, Field, Header,
         Identity, Location, Moment, Nanos, Note, Origin, Patch, Selection, Summary, Symbol, SymbolId, Symbols, TaskId,
         Trace, Visitor, Whereabouts, branch, branch_list, export, info, jsonl, lines, pattern, replay, report, stacks,
-        text, tree, value, walk,
+        text, tree, value, walk, warnings,
     };
 }

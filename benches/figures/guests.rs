@@ -224,3 +224,41 @@ pub fn instructions_per_call(workdir: &Workdir) {
     let untraced_micros = untraced.map(|ticks| ticks * BOCHS_NANOS_PER_TICK / 1e3);
     print_row("corrected duration of `stat`, inline", "µs", &uninterrupted_micros, "untraced", &untraced_micros);
 }
+
+/// Counts the instructions that the inline engine adds to a call on kernels with no sites, and on one that has them.
+pub fn instructions_without_sites(workdir: &Workdir) {
+    const BUILT: [&str; 2] = ["defconfig", "bare"];
+    let mut script = String::new();
+    for kernel in ["vmlinuz"].iter().chain(&BUILT) {
+        let record = format!("guestgraph {} --host native", RECORD.replace("vmlinuz", kernel));
+        for engine in ["none", "inline"] {
+            let load = "sh -c 'sleep 6; ./load 4 101 0 0'";
+            script += &format!("{record} --engine {engine} -o out/{kernel}.trace -- {load} >out/{kernel}.{engine}\n");
+        }
+    }
+    workdir.shell(&format!(
+        "rm -rf bochs; mkdir bochs; cp -L vmlinuz load bochs; cd bochs
+         for name in {}; do cp \"$('{REPOSITORY}/scripts/build-kernel' $name)/arch/x86/boot/bzImage\" $name; done
+         '{REPOSITORY}/scripts/bochs' $G \"{script}\"",
+        BUILT.join(" ")
+    ));
+    let added = |kernel: &str| {
+        let ticks = |engine| Rounds::parse(&workdir.shell(&format!("cat bochs/out/{kernel}.{engine}"))).syscall_ticks;
+        let dump = workdir.shell(&format!("$G dump bochs/out/{kernel}.trace --no-irqs --comm load"));
+        let calls: Vec<Call> = dump.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+        let stats = calls.chunk_by(|_, next| next.function != "__x64_sys_newstat");
+        let (untraced, calls_per_stat) =
+            (ticks("none").median(), Samples::from_iter(stats.map(|stat| stat.len() as f64)));
+        ticks("inline").map(|ticks| (ticks - untraced) / calls_per_stat.median())
+    };
+    let with_sites = added("vmlinuz");
+    for kernel in BUILT {
+        print_row(
+            &format!("instructions added to a call with no site, {kernel}"),
+            "",
+            &added(kernel),
+            "with a site",
+            &with_sites,
+        );
+    }
+}

@@ -15,12 +15,13 @@ struct Part {
     measure: fn(&Workdir),
 }
 
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 11] = [
     Part { name: "overhead", measure: guests::overhead },
     Part { name: "views", measure: views::against_uftrace },
     Part { name: "hit", measure: guests::breakpoint_hit },
     Part { name: "rebuild", measure: views::rebuild },
     Part { name: "bochs", measure: guests::instructions_per_call },
+    Part { name: "no-sites", measure: guests::instructions_without_sites },
     Part { name: "events", measure: guests::instructions_per_event },
     Part { name: "idle", measure: guests::never_called },
     Part { name: "qemu", measure: qemu::overhead },

@@ -42,6 +42,7 @@ mod trace;
 pub mod tree;
 pub mod value;
 mod walk;
+pub mod warnings;
 
 pub use arch::Architecture;
 pub use error::Error;

@@ -267,6 +267,8 @@ pub enum Kind {
     Event(Box<Event>),
     /// The guest wrote to its text.
     Patch(Box<Patch>),
+    /// The task has just logged this line, with which the kernel says that something is wrong with itself.
+    Warning(Box<str>),
 }
 
 impl Kind {
@@ -274,6 +276,6 @@ impl Kind {
     #[inline(always)]
     pub fn is_timed(&self) -> bool {
         matches!(self, Self::Enter { .. } | Self::Leave(_) | Self::Off | Self::On | Self::Patch(_))
-            || matches!(self, Self::Occurrence(..) | Self::Event(_))
+            || matches!(self, Self::Occurrence(..) | Self::Event(_) | Self::Warning(_))
     }
 }

@@ -15,7 +15,9 @@ pub enum Error {
     #[error("has no symbols; give the unstripped vmlinux, or build the kernel with CONFIG_KALLSYMS=y")]
     NoSymbols,
     /// The kernel was not compiled for tracing.
-    #[error("has no mcount sites to probe; build the kernel with CONFIG_FUNCTION_TRACER=y (-pg)")]
+    #[error(
+        "has no mcount sites to probe, and no page tables to map other probes in; build the kernel with CONFIG_FUNCTION_TRACER=y (-pg)"
+    )]
     NoSites,
 }
 

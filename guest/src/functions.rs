@@ -142,7 +142,9 @@ impl Functions {
 
     /// The first function that has this name.
     pub fn named(&self, name: &str) -> Option<FunctionId> {
-        self.iter().find(|(_, function)| function.names.iter().any(|known| known == name)).map(|(id, _)| id)
+        self.iter()
+            .find(|(_, function)| function.names.iter().any(|known| crate::linux::is_symbol_of(known, name)))
+            .map(|(id, _)| id)
     }
 }
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::capabilities::enable;
 use crate::sites::SiteFinder;
-use crate::{Missing, Probing};
+use crate::{FunctionId, Missing, Probing, Site};
 
 /// What a hooked function is about to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,18 +23,22 @@ pub enum HookKind {
     FtraceProcessSites,
     /// It checks and rewrites all the kernel's sites, or all its returns and much else, while only one CPU runs.
     BootPatching,
-    /// It patches the return sites in the table that lies between its first two arguments.
-    ApplyReturns,
+    /// It patches the module in its third argument, whose ELF header and section headers are the first two.
+    ModuleFinalize,
     /// It calls the init function of the module in its first argument, which is fully loaded.
     ModuleInit,
     /// It precedes the freeing of the init text of the module in its first argument, unless that is NULL.
     ModuleFreeInit,
     /// It precedes the freeing of all the text of the module in its first argument.
     ModuleFree,
+    /// It frees the memory at its first argument, which may be a module's text. A kernel with the two hooks above needs none here.
+    TextFree,
     /// It frees the kernel's own init text.
     FreeInitText,
     /// It completes the log record that its first argument has reserved.
     LogCommit,
+    /// It reports a fault, with the `struct pt_regs` in its second argument. Only a kernel with detours needs a hook there.
+    Oops,
     /// It panics.
     Panic,
     /// It replaces the kernel with another.
@@ -45,7 +49,10 @@ impl HookKind {
     /// Whether the hook serves only to keep probes that are in the text out of the guest's way.
     fn guards_patched_text(self) -> bool {
         use HookKind::*;
-        matches!(self, TextPoke | FtraceReplaceCode | PrepareKprobe | OptimizeKprobes | BootPatching | ApplyReturns)
+        matches!(
+            self,
+            TextPoke | FtraceReplaceCode | PrepareKprobe | OptimizeKprobes | FtraceProcessSites | BootPatching | Oops
+        )
     }
 }
 
@@ -134,10 +141,10 @@ pub(crate) const HOOKS: &[HookSpec] = &[
         config: None,
     },
     HookSpec {
-        kind: HookKind::ApplyReturns,
-        name: "apply_returns",
-        functions: &["apply_returns"],
-        config: Some("CONFIG_MITIGATION_RETHUNK=y"),
+        kind: HookKind::ModuleFinalize,
+        name: "module_finalize",
+        functions: &["module_finalize"],
+        config: Some("CONFIG_MODULES=y"),
     },
     HookSpec {
         kind: HookKind::ModuleInit,
@@ -157,6 +164,12 @@ pub(crate) const HOOKS: &[HookSpec] = &[
         functions: &["ftrace_release_mod"],
         config: MODULES_AND_FTRACE,
     },
+    HookSpec {
+        kind: HookKind::TextFree,
+        name: "text_free",
+        functions: &["execmem_free", "module_memfree"],
+        config: Some("CONFIG_MODULES=y"),
+    },
     HookSpec { kind: HookKind::FreeInitText, name: "free_init_text", functions: &["free_initmem"], config: None },
     HookSpec {
         kind: HookKind::LogCommit,
@@ -164,6 +177,7 @@ pub(crate) const HOOKS: &[HookSpec] = &[
         functions: &["prb_final_commit"],
         config: Some("CONFIG_PRINTK=y"),
     },
+    HookSpec { kind: HookKind::Oops, name: "oops", functions: &["__die", "die", "die_addr"], config: None },
     HookSpec { kind: HookKind::Panic, name: "panic", functions: &["vpanic", "panic"], config: None },
     HookSpec {
         kind: HookKind::Kexec,
@@ -181,10 +195,16 @@ pub(crate) struct Hooks {
 }
 
 impl Hooks {
-    pub fn find(finder: &SiteFinder<'_>) -> Self {
+    /// The functions that a kernel with detours has hooks in.
+    pub fn functions(finder: &SiteFinder<'_>) -> impl Iterator<Item = FunctionId> {
+        HOOKS.iter().filter(|spec| spec.is_needed(finder, true)).flat_map(|spec| spec.functions(finder))
+    }
+
+    /// A function that is among `moved_entries` has its hook in its detour.
+    pub fn find(finder: &SiteFinder<'_>, has_detours: bool, moved_entries: &[Site]) -> Self {
         let mut hooks = Self::default();
-        for spec in HOOKS.iter().filter(|spec| finder.probing == Probing::Patched || !spec.kind.guards_patched_text()) {
-            match spec.sites(finder) {
+        for spec in HOOKS.iter().filter(|spec| spec.is_needed(finder, has_detours)) {
+            match spec.sites(finder, moved_entries) {
                 Ok(sites) => hooks.found.extend(sites.into_iter().map(|site| Hook { kind: spec.kind, site })),
                 Err(missing) => hooks.missing.push((spec.kind, missing)),
             }
@@ -203,12 +223,32 @@ impl Hooks {
 }
 
 impl HookSpec {
-    fn sites(&self, finder: &SiteFinder<'_>) -> Result<Vec<HookSite>, Missing> {
-        let functions: Vec<_> = self.functions.iter().filter_map(|name| finder.functions.named(name)).collect();
+    fn is_needed(&self, finder: &SiteFinder<'_>, has_detours: bool) -> bool {
+        let has_ftrace =
+            || HOOKS.iter().any(|spec| spec.kind == HookKind::ModuleFree && spec.functions(finder).count() > 0);
+        match self.kind {
+            kind if kind.guards_patched_text() && finder.probing == Probing::Emulated => false,
+            HookKind::Oops => has_detours,
+            HookKind::TextFree => !has_ftrace(),
+            HookKind::ModuleFree | HookKind::ModuleFreeInit => has_ftrace(),
+            _ => true,
+        }
+    }
+
+    fn functions(&self, finder: &SiteFinder<'_>) -> impl Iterator<Item = FunctionId> {
+        self.functions.iter().filter_map(|name| finder.functions.named(name))
+    }
+
+    fn sites(&self, finder: &SiteFinder<'_>, moved_entries: &[Site]) -> Result<Vec<HookSite>, Missing> {
+        let functions = Vec::from_iter(self.functions(finder));
         let Some(&first) = functions.first() else {
             return Err(Missing::no_function(self.functions, self.config.map(enable)));
         };
-        let sites: Vec<_> = functions.iter().filter_map(|&function| finder.hook_site(function)).collect();
+        let site = |&function: &FunctionId| match moved_entries.iter().find(|entry| entry.function == function) {
+            Some(entry) => Some(HookSite { address: entry.address, len: finder.arch.site_len() as u8, pushed: 0 }),
+            None => finder.hook_site(function),
+        };
+        let sites = Vec::from_iter(functions.iter().filter_map(site));
         if sites.is_empty() {
             return Err(Missing::no_probe_point(finder.functions[first].name()));
         }

@@ -7,17 +7,35 @@ use guestgraph_fetch::Operand;
 use serde::{Deserialize, Serialize};
 
 use crate::btf::{Btf, TypeIndex};
+use crate::detours::DetourSet;
 use crate::events::{Syscalls, Tracepoints};
 use crate::image::Vmlinux;
 use crate::linux::{self, Banner};
-use crate::loaded::ModuleLayout;
 use crate::printk::Log;
-use crate::sites::{EntrySites, SiteFinder};
+use crate::sites::{ProbePoints, SiteFinder};
 use crate::symbols::SymbolTable;
 use crate::{
-    Arch, Architecture, Capabilities, Error, Exits, FlagNames, FunctionId, Functions, Hook, Image, Missing, Probing,
-    Prologue, Site, SourceFiles, SpecialCode, Variables, special_code, tasks, variables,
+    AddedSites, Arch, Architecture, Capabilities, Detour, Error, Exits, FlagNames, FunctionId, Functions, Hook, Image,
+    Missing, Probing, Prologue, Site, SourceFiles, SpecialCode, Unprobeable, Variables, special_code, tasks, variables,
 };
+
+/// How a kernel is to be read.
+#[derive(Clone)]
+pub struct Reading {
+    /// How it is going to be probed.
+    pub probing: Probing,
+    /// Whether a kernel that has mcount sites gets entry sites in its other functions too.
+    pub all_functions: bool,
+    /// The types to use if the image has no BTF.
+    pub types: Option<Btf>,
+}
+
+impl Reading {
+    /// Asks for nothing but what the image has.
+    pub fn new(probing: Probing) -> Self {
+        Self { probing, all_functions: false, types: None }
+    }
+}
 
 /// What a tracer needs to know about a kernel. Of the image's bytes it keeps only the BTF.
 ///
@@ -36,6 +54,8 @@ pub struct Kernel {
     /// The sites in `text` come first, and then those in `init_text`.
     sites: Vec<Site>,
     prologue: Prologue,
+    added_sites: AddedSites,
+    detours: DetourSet,
     return_hooks: Vec<u64>,
     page_tables: Option<Range<u64>>,
     jump_label_lock: Option<u64>,
@@ -54,17 +74,15 @@ pub struct Kernel {
 impl Kernel {
     /// Reads the symbols, sites and types of `image`. A kernel that has no sites is not an error here.
     pub fn read(image: &Image) -> Result<Self, Error> {
-        Self::read_for(image, image.arch().usual_probing())
+        Self::read_for(image, Reading::new(image.arch().usual_probing()))
     }
 
-    /// Does the same for a kernel that is to be probed in this way.
-    pub fn read_for(image: &Image, probing: Probing) -> Result<Self, Error> {
+    /// Does the same as `reading` says.
+    pub fn read_for(image: &Image, reading: Reading) -> Result<Self, Error> {
         let vmlinux = image.vmlinux()?;
         let mut symbols = vmlinux.symbols().ok_or(Error::NoSymbols)?;
-        for symbol in image.arch().recover_symbols(&vmlinux, &symbols) {
-            symbols.0.insert(symbols.0.partition_point(|known| known.address <= symbol.address), symbol);
-        }
-        let kernel = Self::from_parts(&vmlinux, &symbols, Btf::read(&vmlinux, &symbols), probing)?;
+        symbols.add_missing(image.arch().recover_symbols(&vmlinux, &symbols));
+        let kernel = Self::from_parts(&vmlinux, &symbols, Btf::read(&vmlinux, &symbols), reading)?;
         tracing::debug!(
             arch = kernel.arch().name(),
             release = kernel.release(),
@@ -86,7 +104,7 @@ impl Kernel {
         vmlinux: &Vmlinux<'_>,
         symbols: &SymbolTable,
         btf: Result<Btf, Missing>,
-        probing: Probing,
+        Reading { probing, all_functions, types }: Reading,
     ) -> Result<Self, Error> {
         let arch = vmlinux.arch();
         let banner = vmlinux.banner();
@@ -111,14 +129,12 @@ impl Kernel {
             is_linux: banner.is_some(),
             probing,
         };
-        let EntrySites { mut sites, prologue } = arch.entry_sites(&finder);
-        if probing == Probing::Emulated {
-            sites.iter_mut().for_each(|site| site.move_to(finder.entry_point(site.function), prologue));
-        }
-        sites.sort_by_key(|site| !text.contains(&site.address));
-        let never_probed = finder.never_probed(sites.first());
+        let (capabilities, points) =
+            Capabilities::find(&finder, all_functions, btf.or_else(|missing| types.ok_or(missing)));
+        let ProbePoints { sites, prologue, never_probed, added: added_sites, detours, .. } = points;
+
         Ok(Self {
-            capabilities: Capabilities::find(&finder, &sites, &never_probed, btf),
+            capabilities,
             irq_text: finder.irq_text(),
             text_physical: vmlinux.physical(text.start).unwrap_or_default(),
             return_hooks: linux::RETURN_HOOKS.iter().filter_map(|name| symbols.address(name)).collect(),
@@ -144,6 +160,8 @@ impl Kernel {
             special_code,
             sites,
             prologue,
+            added_sites,
+            detours,
         })
     }
 
@@ -198,8 +216,7 @@ impl Kernel {
 
     /// Whether `address` is in code that no probe may be in, other than a return thunk or a dispatcher.
     pub fn is_never_probed(&self, address: u64) -> bool {
-        let only_passes_control =
-            |function| matches!(self.special_code(function), Some(SpecialCode::ReturnThunk | SpecialCode::Dispatcher));
+        let only_passes_control = |function| self.special_code(function).is_some_and(SpecialCode::is_thunk);
         self.never_probed.iter().any(|range| range.contains(&address))
             && !self.functions.at(address).is_some_and(only_passes_control)
     }
@@ -228,14 +245,49 @@ impl Kernel {
         self.special_code[function.index()]
     }
 
-    /// The mcount sites in [`Self::text`], in address order.
+    /// The entry sites in [`Self::text`], in address order.
     pub fn sites(&self) -> &[Site] {
         &self.sites[..self.sites.partition_point(|site| self.text.contains(&site.address))]
     }
 
-    /// The mcount sites in [`Self::init_text`], in address order.
+    /// The entry sites in [`Self::init_text`], in address order.
     pub fn init_sites(&self) -> &[Site] {
         &self.sites[self.sites().len()..]
+    }
+
+    /// Which sites the kernel and its modules have besides those that the compiler has made.
+    pub fn added_sites(&self) -> AddedSites {
+        self.added_sites
+    }
+
+    /// The detours that those sites are in, in address order. An emulator needs none.
+    pub fn detours(&self, with_init_text: bool) -> &[Detour] {
+        let all = &self.detours.detours;
+        &all[..all.partition_point(|detour| with_init_text || self.text.contains(&detour.moved[0].address))]
+    }
+
+    /// The functions that have an entry site, and a return that is no exit site.
+    pub fn with_unseen_returns(&self) -> &[FunctionId] {
+        &self.detours.with_unseen_returns
+    }
+
+    /// Says why `function` has no entry site, if it has none.
+    pub fn why_unprobed(&self, function: FunctionId) -> Option<Unprobeable> {
+        let start = self.functions[function].extent().start;
+        let sites = if self.text.contains(&start) { self.sites() } else { self.init_sites() };
+        if sites.binary_search_by_key(&function, |site| site.function).is_ok() {
+            return None;
+        }
+        let obstacles = &self.detours.obstacles;
+        Some(match (self.special_code(function), obstacles.binary_search_by_key(&function, |&(id, _)| id)) {
+            (Some(SpecialCode::Instrumentation), _) => Unprobeable::Instrumentation,
+            (Some(_), _) => Unprobeable::NotAFunction,
+            (None, Ok(index)) => obstacles[index].1,
+            _ if self.functions[function].extent().end - start < self.arch().site_len() => Unprobeable::NoRoomAtEntry,
+            _ if self.is_never_probed(start) => Unprobeable::Unsafe,
+            _ if self.page_tables.is_none() && self.probing() == Probing::Patched => Unprobeable::NoPageTables,
+            _ => Unprobeable::NoSite,
+        })
     }
 
     /// Where the mcount sites are in their functions.
@@ -349,9 +401,9 @@ impl Kernel {
         Some(TypeIndex::new(self.btf()?.clone(), None, self.arch()))
     }
 
-    /// How to read the kernel's loaded modules.
-    pub fn modules(&self) -> Option<&ModuleLayout> {
-        self.capabilities.modules.as_ref().ok()
+    /// Whether the kernel's modules can be followed as they load.
+    pub fn can_trace_modules(&self) -> bool {
+        self.capabilities.modules.is_ok()
     }
 
     /// A reader for the kernel's log, which starts at the first record.

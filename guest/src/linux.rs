@@ -15,8 +15,44 @@ pub(crate) const EVENT_TABLE: Bounds = Bounds { start: "__start_ftrace_events", 
 pub(crate) const JUMP_TABLE: Bounds = Bounds { start: "__start___jump_table", end: "__stop___jump_table" };
 pub(crate) const SYSCALL_METADATA: Bounds =
     Bounds { start: "__start_syscalls_metadata", end: "__stop_syscalls_metadata" };
+// The sections of a kernel or of a module that list places in its text.
+pub(crate) const ALTERNATIVE_SECTION: &str = ".altinstructions";
+pub(crate) const EXCEPTION_SECTION: &str = "__ex_table";
+pub(crate) const JUMP_SECTION: &str = "__jump_table";
+pub(crate) const MCOUNT_SECTIONS: [&str; 2] = ["__mcount_loc", "__patchable_function_entries"];
+pub(crate) const RETURN_SECTION: &str = ".return_sites";
+pub(crate) const STATIC_CALL_SECTION: &str = ".static_call_sites";
+/// The kernel's own linker script merges these two into other sections.
+pub(crate) const TABLES_WITHOUT_SECTIONS: [(Bounds, &str); 2] = [
+    (JUMP_TABLE, JUMP_SECTION),
+    (Bounds { start: "__start_static_call_sites", end: "__stop_static_call_sites" }, STATIC_CALL_SECTION),
+];
+pub(crate) const EVENT_SECTION: &str = "_ftrace_events";
+
+/// Whether each entry of this section is the distance to a byte that the kernel patches: in an indirect branch, or in
+/// a constant that is known only as it boots.
+pub(crate) fn is_table_of_patched_bytes(section: &str) -> bool {
+    section == ".retpoline_sites" || section.starts_with("runtime_")
+}
+
+/// Whether the compiler's instrumentation calls this function, as it may in every basic block or for every access.
+pub(crate) fn is_instrumentation(name: &str) -> bool {
+    const PREFIXES: [&str; 6] = ["__sanitizer_cov_", "__asan_", "__hwasan_", "__kasan_check_", "__msan_", "__tsan_"];
+    const HELPERS: [&str; 4] = ["check_kcov_mode", "write_comp_data", "kasan_check_range", "check_region_inline"];
+    PREFIXES.iter().any(|prefix| name.starts_with(prefix)) || HELPERS.contains(&name)
+}
+
+/// Whether the symbol `known` is for what the source calls `name`. With ThinLTO, clang adds a suffix to a static symbol that
+/// another file has come to use.
+pub(crate) fn is_symbol_of(known: &str, name: &str) -> bool {
+    known.strip_prefix(name).is_some_and(|suffix| suffix.is_empty() || suffix.starts_with(".llvm."))
+}
+
 /// A kernel's code and data end within this many bytes of the start of its text.
 pub(crate) const MAX_IMAGE_SIZE: u64 = 512 << 20;
+
+/// An entry of the exception table has the distances to an instruction and to its fixup, and 32 bits of data.
+pub(crate) const EXCEPTION_ENTRY_SIZE: usize = 3 * size_of::<i32>();
 
 /// The size of a `struct jump_entry`, which has the 32-bit distances to a static branch and to its target, and then a word.
 pub(crate) fn jump_entry_size(model: DataModel) -> usize {
@@ -51,7 +87,15 @@ pub(crate) const BEFORE_INIT: &[&str] = &["run_init_process", "rcu_end_inkernel_
 /// The function with which loading a module first does something that a tracer has to see, and else a later one.
 pub(crate) const BEFORE_MODULE: &[&str] = &["module_finalize", "do_init_module"];
 /// The code whose address the guest's own tracers put in place of return addresses.
-pub(crate) const RETURN_HOOKS: &[&str] = &["return_to_handler", "arch_rethook_trampoline", "__kretprobe_trampoline"];
+pub(crate) const RETURN_HOOKS: &[&str] =
+    &["return_to_handler", "arch_rethook_trampoline", "__kretprobe_trampoline", "kretprobe_trampoline"];
+pub(crate) const FIRST_TASK: &str = "init_task";
+/// The pointer to the log's ring buffer.
+pub(crate) const LOG_POINTER: &str = "prb";
+/// The assembly in which a new task starts. It had the second name until a C function took that.
+pub(crate) const TASK_START: [&str; 2] = ["ret_from_fork_asm", "ret_from_fork"];
+/// A function of the releases whose `preempt_count` also counts how often interrupts have been disabled.
+pub(crate) const COUNTED_IRQ_ENABLE: &str = "_local_interrupt_enable";
 pub(crate) const JUMP_LABEL_LOCK: &str = "jump_label_mutex";
 
 /// A function that is built only with `CONFIG_DEBUG_INFO_BTF`.

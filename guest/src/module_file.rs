@@ -17,7 +17,6 @@ const SECTION_ALIGNMENT: u64 = 4096;
 const UNDEFINED_BASE: u64 = 0x100_0000;
 /// No module has a section as large as this.
 const MAX_SECTION_SIZE: u64 = 1 << 30;
-const EVENT_TABLE: &str = "_ftrace_events";
 
 /// A module's file, in which each section that gets loaded has been given an address.
 pub struct ModuleFile<'a> {
@@ -123,7 +122,9 @@ impl<'a> ModuleFile<'a> {
 
     /// The tracepoints that the module defines, if it is a module of `kernel`.
     pub fn tracepoints(&self, kernel: &Kernel) -> Vec<Tracepoint> {
-        let (Some(tracepoints), Some(table)) = (kernel.tracepoints(), self.file.section_by_name(EVENT_TABLE)) else {
+        let (Some(tracepoints), Some(table)) =
+            (kernel.tracepoints(), self.file.section_by_name(crate::linux::EVENT_SECTION))
+        else {
             return Vec::new();
         };
         let data = self.file.sections().filter(|section| section.kind() != SectionKind::Text);

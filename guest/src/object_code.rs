@@ -6,10 +6,6 @@ use object::{Object, ObjectSection, ObjectSymbol, SectionKind};
 
 use crate::{Arch, Function, Functions, Image, Kernel, ModuleFile, linux};
 
-const EXCEPTION_TABLE: &str = "__ex_table";
-/// An entry of the exception table has two distances and a word of data.
-const EXCEPTION_ENTRY_SIZE: usize = 3 * size_of::<i32>();
-
 /// What a call or a jump leads to.
 #[derive(Clone, Copy, Debug)]
 pub enum Target<'a> {
@@ -57,8 +53,8 @@ impl ObjectCode {
         };
         let jumps = symbols.range(linux::JUMP_TABLE).unwrap_or_default();
         code.add_detours(jumps.start, vmlinux.bytes(jumps), linux::jump_entry_size(code.arch.data_model()));
-        if let Some(table) = vmlinux.section(EXCEPTION_TABLE) {
-            code.add_detours(table.address, table.bytes, EXCEPTION_ENTRY_SIZE);
+        if let Some(table) = vmlinux.section(linux::EXCEPTION_SECTION) {
+            code.add_detours(table.address, table.bytes, linux::EXCEPTION_ENTRY_SIZE);
         }
         Some(code)
     }
@@ -69,7 +65,7 @@ impl ObjectCode {
         let table = |name| file.elf().section_by_name(name).and_then(load).unwrap_or_default();
         let imports = file.elf().symbols().filter(ObjectSymbol::is_undefined);
         let (functions, _) = file.symbols();
-        let (_, sites) = table("__mcount_loc");
+        let (_, sites) = table(linux::MCOUNT_SECTIONS[0]);
         let probed = arch
             .data_model()
             .words(&sites)
@@ -91,7 +87,9 @@ impl ObjectCode {
                 .collect(),
         };
         let jump_entry_size = linux::jump_entry_size(arch.data_model());
-        for (name, entry_size) in [("__jump_table", jump_entry_size), (EXCEPTION_TABLE, EXCEPTION_ENTRY_SIZE)] {
+        for (name, entry_size) in
+            [(linux::JUMP_SECTION, jump_entry_size), (linux::EXCEPTION_SECTION, linux::EXCEPTION_ENTRY_SIZE)]
+        {
             let (address, bytes) = table(name);
             code.add_detours(address, &bytes, entry_size);
         }

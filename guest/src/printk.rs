@@ -7,13 +7,13 @@ use crate::symbols::SymbolTable;
 use crate::{DataModel, Memory, MemoryReader, Missing, TypeError, Types};
 
 /// A descriptor's state is in the top two bits of the word that holds its id.
-const STATE_BITS: u32 = 2;
+pub(crate) const STATE_BITS: u32 = 2;
 const STATE_COMMITTED: u64 = 1;
 pub(crate) const STATE_FINALIZED: u64 = 2;
 const STATE_REUSABLE: u64 = 3;
 // Linux's own limits are below these two.
 const MAX_RECORD_LEN: u64 = 4096;
-const MAX_SIZE_BITS: u32 = 31;
+pub(crate) const MAX_SIZE_BITS: u32 = 31;
 const MAX_RECORDS_PER_READ: usize = 1 << 16;
 
 /// A reader that returns each record of the log once.
@@ -102,7 +102,12 @@ impl Log {
         let layout =
             Layout::read(types).map_err(|error| error.into_missing("use Linux 5.10 or later, with CONFIG_PRINTK=y"))?;
         let no_symbol = || Missing::new("the kernel has no symbol prb", enable("CONFIG_KALLSYMS_ALL=y"));
-        Ok(Self { model, pointer: symbols.address("prb").ok_or_else(no_symbol)?, layout, next_sequence: 0 })
+        Ok(Self {
+            model,
+            pointer: symbols.address(crate::linux::LOG_POINTER).ok_or_else(no_symbol)?,
+            layout,
+            next_sequence: 0,
+        })
     }
 
     /// Calls `take` with each line that is new since the last call, as the console would show it. Returns `None` if

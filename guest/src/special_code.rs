@@ -14,8 +14,17 @@ pub enum SpecialCode {
     Dispatcher,
     /// The context switch, which changes stacks and returns as another task.
     ContextSwitch,
+    /// What a sanitizer or KCOV has the compiler call.
+    Instrumentation,
     /// Entry code for interrupts and user mode, the cold part of a function, or the stub that an mcount site calls.
     Other,
+}
+
+impl SpecialCode {
+    /// Whether the code only passes control on, so that the kernel may rewrite the jumps that lead to it.
+    pub fn is_thunk(self) -> bool {
+        matches!(self, Self::ReturnThunk | Self::Dispatcher)
+    }
 }
 
 /// Classifies each of `functions`, in order. An ordinary function gives `None`.
@@ -30,6 +39,8 @@ pub(crate) fn classify(arch: &dyn Arch, symbols: &SymbolTable, functions: &Funct
             Some(SpecialCode::Dispatcher)
         } else if names().any(|name| conventions.context_switch.contains(&name)) {
             Some(SpecialCode::ContextSwitch)
+        } else if names().any(linux::is_instrumentation) {
+            Some(SpecialCode::Instrumentation)
         } else if names().any(|name| name.contains(linux::COLD_SUFFIX) || conventions.mcount.contains(&name))
             || names().any(conventions.is_stub)
             || entry_text.contains(&function.extent().start)

@@ -52,6 +52,15 @@ impl SymbolTable {
         self
     }
 
+    /// Adds those of `recovered` whose names the table lacks.
+    pub fn add_missing(&mut self, recovered: Vec<Symbol>) {
+        for symbol in recovered {
+            if self.address(&symbol.name).is_none() {
+                self.0.insert(self.0.partition_point(|known| known.address <= symbol.address), symbol);
+            }
+        }
+    }
+
     /// The addresses from a symbol to the next.
     pub fn extent(&self, name: &str) -> Option<Range<u64>> {
         let start = self.address(name)?;
@@ -59,7 +68,7 @@ impl SymbolTable {
     }
 
     pub fn address(&self, name: &str) -> Option<u64> {
-        self.0.iter().find(|symbol| symbol.name == name).map(|symbol| symbol.address)
+        self.0.iter().find(|symbol| crate::linux::is_symbol_of(&symbol.name, name)).map(|symbol| symbol.address)
     }
 
     /// The addresses between two symbols. Returns `None` if either is missing, or if nothing lies between them.

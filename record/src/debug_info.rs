@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use guestgraph_guest::btf::Btf;
 use guestgraph_guest::{Arch, Kernel, ModuleFile, ObjectCode, linux};
 use guestgraph_lines::{Dwarf, Object};
 use guestgraph_rootfs::modules::Modules;
@@ -98,6 +99,17 @@ impl DebugFiles {
 
     /// Reads the kernel's DWARF, if there is any. It is an error if what the user has named has none for this kernel.
     pub fn kernel(&self, file: &KernelFile, kernel: &Kernel) -> Result<Option<Object>, Error> {
+        let dwarf = self.read_kernel(file, &Lines(kernel))?;
+        Ok(dwarf.and_then(|dwarf| Some(Object::new(ObjectCode::of_kernel(&file.image, kernel)?, dwarf))))
+    }
+
+    /// Reads the types in that DWARF, unless the kernel has BTF.
+    pub fn types(&self, file: &KernelFile) -> Result<Option<Btf>, Error> {
+        let has_btf = file.image.elf().is_none_or(|image| image.section_by_name(".BTF").is_some());
+        if has_btf { Ok(None) } else { self.read_kernel(file, &Types) }
+    }
+
+    fn read_kernel<P: Part>(&self, file: &KernelFile, part: &P) -> Result<Option<P::Read>, Error> {
         let Some(image) = file.image.elf() else { return Ok(None) };
         let identity = Identity::of(&image);
         let open = |path: &Path| {
@@ -110,14 +122,14 @@ impl DebugFiles {
                     "it is from another build: it has {own}, and the kernel has {wanted}"
                 )));
             }
-            read_kernel(&elf, kernel).map_err(io::Error::other)
+            read_part(&elf, part).map_err(io::Error::other)
         };
         let refuse = |path: &Path, reason: String| {
             Error::Usage(format!("{} cannot use {}: {reason}", reword("`Options::debug_info`"), path.display()))
         };
         let dwarf = match &self.given {
             Some(path) if !path.is_dir() => Some(open(path).map_err(|cause| refuse(path, cause.to_string()))?),
-            _ => read_kernel(&image, kernel).ok().or_else(|| {
+            _ => read_part(&image, part).ok().or_else(|| {
                 // Only a build id makes it safe to use a file that nobody has named.
                 let may_search = self.given.is_some() || matches!(identity, Identity::BuildId(_));
                 self.kernel_candidates(file, &identity).iter().filter(|path| may_search && path.is_file()).find_map(
@@ -134,7 +146,7 @@ impl DebugFiles {
         if let (Some(path), None) = (&self.given, &dwarf) {
             return Err(refuse(path, format!("it holds no vmlinux with DWARF and {}", identity.describe())));
         }
-        Ok(dwarf.and_then(|dwarf| Some(Object::new(ObjectCode::of_kernel(&file.image, kernel)?, dwarf))))
+        Ok(dwarf)
     }
 
     /// Reads a module with its DWARF, if there is any. `kernel` is the kernel's.
@@ -164,14 +176,41 @@ impl DebugFiles {
     }
 }
 
-fn read_kernel<'a>(file: &object::File<'a, impl ReadRef<'a>>, kernel: &Kernel) -> Result<Dwarf, String> {
+fn read_part<'a, P: Part>(file: &object::File<'a, impl ReadRef<'a>>, part: &P) -> Result<P::Read, String> {
     if !has_dwarf(file) {
         return Err("it has no DWARF; build the kernel with CONFIG_DEBUG_INFO_DWARF_TOOLCHAIN_DEFAULT=y".into());
     }
-    let section = |name: &str| Some(Arc::from(file.section_by_name(name)?.uncompressed_data().ok()?));
-    let functions = kernel.functions();
-    let main = functions.named(linux::FIRST_FUNCTION).or_else(|| Some(kernel.sites().first()?.function));
-    let main = main.or_else(|| Some(functions.iter().last()?.0)).map_or(0, |id| functions[id].extent().start);
-    Dwarf::of_kernel(section, kernel.arch().data_model().byte_order, main)
-        .map_err(|reason| format!("its DWARF is damaged: {reason}"))
+    part.read(file).map_err(|reason| format!("its DWARF is damaged: {reason}"))
+}
+
+/// What is wanted of a kernel's DWARF, which may be in memory or in a file.
+trait Part {
+    type Read;
+
+    fn read<'a>(&self, file: &object::File<'a, impl ReadRef<'a>>) -> Result<Self::Read, String>;
+}
+
+struct Types;
+
+impl Part for Types {
+    type Read = Btf;
+
+    fn read<'a>(&self, file: &object::File<'a, impl ReadRef<'a>>) -> Result<Btf, String> {
+        Btf::from_dwarf(file)
+    }
+}
+
+struct Lines<'k>(&'k Kernel);
+
+impl Part for Lines<'_> {
+    type Read = Dwarf;
+
+    fn read<'a>(&self, file: &object::File<'a, impl ReadRef<'a>>) -> Result<Dwarf, String> {
+        let Self(kernel) = self;
+        let section = |name: &str| Some(Arc::from(file.section_by_name(name)?.uncompressed_data().ok()?));
+        let functions = kernel.functions();
+        let main = functions.named(linux::FIRST_FUNCTION).or_else(|| Some(kernel.sites().first()?.function));
+        let main = main.or_else(|| Some(functions.iter().last()?.0)).map_or(0, |id| functions[id].extent().start);
+        Dwarf::of_kernel(section, kernel.arch().data_model().byte_order, main).map_err(|reason| reason.to_string())
+    }
 }

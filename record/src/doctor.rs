@@ -99,7 +99,7 @@ pub fn checks(host_kernel: Option<&Path>) -> impl Iterator<Item = Check> {
 /// It is an error only if the file is not a kernel that can be read.
 pub fn kernel_checks(kernel: &Path) -> Result<Vec<Check>, Error> {
     let file = KernelFile::open(kernel)?;
-    let symbols = file.symbols().ok();
+    let symbols = file.symbols(&Options::new(&file.image_path)).ok();
     let findings = match &symbols {
         Some(kernel) => kernel.capabilities().findings(),
         None => file.capabilities()?.findings(),
@@ -134,7 +134,7 @@ fn native_linux() -> Result<String, Error> {
 
 fn branches(source: Source) -> Result<String, Error> {
     let host = NativeHost::open()?;
-    trial::record_pattern(source, &host.kvm, host.speed)
+    trial::record_pattern(source, &host.kvm, host.speed)?.into_result(source)
 }
 
 /// Finds a QEMU in which the plugin can probe a guest of this architecture.

@@ -11,6 +11,9 @@ use crate::native::NativeHost;
 use crate::plan::Plan;
 use crate::{Error, HostChoice, Options, Outcome, Streams, qemu, session};
 
+/// What a trace's header calls this machine's own KVM.
+pub const NATIVE: &str = "native";
+
 /// A place where a plan can run.
 pub enum Host {
     Native(NativeHost),
@@ -29,7 +32,7 @@ impl Host {
     /// Returns the name that the trace's header gives this host.
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Native(_) => "native",
+            Self::Native(_) => NATIVE,
             Self::Emulated(_) => "emulated",
             Self::Qemu(_) => "qemu",
         }

@@ -5,11 +5,15 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use guestgraph_guest::{self as guest, Capabilities, Capability, FunctionId, Image, Kernel, Probing};
+use guestgraph_graph::pattern::Pattern;
+use guestgraph_guest::{
+    self as guest, Capabilities, Capability, Function, FunctionId, Image, Kernel, Probing, Reading,
+};
 use guestgraph_rootfs::builtin::{self, SCENARIOS, Scenario};
 use guestgraph_rootfs::modules::Modules;
-use guestgraph_tracer::{Candidates, event_names, names_event};
+use guestgraph_tracer::{Candidates, event_names, names_event, names_function};
 
+use crate::debug_info::DebugFiles;
 use crate::module_files::ModuleFiles;
 use crate::plan::lines::{LinePlan, names_any_file};
 use crate::{Error, Options};
@@ -114,13 +118,15 @@ impl KernelFile {
     }
 
     /// Reads the kernel, whether or not it has sites.
-    pub fn symbols(&self) -> Result<Kernel, Error> {
-        Kernel::read_for(&self.image, self.probing).map_err(|cause| self.error(cause))
+    pub fn symbols(&self, options: &Options) -> Result<Kernel, Error> {
+        let types = DebugFiles::new(self, options.debug_info.as_deref()).types(self)?;
+        let reading = Reading { probing: self.probing, all_functions: options.all_functions, types };
+        Kernel::read_for(&self.image, reading).map_err(|cause| self.error(cause))
     }
 
     /// Reads the kernel. It is an error if it has no sites.
-    pub fn traceable(&self) -> Result<Kernel, Error> {
-        let kernel = self.symbols()?;
+    pub fn traceable(&self, options: &Options) -> Result<Kernel, Error> {
+        let kernel = self.symbols(options)?;
         match kernel.capabilities().check(Capability::Sites) {
             Ok(()) => Ok(kernel),
             Err(_) => Err(self.error(guest::Error::NoSites)),
@@ -168,7 +174,7 @@ pub fn traceable_sites(kernel: &Path, patterns: &[String], with_init: bool) -> R
 /// Does the same for the kernel of `options`. It heeds their [`Options::boot`] and [`Options::debug_info`].
 pub fn traceable_sites_with(options: &Options, patterns: &[String]) -> Result<Vec<TraceableSite>, Error> {
     let file = KernelFile::open(&options.kernel)?;
-    let (mut kernel, with_init) = (file.traceable()?, options.boot);
+    let (mut kernel, with_init) = (file.traceable(options)?, options.boot);
     if (options.debug_info.is_some() || names_any_file(patterns))
         && let Some(lines) = LinePlan::new(options, &file, &kernel)?
     {
@@ -196,11 +202,35 @@ pub fn traceable_sites_with(options: &Options, patterns: &[String]) -> Result<Ve
     Ok(functions.into_iter().map(describe).collect())
 }
 
+/// A function that has no probe at its entry.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UntraceableFunction {
+    /// The function's name.
+    pub name: String,
+    /// Why it has none, as the rest of a sentence that starts with the name.
+    pub reason: String,
+}
+
+/// The functions that [`traceable_sites_with`] leaves out, or those of them that one of `patterns` matches.
+pub fn untraceable_functions(options: &Options, patterns: &[String]) -> Result<Vec<UntraceableFunction>, Error> {
+    let kernel = KernelFile::open(&options.kernel)?.symbols(options)?;
+    let patterns = Vec::from_iter(patterns.iter().map(|text| Pattern::new(text)));
+    let is_listed = |function: &Function| {
+        (options.boot || kernel.text().contains(&function.extent().start))
+            && (patterns.is_empty() || patterns.iter().any(|pattern| names_function(pattern, function, None)))
+    };
+    let describe = |(id, function): (FunctionId, &Function)| {
+        Some(UntraceableFunction { name: function.name().into(), reason: kernel.why_unprobed(id)?.to_string() })
+    };
+    Ok(kernel.functions().iter().filter(|(_, function)| is_listed(function)).filter_map(describe).collect())
+}
+
 /// The events that `kernel` can give and that one of `patterns` matches, or all of its own if there are no patterns. A pattern
 /// that matches none of its own is looked for in its modules.
 pub fn traceable_events(kernel: &Path, patterns: &[String]) -> Result<Vec<String>, Error> {
     let file = KernelFile::open(kernel)?;
-    let kernel = file.traceable()?;
+    let kernel = file.traceable(&Options::new(kernel))?;
     let own = event_names(&kernel);
     if patterns.is_empty() {
         return Ok(own);

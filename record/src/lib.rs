@@ -30,6 +30,7 @@ mod qemu;
 mod recording;
 #[cfg(feature = "script")]
 pub mod script;
+pub mod selftest;
 mod services;
 mod session;
 mod streams;
@@ -46,7 +47,10 @@ pub use guestgraph_rootfs::builtin::{SCENARIOS, Scenario};
 pub use guestgraph_rootfs::command::{Copied, Share};
 pub use guestgraph_tracer::Filter;
 pub use guestgraph_vmm::MAX_CPUS;
-pub use kernel_file::{TraceableSite, traceable_events, traceable_functions, traceable_sites, traceable_sites_with};
+pub use kernel_file::{
+    TraceableSite, UntraceableFunction, traceable_events, traceable_functions, traceable_sites, traceable_sites_with,
+    untraceable_functions,
+};
 pub use options::{Branches, Engine, HostChoice, Options};
 pub use outcome::Outcome;
 pub use progress::{Progress, Stage};

@@ -52,7 +52,7 @@ impl ModuleFiles {
 
         let found = if pattern.contains('[') {
             let named = self.named_by(pattern);
-            if named.is_empty() && kernel.modules().is_some() && kernel.tracepoints().is_some() {
+            if named.is_empty() && kernel.can_trace_modules() && kernel.tracepoints().is_some() {
                 return Ok(Vec::new());
             }
             search(&named)

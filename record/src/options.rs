@@ -106,6 +106,9 @@ pub struct Options {
     pub debug_info: Option<PathBuf>,
     /// Whether to do without DWARF even if it is at hand.
     pub no_lines: bool,
+    /// Also probes the functions that have no mcount site, by moving their first instructions out of line. In a kernel that has
+    /// no sites at all, that is done anyway.
+    pub all_functions: bool,
     /// Whether to record from the kernel's first C function on.
     pub boot: bool,
     /// If this is set, only that many of the newest bytes of the trace are kept. A stream gets them when the run ends.
@@ -163,6 +166,7 @@ impl Options {
             fetch: Vec::new(),
             debug_info: None,
             no_lines: false,
+            all_functions: false,
             boot: false,
             ring: None,
             consumers: Consumers::default(),

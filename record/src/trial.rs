@@ -5,7 +5,7 @@ use std::io;
 use std::panic::resume_unwind;
 use std::time::{Duration, Instant};
 
-use guestgraph_bts::{self as bts, Branch, Buffer, Handle, Mode, Occasion, Record, Source, Tracers, Transfer};
+use guestgraph_bts::{self as bts, Branch, Buffer, Mode, Occasion, Record, Source, Tracers, Transfer};
 use guestgraph_graph::{End, FileStore};
 use guestgraph_vmm::{Host, Speed};
 
@@ -27,19 +27,33 @@ const BTS_CALLS: usize = 100;
 /// A sampling source must show one of this many calls, which take long enough for a sample to fall among them.
 const SAMPLED_CALLS: usize = 1_000_000;
 
-/// Records a known pattern with `source`, and describes what it gave.
-pub fn record_pattern(source: Source, kvm: &Host, speed: Speed) -> Result<String, Error> {
+/// What has come of recording something known, with a description.
+pub enum Pattern {
+    Right(String),
+    Wrong(String),
+}
+
+impl Pattern {
+    /// Refuses a source that is wrong.
+    pub fn into_result(self, source: Source) -> Result<String, Error> {
+        match self {
+            Self::Right(found) => Ok(found),
+            Self::Wrong(reason) => Err(bts::Error::lacking(source, reason).into()),
+        }
+    }
+}
+
+/// Records a known pattern with `source`. It is an error if this host does not have that.
+pub fn record_pattern(source: Source, kvm: &Host, speed: Speed) -> Result<Pattern, Error> {
     if source.sees_guest() { record_guest_pattern(source, kvm, speed) } else { record_host_pattern(source) }
 }
 
-/// Makes the quickest check that can be trusted. Hardware that should see the guest can open, and yet record none of it.
+/// Makes the quickest check that can be trusted. Hardware can open, and yet record nothing or something else.
 pub fn check(source: Source, kvm: &Host, speed: Speed) -> Result<(), Error> {
     if source == Source::Step {
         kvm.check_stepping().map_err(|cause| bts::Error::lacking(source, cause))?;
-    } else if source.sees_guest() {
-        record_guest_pattern(source, kvm, speed)?;
     } else {
-        trace_this_thread(source)?;
+        record_pattern(source, kvm, speed)?.into_result(source)?;
     }
     Ok(())
 }
@@ -51,7 +65,7 @@ fn branches(buffer: &Buffer) -> impl Iterator<Item = Branch> {
     })
 }
 
-fn record_guest_pattern(source: Source, kvm: &Host, speed: Speed) -> Result<String, Error> {
+fn record_guest_pattern(source: Source, kvm: &Host, speed: Speed) -> Result<Pattern, Error> {
     let control = Control::new();
     let mut options = Options::new("builtin:pattern");
     options.cpus = Some(1);
@@ -85,15 +99,14 @@ fn record_guest_pattern(source: Source, kvm: &Host, speed: Speed) -> Result<Stri
         .filter(|branch| branch.transfer == Transfer::Call && name_at(branch.from) == Some(GUEST_ROOT))
         .filter_map(|branch| name_at(branch.to))
         .collect();
-    if end == End::Poweroff && calls == GUEST_CALLS {
-        Ok("recorded a known pattern of the guest's branches".into())
+    Ok(if end == End::Poweroff && calls == GUEST_CALLS {
+        Pattern::Right("recorded a known pattern of the guest's branches".into())
     } else if source == Source::Lbr && calls.len() == 1 && GUEST_CALLS.ends_with(&calls) {
-        Ok("recorded the guest's last branch, and no more".into())
+        Pattern::Right("recorded the guest's last branch, and no more".into())
     } else {
         let (found, expected) = (calls.len(), GUEST_CALLS.len());
-        let reason = format!("it starts, but gave {found} calls that are not the {expected} of a known pattern");
-        Err(bts::Error::lacking(source, reason).into())
-    }
+        Pattern::Wrong(format!("it starts, but gave {found} calls that are not the {expected} of a known pattern"))
+    })
 }
 
 /// Stands in for a vCPU, so that the sources that see the host's side can be tried with no VM.
@@ -123,30 +136,27 @@ impl bts::Vcpu for ThisThread {
     }
 }
 
-fn trace_this_thread(source: Source) -> Result<(Tracers, Handle), bts::Error> {
-    let tracers = Tracers::new(ThisThread, Instant::now());
-    let handle = tracers.request(source, Buffer::new(HOST_BUFFER_RECORDS), Mode::Overwrite)?;
-    Ok((tracers, handle))
-}
-
 /// The function that the host's pattern calls.
 #[inline(never)]
 fn landmark(value: usize) -> usize {
     black_box(value)
 }
 
-fn record_host_pattern(source: Source) -> Result<String, Error> {
+fn record_host_pattern(source: Source) -> Result<Pattern, Error> {
     let made = if source == Source::Bts { BTS_CALLS } else { SAMPLED_CALLS };
     let expected = if source == Source::Bts { made..=made } else { 1..=made };
-    let (tracers, handle) = trace_this_thread(source)?;
+    let tracers = Tracers::new(ThisThread, Instant::now());
+    let handle =
+        tracers.request(source, Buffer::new(HOST_BUFFER_RECORDS), Mode::Overwrite).map_err(bts::Error::from)?;
     let callee = black_box(landmark as fn(usize) -> usize);
     for value in 0..made {
         callee(value);
     }
     tracers.collect(Occasion::Poll, usize::MAX);
     let found = branches(&handle.release()).filter(|branch| branch.to == callee as usize as u64).count();
-    if !expected.contains(&found) {
-        return Err(bts::Error::lacking(source, format!("it starts, but gave {found} of {made} known calls")).into());
-    }
-    Ok("recorded a known pattern of the host's branches".into())
+    Ok(if expected.contains(&found) {
+        Pattern::Right("recorded a known pattern of the host's branches".into())
+    } else {
+        Pattern::Wrong(format!("it starts, but gave {found} of {made} known calls"))
+    })
 }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use guestgraph::doctor::{self, Check};
+use guestgraph::selftest::{self, Verdict};
 
 /// The width of the column that holds `ok` or `no`.
 const VERDICT_WIDTH: usize = 4;
@@ -17,6 +18,10 @@ pub struct Args {
     /// Also show what this kernel supports, and the config option for each thing that it lacks
     #[arg(short, long)]
     kernel: Option<PathBuf>,
+    /// Instead, check each engine and each branch source on this machine's own hardware, for a bug report. The status is 1 if
+    /// one of them gives a wrong result
+    #[arg(long, conflicts_with_all = ["kernel", "host_kernel"])]
+    selftest: bool,
     /// Print one JSON object, with {ok, reason, fix} for each check
     #[arg(long)]
     json: bool,
@@ -25,8 +30,37 @@ pub struct Args {
     host_kernel: Option<PathBuf>,
 }
 
-/// Prints the report. The command succeeds whatever the report says.
-pub fn run(args: &Args) -> anyhow::Result<()> {
+/// Prints the report. The command succeeds whatever that says, unless it is of the self-test.
+pub fn run(args: &Args) -> anyhow::Result<u8> {
+    if args.selftest {
+        return run_selftest(args.json);
+    }
+    report(args).map(|()| 0)
+}
+
+fn run_selftest(as_json: bool) -> anyhow::Result<u8> {
+    let (mut out, machine, mut parts) = (io::stdout(), selftest::machine(), Vec::new());
+    for (label, value) in machine.iter().filter(|_| !as_json) {
+        writeln!(out, "{label:<MACHINE_NAME_WIDTH$}{value}")?;
+    }
+    for part in selftest::run() {
+        let verdict = match part.verdict {
+            Verdict::Passed => "passed",
+            Verdict::Skipped => "skipped",
+            _ => "FAILED",
+        };
+        if !as_json {
+            writeln!(out, "{verdict:<MACHINE_NAME_WIDTH$}{}: {}", part.name, part.detail)?;
+        }
+        parts.push(part);
+    }
+    if as_json {
+        writeln!(out, "{:#}", serde_json::json!({ "machine": BTreeMap::from_iter(machine), "tests": parts }))?;
+    }
+    Ok(parts.iter().any(|part| part.verdict == Verdict::Failed).into())
+}
+
+fn report(args: &Args) -> anyhow::Result<()> {
     let kernel_checks = match &args.kernel {
         Some(kernel) => doctor::kernel_checks(kernel)?,
         None => Vec::new(),

@@ -25,6 +25,12 @@ pub struct Args {
     /// The vmlinux or the unpacked debug package that has the kernel's DWARF, for patterns such as '@fs/ext4/*'
     #[arg(long, value_name = "FILE", conflicts_with = "events")]
     debug_info: Option<PathBuf>,
+    /// Add the functions that have no mcount site, as `record --all-functions` does
+    #[arg(long, conflicts_with = "events")]
+    all_functions: bool,
+    /// List the functions that cannot be traced instead, each with the reason
+    #[arg(long, conflicts_with_all = ["events", "long", "debug_info"])]
+    untraceable: bool,
     /// List only those that match
     #[arg(value_name = "GLOB", value_parser = values::patterns)]
     patterns: Vec<Vec<String>>,
@@ -38,11 +44,15 @@ fn describe(TraceableSite { name, sympos, address, neighbour, .. }: TraceableSit
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let patterns = args.patterns.concat();
+    let mut options = guestgraph::Options::new(&args.kernel);
+    (options.boot, options.all_functions) = (args.boot, args.all_functions);
+    options.debug_info = args.debug_info.clone();
     let names = if args.events {
         guestgraph::traceable_events(&args.kernel, &patterns)?
+    } else if args.untraceable {
+        let functions = guestgraph::untraceable_functions(&options, &patterns)?;
+        functions.iter().map(|function| format!("{} {}", function.name, function.reason)).collect()
     } else {
-        let mut options = guestgraph::Options::new(&args.kernel);
-        (options.boot, options.debug_info) = (args.boot, args.debug_info.clone());
         let sites = guestgraph::traceable_sites_with(&options, &patterns)?;
         let is_typed = |site: &&TraceableSite| site.sympos.is_some() && patterns.contains(&site.name);
         if let Some(TraceableSite { name, .. }) = sites.iter().find(is_typed).filter(|_| !args.long) {

@@ -120,7 +120,7 @@ fn run(command: Command) -> anyhow::Result<u8> {
         Command::Demo(args) => return demo::run(args),
         Command::Record(args) => return record::run(*args),
         Command::Shell(args) => return shell::run(*args),
-        Command::Doctor(args) => doctor::run(&args)?,
+        Command::Doctor(args) => return doctor::run(&args),
         Command::List(args) => list::run(&args)?,
         Command::Ctl(args) => ctl::run(args)?,
         Command::Replay(args) => replay::run(&args)?,

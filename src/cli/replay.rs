@@ -7,6 +7,8 @@ use anyhow::Context;
 use clap::ColorChoice;
 use guestgraph::consumers::Topic;
 use guestgraph::graph::pattern::Pattern;
+use guestgraph::graph::text::printable;
+use guestgraph::graph::warnings::Warning;
 use guestgraph::graph::{self, Selection, Trace, branch_list, replay};
 use guestgraph::script::Script;
 
@@ -28,6 +30,9 @@ pub struct Args {
     /// Show only the last N calls and the kernel log among them, with repeats folded
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     last: Option<u32>,
+    /// Show only the calls that led to the kernel's first WARN, oops or sanitizer report, or to the Nth that `info` lists
+    #[arg(long, value_name = "N", require_equals = true, value_parser = clap::value_parser!(u32).range(1..))]
+    before_warning: Option<Option<u32>>,
     /// Show a repeated call once, with a count
     #[arg(long)]
     fold: bool,
@@ -78,11 +83,29 @@ fn run_script(path: &Path, trace: &Trace, selection: &Selection) -> anyhow::Resu
     }
 }
 
+/// Finds the warning with this number, or else the first one since recording began.
+fn find_warning(trace: &Trace, number: Option<u32>) -> anyhow::Result<Warning> {
+    let mut all = Warning::all(trace)?;
+    let began = trace.summary().and_then(|summary| summary.recording_began_ns).unwrap_or(0);
+    let index =
+        number.map_or_else(|| all.partition_point(|warning| warning.time_ns < began), |number| number as usize - 1);
+    match all.len() {
+        count if index < count => Ok(all.swap_remove(index)),
+        0 => anyhow::bail!("the kernel gave no warning in this trace"),
+        count if number.is_some() => {
+            anyhow::bail!("the last warning in this trace is number {count}; `guestgraph info` lists them")
+        }
+        _ => anyhow::bail!("the kernel gave its only warnings before recording began; `record --boot` begins earlier"),
+    }
+}
+
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let (opened, mut selection) = args.trace.open()?;
     let trace = &opened.trace;
     selection.fold = args.fold || args.last.is_some();
     selection.last = args.last.map(|count| count as usize);
+    let warning = args.before_warning.map(|number| find_warning(trace, number)).transpose()?;
+    warning.iter().for_each(|warning| warning.select_calls_before(&mut selection));
     if let Some(path) = &args.script {
         return run_script(path, trace, &selection);
     }
@@ -106,8 +129,14 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         branches: args.branches,
         split_time: args.split_time,
     };
-    Ok(pager::with_output(!args.no_pager, |out| match args.last_branches {
-        Some(count) => branch_list::write_last(trace, &selection, count as usize, out),
-        None => replay::write_with_source(trace, &selection, style, args.source.as_deref(), out),
-    })?)
+    pager::with_output(!args.no_pager, |out| {
+        match args.last_branches {
+            Some(count) => branch_list::write_last(trace, &selection, count as usize, out)?,
+            None => replay::write_with_source(trace, &selection, style, args.source.as_deref(), out)?,
+        }
+        if let Some(warning) = &warning {
+            writeln!(out, "# the warning that followed: {}", printable(&warning.title))?;
+        }
+        Ok(())
+    })
 }

@@ -72,6 +72,9 @@ pub struct TracingArgs {
     /// Record no source lines, even if the kernel's DWARF is at hand
     #[arg(long, conflicts_with = "debug_info")]
     no_lines: bool,
+    /// Also trace the functions that have no mcount site, such as those in lib/. A kernel with no sites needs no such option
+    #[arg(long)]
+    all_functions: bool,
     /// How calls are observed
     #[arg(long, value_enum, default_value_t)]
     engine: Engine,
@@ -117,6 +120,7 @@ impl TracingArgs {
         options.fetch = self.fetch;
         options.debug_info = self.debug_info;
         options.no_lines = self.no_lines;
+        options.all_functions = self.all_functions;
         options.engine = self.engine;
         options.inline_buffer = self.inline_buffer.map(|bytes| bytes as usize);
         if let Some(SourceChoice(source)) = self.branches {

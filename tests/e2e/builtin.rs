@@ -5,7 +5,7 @@ use guestgraph::graph::info::Info;
 use guestgraph::{Options, Recording, SCENARIOS, Streams};
 
 use crate::graph::{named, outline};
-use crate::harness::{BINARY, Desk, run, source, stay_on_this_machine};
+use crate::harness::{BINARY, Desk, NO_DETOURS, run, source, stay_on_this_machine};
 
 #[test]
 fn demo_fits_a_screen_and_leaves_no_file() {
@@ -46,7 +46,7 @@ fn calls_past_the_depth_limit_are_counted_for_their_task() {
 #[test]
 fn frames_that_a_longjmp_skips_are_marked_as_inferred() {
     let desk = Desk::new();
-    desk.build_kernel("swapped", "-pg -mfentry -mrecord-mcount");
+    desk.build_kernel("swapped", &format!("-pg -mfentry -mrecord-mcount {NO_DETOURS}"));
     for (kernel, options) in [("builtin:unwind", ""), ("swapped", "--append scenario=unwind")] {
         desk.record(kernel, &format!("-g scenario_unwind {options}")).exits(0);
         assert_eq!(outline(&desk.calls()), "scenario_unwind .may_throw? ..throw? .do_nothing");
@@ -57,12 +57,12 @@ fn frames_that_a_longjmp_skips_are_marked_as_inferred() {
 #[test]
 fn guest_that_overwrites_a_probe_reads_back_its_own_bytes_and_is_probed_again() {
     let desk = Desk::new();
-    desk.build_kernel("swapped", "-pg -mfentry -mrecord-mcount");
+    desk.build_kernel("swapped", &format!("-pg -mfentry -mrecord-mcount {NO_DETOURS}"));
     for (kernel, options) in [("builtin:patch", ""), ("swapped", "--append scenario=patch")] {
         let finished =
-            desk.record(kernel, &format!("-l square,cube {options}")).exits(0).says("overwrote a probe 2 times");
+            desk.record(kernel, &format!("-l square,cube {options}")).exits(0).says("overwrote a probe 3 times");
         assert!(finished.stdout.contains("as built: 9\r\nsite made a nop: 9\r\nreplaced: 27\r\nrestored: 9\r\n"));
-        assert_eq!(outline(&desk.calls()), "square square cube square");
+        assert_eq!(outline(&desk.calls()), "square square square .cube square");
         assert_eq!(desk.ended("poweroff")["text_writes"], 15);
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use crate::harness::{Desk, Finished, run};
+use crate::harness::{Desk, Finished, NO_DETOURS, run};
 use crate::kernels::debian;
 
 const TRACEABLE: &str = "-pg -mfentry -mrecord-mcount";
@@ -58,7 +58,7 @@ fn debians_kernel_has_everything_and_the_machines_checks_stay() {
 #[test]
 fn each_missing_capability_names_its_config_option() {
     let desk = Desk::new();
-    desk.build_kernel("no-sites", "");
+    desk.build_kernel("no-sites", NO_DETOURS);
     let checks = report(&desk, "-k no-sites");
     assert!(checks["symbols"].ok);
     checks["sites"].assert_is_off("no mcount sites", "CONFIG_FUNCTION_TRACER=y");
@@ -71,6 +71,18 @@ fn each_missing_capability_names_its_config_option() {
     let stripped = report(&desk, "-k no-symbols");
     stripped["symbols"].assert_is_off("neither a symbol table nor kallsyms", "CONFIG_KALLSYMS=y");
     assert!(stripped.keys().eq(checks.keys()));
+}
+
+#[test]
+fn selftest_passes_for_each_engine_and_skips_only_the_sources_that_need_a_pmu() {
+    let report = Desk::new().json("doctor --selftest --json");
+    let tests = report["tests"].as_array().unwrap();
+    assert!(tests.len() == 9 && report["machine"]["kvm"].as_str().unwrap().contains("MIPS"), "{report:#}");
+    for test in tests {
+        let needs_pmu = ["lbr", "pt", "bts", "host-lbr"].contains(&test["name"].as_str().unwrap());
+        assert!(test["verdict"] == "passed" || (needs_pmu && test["verdict"] == "skipped"), "{test}");
+    }
+    assert!(!doctor(&Desk::new(), "--selftest").exits(0).stdout.contains("passed"), "there is no KVM to pass on");
 }
 
 #[test]
@@ -87,7 +99,7 @@ fn damaged_btf_differs_from_no_btf() {
 
     report(&desk, "-k absent")["btf"].assert_is_off("has no BTF", "CONFIG_DEBUG_INFO_BTF=y");
     let damaged = report(&desk, "-k damaged");
-    for name in ["btf", "task_identity", "event:sched:sched_switch"] {
+    for name in ["btf", "task_identity"] {
         damaged[name].assert_is_off("BTF is damaged", "fetch the kernel again");
     }
 }

@@ -1,12 +1,13 @@
-//! Bugs in QEMU that the emulated host must hide from the guest.
+//! Faults of the emulated host, in QEMU or in its own kernel, that must not reach a trace unnoticed.
 
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 use std::time::Duration;
 
+use crate::graph::{assert_times_nest, named};
 use crate::harness::{Desk, Running, run};
-use crate::kernels::{assert_healthy, debian};
+use crate::kernels::{ENGINES, assert_healthy, cached, debian};
 
 /// QEMU can inject an interrupt twice when its CPU is woken with none pending. That is rare, but every pause does it.
 #[test]
@@ -50,4 +51,33 @@ fn host_kernel_that_cannot_prevent_double_interrupts_is_used_with_a_warning() {
     let mut recorder = desk.recorder("builtin:pattern", "--host emulated");
     run(recorder.env("GUESTGRAPH_QEMU", "./qemu")).exits(0).says("QEMU may give the guest an interrupt twice");
     assert_ne!(desk.ended("poweroff")["calls"], 0);
+}
+
+/// The machine's own QEMU, which the other tests use, is 7.2 on Debian 12.
+#[test]
+fn emulated_host_works_with_a_new_qemu() {
+    let desk = Desk::new();
+    let unpacked = format!("{}qemu/usr/bin/qemu-system-x86_64", cached(""));
+    let qemu = if std::fs::exists(&unpacked).unwrap() { &unpacked } else { "qemu-system-x86_64" };
+    for engine in ENGINES {
+        let options = format!("--host emulated --engine {engine} --cpus 2 -g __x64_sys_mkdir -- mkdir /x");
+        run(desk.recorder(&debian("6.12"), &options).env("GUESTGRAPH_QEMU", qemu)).exits(0);
+        assert_healthy(&desk.ended("exit"));
+        assert_eq!(named(&desk.calls(), "vfs_mkdir").len(), 1);
+    }
+}
+
+/// The emulated host's Linux is told that its TSC is unstable, and its KVM then acts as it would on such hardware.
+#[test]
+fn unstable_tsc_is_noticed() {
+    let desk = Desk::new();
+    let unstable = r#"args+=("${arg/tsc=reliable/tsc=unstable}")"#;
+    desk.script(
+        "qemu",
+        &format!("#!/bin/bash\nfor arg; do {unstable}; done\nexec qemu-system-x86_64 \"${{args[@]}}\"\n"),
+    );
+    let mut recorder = desk.recorder("builtin:calls", "--host emulated --cpus 2");
+    run(recorder.env("GUESTGRAPH_QEMU", "./qemu")).exits(0).says("TSC does not keep step");
+    assert_times_nest(&desk.calls());
+    assert_eq!(desk.ended("poweroff")["vm_exits"].as_u64().map(|exits| exits > 1000), Some(true));
 }

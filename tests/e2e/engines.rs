@@ -13,7 +13,7 @@ use guestgraph::{Engine, Filter, Options, Recording, Streams};
 use guestgraph_guest::{Image, Kernel, linux};
 
 use crate::graph::{Call, assert_times_nest, by_task, named, outline};
-use crate::harness::{Desk, Running, THUNKS, on_both_hosts, reported, run, wait_for};
+use crate::harness::{Desk, NO_DETOURS, Running, THUNKS, on_both_hosts, reported, run, wait_for};
 use crate::kernels::{ENGINES, assert_healthy, debian};
 
 #[test]
@@ -195,7 +195,8 @@ fn durations_are_corrected_and_can_be_split() {
 #[test]
 fn auto_falls_back_and_says_why_and_inline_by_name_is_refused() {
     let desk = Desk::new();
-    for (flags, why) in [("-gbtf", "returns have no room for a probe"), (THUNKS, "without BTF")] {
+    for (flags, why) in [(&*format!("-gbtf {NO_DETOURS}"), "returns have no room for a probe"), (THUNKS, "has no BTF")]
+    {
         desk.build_kernel("kernel", &format!("-pg -mfentry -mrecord-mcount {flags}"));
         desk.record("kernel", "").exits(0).says("using the breakpoint engine: ").says(why);
         assert_eq!(desk.ended("poweroff")["engine"], "breakpoint");

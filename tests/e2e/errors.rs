@@ -8,7 +8,7 @@ use guestgraph::Error;
 use guestgraph::bts::{self, Source};
 use guestgraph::control::Control;
 
-use crate::harness::{BINARY, Desk, run};
+use crate::harness::{BINARY, Desk, NO_DETOURS, run};
 use crate::images::bzimage;
 use crate::kernels::debian;
 
@@ -84,9 +84,9 @@ fn no_emulated_host() {
 #[test]
 fn files_that_cannot_be_traced() {
     let desk = Desk::new();
-    desk.build_kernel("no-sites", "");
+    desk.build_kernel("no-tables", NO_DETOURS);
     desk.build_kernel("no-symbols", "-pg -mfentry -mrecord-mcount -s");
-    let mut arm_elf = fs::read(desk.path("no-sites")).unwrap();
+    let mut arm_elf = fs::read(desk.path("no-tables")).unwrap();
     const E_MACHINE_OFFSET: usize = 18;
     const EM_AARCH64: u8 = 183;
     arm_elf[E_MACHINE_OFFSET] = EM_AARCH64;
@@ -108,14 +108,14 @@ fn files_that_cannot_be_traced() {
         (BINARY, "a user-space program", "give a bzImage"),
         ("i386", "a kernel for 32-bit x86", "amd64"),
         ("cut", "damaged or incomplete", "fetch or build it again"),
-        ("no-sites", "no mcount sites", "CONFIG_FUNCTION_TRACER"),
+        ("no-tables", "no mcount sites", "CONFIG_FUNCTION_TRACER"),
         ("no-symbols", "no symbols", "CONFIG_KALLSYMS"),
-        ("arm-elf", "no mcount sites", "CONFIG_FUNCTION_TRACER"),
         ("arm-image", "no symbols", "CONFIG_KALLSYMS"),
     ] {
         refuses(&desk, &mut desk.recorder(file, ""), 125, &[cause, fix]);
         refuses(&desk, desk.command("list -k").arg(file), 125, &[cause, fix]);
     }
+    refuses(&desk, &mut desk.recorder("arm-elf", ""), 125, &["QEMU can boot only Linux"]);
 }
 
 #[test]
@@ -126,9 +126,9 @@ fn patterns_that_match_nothing() {
         ("-g vfs_raed", "no traceable function matches 'vfs_raed' (did you mean vfs_read?)"),
         ("-l vfs_read,sys_mkdir", "__x64_sys_mkdir"),
         ("-n zzz*", "`guestgraph list`"),
-        ("-g strncpy_from_user", "strncpy_from_user exists, but has no mcount site"),
+        ("-g strncpy_from_user", "strncpy_from_user has no mcount site"),
         ("-g setup_arch", "setup_arch is in init text"),
-        ("--boot -g early_cpu_init", "early_cpu_init exists, but has no mcount site"),
+        ("--boot -g early_cpu_init", "early_cpu_init has no mcount site"),
         ("-l vfs_read -n vfs_*", "-n hides every function"),
     ] {
         refuses(&desk, &mut desk.recorder(&kernel, &format!("{filter} -- true")), 2, &[words]);

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use crate::harness::{Desk, run, source};
-use crate::kernels::{assert_healthy, debian, fetch_modules};
+use crate::kernels::{assert_healthy, debian, fetch_modules, slow_tests};
 
 /// The events whose text is that of the kernel's own.
 const WITH_OWN_FIELDS: &str = "sched:sched_switch sched:sched_waking sched:sched_wakeup sched:sched_process_fork \
@@ -146,20 +146,11 @@ fn linux_6_12_events_equal_its_tracepoints() {
     events_equal_the_guests_tracepoints("6.12", "inline");
 }
 
-macro_rules! slow_tests {
-    ($($name:ident: $job:expr;)*) => {$(
-        #[test]
-        #[ignore = "slow: scripts/test --slow runs it"]
-        fn $name() {
-            $job;
-        }
-    )*};
-}
-
 slow_tests! {
     linux_5_10_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("releases/5.10", "inline");
     linux_6_1_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("6.1", "breakpoint");
     linux_6_18_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("releases/6.18", "inline");
+    newest_linux_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("releases/newest", "inline");
     // The generic kernels have ext4 and jbd2 as modules.
     linux_6_12_has_every_event_from_its_boot_on: counts_equal_the_guests("6.12-generic", "--engine inline --boot");
     linux_6_1_has_every_event_with_breakpoints: counts_equal_the_guests("6.1-generic", "--engine breakpoint");

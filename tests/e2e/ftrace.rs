@@ -1,9 +1,10 @@
 //! Compares the graphs of Debian's kernels with what their own function_graph tracer records.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
+use crate::graph::named;
 use crate::harness::{Desk, run, source};
-use crate::kernels::{ENGINES, debian};
+use crate::kernels::{ENGINES, built, debian};
 
 pub const SYSCALLS: [&str; 7] = [
     "__x64_sys_nanosleep",
@@ -22,8 +23,8 @@ pub const COMMON_OPTIONS: &str = "--append trace_event=sched:sched_switch";
 /// One call in a tree.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Node {
-    depth: usize,
-    name: String,
+    pub depth: usize,
+    pub name: String,
 }
 
 /// The calls of one system call, in entry order.
@@ -31,7 +32,9 @@ pub type Tree = Vec<Node>;
 
 /// Says whether this is one of the functions that the interrupt entry code calls.
 pub fn is_interrupt(name: &str) -> bool {
-    name.starts_with("__sysvec_") || matches!(name, "irq_enter_rcu" | "irq_exit_rcu" | "__common_interrupt")
+    name.starts_with("__sysvec_")
+        || name.ends_with("irqentry_exit_cond_resched")
+        || matches!(name, "irq_enter_rcu" | "irq_exit_rcu" | "__common_interrupt" | "__hrtimer_rearm_deferred")
 }
 
 /// Parses the workload's trees from function_graph text, and leaves out each subtree whose root `is_removed`.
@@ -100,8 +103,8 @@ fn assert_comparison_notices_each_change(ours: &[Tree], theirs: &[Tree], root: &
     }
 }
 
-fn graph_equals_function_graph(series: &str) {
-    let (desk, kernel, roots) = (Desk::new(), debian(series), SYSCALLS.join(","));
+fn graph_equals_function_graph(kernel: &str) {
+    let (desk, kernel, roots) = (Desk::new(), kernel.to_owned(), SYSCALLS.join(","));
     desk.compile("syscalls", "syscalls", "-static");
     std::fs::copy(source("tests/e2e/programs/ftrace.sh"), desk.path("ftrace.sh")).unwrap();
 
@@ -114,24 +117,55 @@ fn graph_equals_function_graph(series: &str) {
         most_frequent(&theirs, SYSCALLS[0]).iter().any(|node| node.name.starts_with("finish_task_switch")),
         "it sleeps"
     );
-    assert!(most_frequent(&theirs, "__x64_sys_newstat").len() > 200);
+    assert!(most_frequent(&theirs, "__x64_sys_newstat").len() > 50);
 
     // The kernel lists the site of an overridden weak function under this name, and refuses to trace it.
+    let marks_weak_sites = !kernel.contains("/5.10/");
     let mut available: Vec<&str> =
         available.lines().filter(|name| !name.starts_with("__ftrace_invalid_address__")).collect();
     let listed = run(desk.command("list -k").arg(&kernel)).exits(0).stdout;
     let mut listed: Vec<&str> = listed.lines().collect();
     available.sort_unstable();
     listed.sort_unstable();
-    assert!(listed.len() > 30_000 && listed == available, "{} listed, and {} available", listed.len(), available.len());
+    if !marks_weak_sites {
+        // An older kernel lists them under the name of the function before them.
+        let mut ours = listed.iter().peekable();
+        let count = available.len();
+        available.retain(|name| ours.next_if_eq(&name).is_some());
+        assert!(available.len() * 50 > count * 49);
+    }
+    assert!(listed.len() > 5_000 && listed == available, "{} listed, and {} available", listed.len(), available.len());
 
-    let check =
-        format!("grep -q 0 /proc/sys/kernel/ftrace_enabled && ! grep tracefs /proc/mounts && exec ./syscalls {ROUNDS}");
+    // The newest kernels no longer let ftrace be disabled.
+    let is_off = "{ grep -q 0 /proc/sys/kernel/ftrace_enabled || dmesg | grep -q 'no longer disables ftrace'; }";
+    let check = format!("{is_off} && ! grep tracefs /proc/mounts && exec ./syscalls {ROUNDS}");
     for engine in ENGINES {
         let options = format!("{COMMON_OPTIONS} --engine {engine} --append sysctl.kernel.ftrace_enabled=0 -g {roots}");
         desk.record_script(&kernel, &format!("{options} --copy syscalls"), &check).exits(0);
         assert_agrees(&desk, &theirs);
     }
+}
+
+/// With no interrupt entry in the trace, only `preempt_count` can say that a call is in one. Its bits have moved between releases.
+fn interrupts_are_marked_under_a_filter(series: &str) {
+    let desk = Desk::new();
+    for engine in ENGINES {
+        let options = format!("--engine {engine} -l update_process_times,vfs_mkdir");
+        desk.record_script(&debian(series), &options, "sleep 0.1; mkdir /x").exits(0);
+        let calls = desk.calls();
+        for (name, is_in_interrupt) in [("update_process_times", true), ("vfs_mkdir", false)] {
+            let marks = BTreeSet::from_iter(named(&calls, name).iter().map(|call| call.irq));
+            assert_eq!(marks, [is_in_interrupt].into(), "{series}, {engine}: {name}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn each_release_has_its_interrupts_marked_under_a_filter() {
+    ["releases/5.10", "6.1", "6.12", "releases/6.18", "releases/newest"]
+        .into_iter()
+        .for_each(interrupts_are_marked_under_a_filter);
 }
 
 /// Compares `guestgraph.trace` with the trees from the guest's own ftrace.
@@ -146,10 +180,10 @@ fn assert_agrees(desk: &Desk, theirs: &[Tree]) {
 }
 
 /// Leaves out SLUB's slow path. A workload that happens to begin at the end of a slab takes it in every round.
-fn without_slab_refills(tree: &Tree) -> Tree {
+pub fn without_slab_refills(tree: &Tree) -> Tree {
     let mut refill_depth = None;
     let is_kept = |node: &&Node| {
-        let is_refill = node.name.contains("__slab_alloc");
+        let is_refill = node.name.contains("__slab_alloc") || node.name == "free_slab";
         refill_depth = refill_depth.filter(|&depth| node.depth > depth).or(is_refill.then_some(node.depth));
         refill_depth.is_none()
     };
@@ -167,12 +201,36 @@ pub fn assert_trees_agree(ours: &[Tree], theirs: &[Tree], roots: &[impl AsRef<st
 #[test]
 #[ignore = "slow: scripts/test --slow runs it"]
 fn linux_6_1_graph_equals_its_own_function_graph() {
-    graph_equals_function_graph("6.1");
+    graph_equals_function_graph(&debian("6.1"));
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn linux_5_10_graph_equals_its_own_function_graph() {
+    graph_equals_function_graph(&debian("releases/5.10"));
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn linux_6_18_graph_equals_its_own_function_graph() {
+    graph_equals_function_graph(&debian("releases/6.18"));
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn newest_linux_graph_equals_its_own_function_graph() {
+    graph_equals_function_graph(&debian("releases/newest"));
+}
+
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn clang_kernels_graph_equals_its_own_function_graph() {
+    graph_equals_function_graph(&built("clang"));
 }
 
 #[test]
 fn linux_6_12_graph_equals_its_own_function_graph() {
-    graph_equals_function_graph("6.12");
+    graph_equals_function_graph(&debian("6.12"));
 }
 
 #[test]

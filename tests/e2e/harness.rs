@@ -11,8 +11,11 @@ use crate::graph::{Branch, Call};
 pub use crate::process::{Finished, Running, run, wait_for};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_guestgraph");
-/// The compiler flag that gives a kernel return sites, which the inline engine needs.
+/// The compiler flag that gives a kernel return sites of its own.
 pub const THUNKS: &str = "-mfunction-return=thunk-extern";
+/// The compiler flag that hides a kernel's page tables, so that detours cannot be mapped. Without `THUNKS`, its return addresses
+/// then have to be swapped.
+pub const NO_DETOURS: &str = "-Dinit_top_pgt=hidden_page_tables";
 const C_FLAGS: &str = "-O2 -Wall -Wextra -Werror";
 
 /// Makes two tests of `job(host)`, which pass it the value for `--host`: "native" and "emulated".

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use crate::graph::{assert_times_nest, named};
-use crate::harness::{BINARY, Desk, Finished, Running, THUNKS, on_both_hosts, wait_for};
+use crate::harness::{BINARY, Desk, Finished, NO_DETOURS, Running, THUNKS, on_both_hosts, wait_for};
 
 /// The recorder's peak resident memory must stay below this.
 const MAX_MEMORY_KIB: u64 = 200 << 10;
@@ -46,7 +46,7 @@ fn misbehave(variant: &str, options: &str, check: impl Fn(&Desk, Finished, Value
 fn misbehave_under(methods: &[Method], variant: &str, options: &str, check: impl Fn(&Desk, Finished, Value)) {
     let desk = Desk::new();
     desk.build_variant("sites", variant, THUNKS);
-    desk.build_variant("swap", variant, "");
+    desk.build_variant("swap", variant, NO_DETOURS);
     desk.write("disk", [7; 4096]);
     for &Method { kernel, engine } in methods {
         let recorder = desk.recorder(kernel, &format!("--append scenario=variant --engine {engine} {options}"));

@@ -2,7 +2,9 @@
 
 use std::fs;
 
+use crate::graph::outline;
 use crate::harness::Desk;
+use crate::kernels::debian;
 
 /// A compressor, as Linux's build runs it.
 struct Compressor {
@@ -65,6 +67,26 @@ fn every_compression_gives_the_same_sites() {
         desk.run("list -k bzImage").exits(125).says("damaged");
     }
     desk.record("packed", "-g sys_read").exits(0).says("recorded 11 calls");
+}
+
+#[test]
+fn unified_kernel_image_boots_with_its_own_initramfs_and_parameters() {
+    let desk = Desk::new();
+    desk.script(
+        "root/init",
+        "#!/bin/busybox sh\necho \"from the image: $word\"\nbusybox mkdir /x\nbusybox poweroff -f\n",
+    );
+    desk.write("cmdline", "word=unified\r\n");
+    desk.shell(&format!(
+        "mkdir root/bin; cp $(command -v busybox) root/bin; (cd root; find . | cpio -o -H newc) >initrd
+         stub=/usr/lib/systemd/boot/efi/linuxx64.efi.stub
+         base=0x$(objdump -p $stub | awk '/^ImageBase/ {{ print $2 }}')
+         section() {{ echo --add-section .$1=$2 --change-section-vma .$1=$((base + $3 * 0x1000000)); }}
+         objcopy $(section cmdline cmdline 1) $(section initrd initrd 2) $(section linux '{}' 3) $stub unified.efi",
+        debian("6.12")
+    ));
+    assert!(desk.record("unified.efi", "-l vfs_mkdir").exits(0).stdout.contains("from the image: unified\r\n"));
+    assert_eq!(outline(&desk.calls()), "vfs_mkdir");
 }
 
 #[test]

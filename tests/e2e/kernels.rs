@@ -1,10 +1,11 @@
-//! Finds the Debian kernels that `scripts/setup` has fetched, and runs one test on all of them.
+//! Finds the kernels that `scripts/setup` has fetched or `scripts/build-kernel` has built, and runs one test on all of them.
 
 use std::path::Path;
+use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use crate::harness::Desk;
+use crate::harness::{Desk, source};
 
 pub const ENGINES: [&str; 2] = ["inline", "breakpoint"];
 
@@ -78,6 +79,20 @@ macro_rules! on_cloud_kernels {
 }
 pub(crate) use on_cloud_kernels;
 
+/// Makes a slow test of each `name: expression;`.
+macro_rules! slow_tests {
+    ($($name:ident: $test:expr;)*) => {
+        $(
+            #[test]
+            #[ignore = "slow: scripts/test --slow runs it"]
+            fn $name() {
+                $test;
+            }
+        )*
+    };
+}
+pub(crate) use slow_tests;
+
 /// Returns the path of a file that `scripts/setup` has put in the user's cache.
 pub fn cached(name: &str) -> String {
     let cache = std::env::var("XDG_CACHE_HOME").unwrap_or_else(|_| std::env::var("HOME").unwrap() + "/.cache");
@@ -90,6 +105,14 @@ pub fn cached(name: &str) -> String {
 pub fn debian(series: &str) -> String {
     crate::harness::stay_on_this_machine();
     cached(&format!("kernels/{series}/vmlinuz"))
+}
+
+/// Returns the tree of a kernel that `scripts/build-kernel` has a recipe for, once that has been built.
+pub fn built(name: &str) -> String {
+    crate::harness::stay_on_this_machine();
+    let output = Command::new(source("scripts/build-kernel")).arg(name).stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success(), "the kernel {name} cannot be built");
+    String::from_utf8(output.stdout).unwrap().trim_end().into()
 }
 
 /// Returns the directory that the kernel's package is unpacked in.

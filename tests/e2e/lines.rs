@@ -6,8 +6,7 @@ use std::fs;
 use serde_json::Value;
 
 use crate::harness::{Desk, THUNKS, run, source};
-use crate::kernels::{ENGINES, cached, debian};
-use crate::own_kernel::build_kernel;
+use crate::kernels::{ENGINES, built, cached, debian};
 
 const RETURNS: &str = "tests/e2e/programs/returns.c";
 const WORKLOAD: &str =
@@ -201,17 +200,10 @@ fn count_real_returns(calls: &[Value], tree: &str) -> (usize, usize) {
     (lines.iter().filter(has_return).count(), lines.len())
 }
 
-fn tree_with_dwarf() -> String {
-    build_kernel(
-        "dwarf",
-        "scripts/config -e DEBUG_KERNEL -e DEBUG_INFO_DWARF5 -d CC_OPTIMIZE_FOR_SIZE -e CC_OPTIMIZE_FOR_PERFORMANCE",
-    )
-}
-
 #[test]
 #[ignore = "slow: scripts/test --slow runs it"]
 fn own_kernels_lines_equal_addr2lines() {
-    let (desk, tree) = (Desk::new(), tree_with_dwarf());
+    let (desk, tree) = (Desk::new(), built("dwarf"));
     // These have about 900 call sites, whether or not an interrupt comes inside one of them.
     let options = "-g __x64_sys_mkdir,__x64_sys_rmdir,__x64_sys_rename,__x64_sys_mount,__x64_sys_execve --retval";
     desk.record_script(&format!("{tree}/arch/x86/boot/bzImage"), options, WORKLOAD).exits(0);
@@ -238,7 +230,7 @@ fn debians_lines_equal_addr2lines_and_its_returns_are_in_its_source() {
         check_against_addr2line(&desk, file.trim(), &sites, 1)
     });
     // The source package is of the same release as the kernel.
-    let tree = tree_with_dwarf();
+    let tree = built("dwarf");
     let (real, certain) = count_real_returns(&calls, &tree);
     println!(
         "{in_kernel} call sites are equal, and {in_module} in a module; {real} of {certain} certain returns are returns"

@@ -168,7 +168,8 @@ fn elf_kernel_without_btf_or_a_table_of_returns_is_traced() {
     }
     desk.write("vmlinux", vmlinux);
     run(desk.recorder("vmlinux", "--cpus 2 -- busybox sh -c").arg(FORKING)).exits(0);
-    assert!(assert_whole(&desk).iter().all(|call| call.pid.is_none() && call.comm.is_none()));
+    assert!(assert_whole(&desk).iter().all(|call| call.pid.is_some() && call.comm.is_some()));
+    assert_eq!(desk.info()["engine"], "inline");
 }
 
 /// Writes `initrd`, an initramfs such as a user would make, whose init is a shell on the console.

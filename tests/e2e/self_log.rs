@@ -103,6 +103,8 @@ pub struct Filter {
     pub depth: Option<usize>,
     /// Whether functions that have no site are seen. Their names start with `lib_`.
     pub sees_siteless: bool,
+    /// The functions that cannot be probed.
+    pub unprobed: &'static [&'static str],
 }
 
 /// A call that is open while the log is filtered.
@@ -138,6 +140,7 @@ impl Filter {
 
     fn shows(&self, name: &str, depth: usize) -> bool {
         (self.sees_siteless || !name.starts_with("lib_"))
+            && !self.unprobed.contains(&name)
             && (self.only.is_empty() || matches_any(self.only, name))
             && !matches_any(self.hidden, name)
             && self.depth.is_none_or(|limit| depth < limit)

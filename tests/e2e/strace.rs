@@ -82,4 +82,5 @@ fn linux_6_1_system_calls_equal_straces_with_breakpoints() {
 fn oldest_and_newest_releases_system_calls_equal_straces() {
     system_calls_equal_straces("releases/5.10", "inline");
     system_calls_equal_straces("releases/6.18", "inline");
+    system_calls_equal_straces("releases/newest", "inline");
 }

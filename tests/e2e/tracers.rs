@@ -2,7 +2,7 @@
 
 use crate::graph::{assert_times_nest, named};
 use crate::harness::{Desk, source};
-use crate::kernels::{assert_healthy, debian, on_every_kernel};
+use crate::kernels::{assert_healthy, built, debian, on_every_kernel};
 
 /// Returns what `tracers.sh` printed under the heading `== NAME`.
 fn section<'a>(output: &'a str, name: &str) -> &'a str {
@@ -49,6 +49,21 @@ fn guests_tracers_work_and_ours_carries_on(kernel: &str, engine: &str) {
     assert!(has("ftrace_modify_all_code+", "vfs_mkdir+") && has("text_poke_bp_batch+", "enqueue_"));
 }
 on_every_kernel!(guests_tracers_work_and_ours_carries_on, quick with breakpoints too);
+
+/// The kernel copies the instruction at a kprobe, and later the ones after it. Those must be its own, and not a springboard.
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn guests_kprobe_works_on_instructions_that_a_detour_has_moved() {
+    let desk = Desk::new();
+    let script = "cd /sys/kernel/tracing; mount -t tracefs nodev .; cd $PWD; mkdir /before
+                  echo 'p:moved vfs_mkdir' >kprobe_events; echo 1 >events/kprobes/enable; mkdir /first; sleep 1; mkdir /optimised
+                  echo 0 >events/kprobes/enable; grep -c moved: trace; echo >kprobe_events; sleep 1; mkdir /after";
+    assert_eq!(desk.record_script(&built("defconfig"), "-g __x64_sys_mkdir", script).exits(0).stdout, "2\n");
+    let (calls, info) = (desk.calls(), desk.ended("exit"));
+    assert_healthy(&info);
+    assert_eq!(named(&calls, "do_mkdirat").len(), 4);
+    assert!(named(&calls, "vfs_mkdir").len() == 2 && info["gaps"].as_u64() > Some(0), "{info:#}");
+}
 
 #[test]
 #[ignore = "slow: scripts/test --slow runs it"]

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use crate::graph::{Call, assert_times_nest, by_task, named, outline};
-use crate::harness::{Desk, THUNKS, on_both_hosts, reported, stay_on_this_machine};
+use crate::harness::{Desk, NO_DETOURS, THUNKS, on_both_hosts, reported, stay_on_this_machine};
 use crate::kernels::ENGINES;
 use crate::listing::Code;
 use crate::self_log::{ExpectedCall, Filter, LoggedCall, logged_calls};
@@ -140,7 +140,7 @@ fn assert_interrupts_are_those_that_the_kernel_counted(run: &Checked) {
 
 /// Returns the engines that can trace a kernel built with `flags`. The inline engine needs return sites.
 fn engines_for(flags: &str) -> &'static [&'static str] {
-    if flags.contains(THUNKS) { &ENGINES } else { &["breakpoint"] }
+    if flags.contains(NO_DETOURS) { &["breakpoint"] } else { &ENGINES }
 }
 
 fn is_last_schedule(call: &Call) -> bool {
@@ -165,7 +165,51 @@ fn every_prologue_with_return_sites_gives_the_true_graph() {
 fn every_prologue_with_swapped_returns_gives_the_true_graph() {
     let truth = Truth::new();
     for flags in [&format!("{FENTRY} -mnop-mcount"), &format!("{FENTRY} -fno-omit-frame-pointer"), MCOUNT] {
-        truth.compare_whole(flags, "--cpus 2", "swap");
+        truth.compare_whole(&format!("{flags} {NO_DETOURS}"), "--cpus 2", "swap");
+    }
+}
+
+#[test]
+fn one_byte_returns_become_sites_and_give_the_true_graph() {
+    let truth = Truth::new();
+    for flags in [&format!("{FENTRY} -mnop-mcount"), MCOUNT] {
+        truth.compare_whole(flags, "--cpus 2", "sites");
+    }
+}
+
+#[test]
+fn functions_with_no_site_are_probed_and_give_the_true_graph() {
+    let truth = Truth::new();
+    let with_sites = format!("{FENTRY} {THUNKS} -mnop-mcount");
+    let without_sites = ["-gbtf", "-gbtf -fno-omit-frame-pointer -fcf-protection=branch", &format!("-gbtf {THUNKS}")];
+    for (flags, options) in
+        without_sites.map(|flags| (flags, "")).into_iter().chain([(&*with_sites, "--all-functions")])
+    {
+        truth.desk.build_kernel("traced", flags);
+        // The first of these is noinstr. The second starts with a static branch, so it needs a site of its own.
+        let unprobed = &["lib_cpu_number", "choose_path"][..if options.is_empty() { 2 } else { 1 }];
+        let filter = Filter { unprobed, ..stepped() };
+        let listed = truth.desk.run(&format!("list -k traced --untraceable {options} choose_path")).stdout;
+        assert_eq!(listed.contains("that the kernel patches"), options.is_empty(), "{listed}");
+        for engine in ENGINES {
+            let Checked { calls, .. } = truth.compare(&format!("--cpus 2 --engine {engine} {options}"), &filter);
+            assert!(!named(&calls, "lib_apply").is_empty() && calls.iter().all(|call| call.source == "probe"));
+        }
+    }
+}
+
+#[test]
+fn stepping_through_detours_gives_the_true_graph_and_the_kernels_own_addresses() {
+    let truth = Truth::new();
+    truth.desk.build_kernel("traced", "-gbtf");
+    let code = Code::of(&truth.desk, "traced");
+    for engine in ENGINES {
+        let filter = Filter { roots: &["work_round"], ..stepped() };
+        truth.compare(&format!("--engine {engine} --cpus 2 --branches step"), &filter);
+        assert_eq!(truth.desk.info()["branch_gaps"], 0);
+        let branches = truth.desk.branches();
+        let is_in_code = |(from, to)| code.instructions.contains_key(&from) && code.instructions.contains_key(&to);
+        assert!(branches.len() > 100 && branches.iter().all(|branch| is_in_code(branch.ends())));
     }
 }
 
@@ -183,7 +227,7 @@ fn the_emulated_host_gives_the_true_graph() {
     stay_on_this_machine();
     let truth = Truth::new();
     truth.compare_whole(&format!("{FENTRY} {THUNKS} -mnop-mcount"), "--cpus 2 --host emulated", "sites");
-    truth.compare_whole(MCOUNT, "--cpus 2 --host emulated", "swap");
+    truth.compare_whole(&format!("{MCOUNT} {NO_DETOURS}"), "--cpus 2 --host emulated", "swap");
     assert_eq!(truth.desk.info()["host"], "emulated");
 }
 
@@ -209,7 +253,7 @@ fn without_btf_tasks_are_told_apart_by_their_stacks() {
 #[test]
 fn each_filter_gives_its_part_of_the_true_graph() {
     let truth = Truth::new();
-    for flags in [&format!("{FENTRY} {THUNKS} -mnop-mcount"), MCOUNT] {
+    for flags in [&format!("{FENTRY} {THUNKS} -mnop-mcount"), &format!("{MCOUNT} {NO_DETOURS}")] {
         truth.desk.build_kernel("traced", flags);
         for filter in [
             Filter { roots: &["hanoi", "migrate_to", "do_exit"], ..Filter::default() },
@@ -251,7 +295,7 @@ fn stepping_beside_probes_at_return_sites_adds_the_functions_with_no_site() {
 #[test]
 #[ignore = "slow: scripts/test --slow runs it"]
 fn stepping_beside_swapped_returns_adds_the_functions_with_no_site() {
-    stepping_beside_probes_adds_the_functions_with_no_site(MCOUNT);
+    stepping_beside_probes_adds_the_functions_with_no_site(&format!("{MCOUNT} {NO_DETOURS}"));
 }
 
 fn stepping_beside_probes_adds_the_functions_with_no_site(flags: &str) {

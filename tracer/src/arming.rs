@@ -180,6 +180,7 @@ pub fn disarm_all<T: Target>(core: &mut Core<'_, T>, pause: &T::Pause) {
             core.target.set_probe(pause, id, None);
         }
     }
+    core.target.remove_unused_detours(pause);
 }
 
 /// Warns the target of a burst of traps, if probes are traps.

@@ -101,9 +101,11 @@ impl ModuleProbes {
         let code = core.recorder.code();
         let loaded = &code.modules[index];
         let wanted = wanted_tracepoints(core);
-        let Some(layout) = code.kernel.modules().filter(|_| !wanted.is_empty()) else { return Self::default() };
+        if wanted.is_empty() {
+            return Self::default();
+        }
         let (memory, tracepoints) = (core.target.kernel_memory(), wanted.iter().map(|wanted| &wanted.tracepoint));
-        let probes = layout.tracepoint_probes(&memory, loaded.address, &loaded.module, code.kernel, tracepoints);
+        let probes = loaded.module.tracepoint_probes(&memory, code.kernel, tracepoints);
         Self { wanted, probes }
     }
 

@@ -5,9 +5,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use guestgraph_graph::text::printable;
 use guestgraph_graph::{End, Kind};
 use guestgraph_guest::printk::{LastRecord, Log};
-use guestgraph_guest::{Kernel, linux};
+use guestgraph_guest::{Kernel, WarningTitles, linux};
+use guestgraph_wording::reword;
 
 use crate::output::Output;
 use crate::target::KernelMemory;
@@ -50,6 +52,9 @@ pub struct KernelLog {
     init_has_failed: bool,
     advice: Option<&'static str>,
     has_announced_kexec: bool,
+    titles: WarningTitles,
+    /// The title of the first warning that the user has yet to be told of, and how many there have been.
+    untold_warnings: Option<(String, usize)>,
     /// How the first kernel ended, once another has replaced it. The fields above are then about the latest kernel.
     first_end: Option<End>,
     /// The end of the first kernel's log, if it panicked before it was replaced.
@@ -65,14 +70,30 @@ impl KernelLog {
 
     /// Takes the lines that are new in the printk ring, if that can be read.
     pub fn read_ring(&mut self, output: &mut Output, last_record: LastRecord) {
-        let Some(ring) = &mut self.ring else { return };
+        for title in self.read_ring_for_task(output, last_record) {
+            output.push_now(0, Kind::Warning(title));
+        }
+    }
+
+    /// Does the same, but returns the titles of the warnings among them, for a caller that knows which task has logged those.
+    pub(crate) fn read_ring_for_task(&mut self, output: &mut Output, last_record: LastRecord) -> Vec<Box<str>> {
+        let Some(ring) = &mut self.ring else { return Vec::new() };
         let mut lines = Vec::new();
         ring.has_been_read |=
             ring.reader.new_lines(&ring.memory, ring.slide, last_record, |line| lines.push(line)).is_some();
-        for line in lines {
-            self.tail_was_on_console = false;
-            self.write_line(output, line);
-        }
+        self.tail_was_on_console &= lines.is_empty();
+        lines.into_iter().filter_map(|line| self.write_line(output, line)).collect()
+    }
+
+    /// Returns a message about the warnings since the last call, if there have been any.
+    pub(crate) fn take_warning_notice(&mut self) -> Option<String> {
+        let (title, count) = self.untold_warnings.take().filter(|_| !self.has_panicked())?;
+        let times = if count == 1 { String::new() } else { format!(" {count} times, first") };
+        Some(format!(
+            "the guest's kernel warned{times}: {}; {}",
+            printable(&title),
+            reword("`Warning::all` finds the calls before that")
+        ))
     }
 
     /// Takes the last of the kernel's lines. Those of the kernel that replaces it can come only from the console.
@@ -108,8 +129,8 @@ impl KernelLog {
         self.read_ring(output, LastRecord::MayGrow);
         let ring_is_readable = self.ring.as_ref().is_some_and(|ring| ring.has_been_read);
         let is_copy = ring_is_readable && (Log::is_log_line(&line) || self.tail_has_message(&line));
-        if !is_copy {
-            self.write_line(output, line);
+        if !is_copy && let Some(title) = self.write_line(output, line) {
+            output.push_now(0, Kind::Warning(title));
         }
         self.tail_was_on_console = true;
     }
@@ -119,9 +140,15 @@ impl KernelLog {
         self.tail.iter().any(|line| line.split_once("] ").is_some_and(|(_, message)| message == text))
     }
 
-    fn write_line(&mut self, output: &mut Output, line: String) {
+    /// Returns the line's title, if it is that of a warning.
+    fn write_line(&mut self, output: &mut Output, line: String) -> Option<Box<str>> {
         self.watch_line(&line);
+        let title = self.titles.title(&line).map(Box::<str>::from);
+        if let Some(title) = &title {
+            self.untold_warnings.get_or_insert_with(|| (title.to_string(), 0)).1 += 1;
+        }
         output.push_now(0, Kind::Log(line.into()));
+        title
     }
 
     fn watch_line(&mut self, line: &str) {

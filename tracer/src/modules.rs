@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use guestgraph_graph::pattern::Pattern;
 use guestgraph_guest::FunctionId;
-use guestgraph_guest::loaded::{self, Module};
+use guestgraph_guest::loaded::{Module, Sections};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::branches::Branches;
@@ -26,12 +26,11 @@ const MAX_FUNCTIONS: usize = 1 << 22;
 /// This many modules can be loading at once.
 const MAX_LOADING: usize = 64;
 
-/// What has been seen of a module that is still being loaded. The kernel frees these tables before the module is ready.
-#[derive(Default)]
+/// What has been seen of a module that is still being loaded. The kernel frees this before the module is ready.
 struct LoadingModule {
-    /// The stack of the task that is loading it, which is all that ties the hooks on the way together.
-    loader_stack: u64,
-    return_sites: Vec<u64>,
+    /// The address of its `struct module`.
+    address: u64,
+    sections: Sections,
     btf: Option<Vec<u8>>,
 }
 
@@ -71,25 +70,17 @@ impl Modules {
         &self.untraced
     }
 
-    /// Returns what has been seen of the module that `cpu` is loading.
-    fn loading<T>(&mut self, core: &Core<'_, T>, cpu: &impl StoppedCpu) -> &mut LoadingModule {
-        let loader_stack = core.recorder.graph.layout.stack_of(cpu.stack_pointer());
-        if let Some(index) = self.loading.iter().position(|loading| loading.loader_stack == loader_stack) {
-            return &mut self.loading[index];
-        }
+    /// `cpu` is about to patch a module that it has laid out.
+    pub fn module_is_laid_out<T>(&mut self, core: &Core<'_, T>, selection: &Selection<'_>, cpu: &impl StoppedCpu) {
+        let [file, section_headers, address] = [0, 1, 2].map(|index| cpu.argument(index));
+        // An earlier module at this address has failed to load.
+        self.loading.retain(|loading| loading.address != address);
         self.loading.drain(..self.loading.len().saturating_sub(MAX_LOADING));
-        self.loading.push_mut(LoadingModule { loader_stack, ..LoadingModule::default() })
-    }
-
-    /// The kernel is about to patch the return sites in `table`, which may be those of a module that is being loaded.
-    pub fn save_return_sites<T>(&mut self, core: &Core<'_, T>, cpu: &impl StoppedCpu, table: Range<u64>) {
-        self.loading(core, cpu).return_sites = loaded::return_sites(cpu, core.recorder.code().kernel.arch(), table);
-    }
-
-    /// The module at `address` is being loaded, and still has its BTF.
-    pub fn save_btf<T>(&mut self, core: &Core<'_, T>, cpu: &impl StoppedCpu, address: u64) {
-        let layout = core.recorder.code().kernel.modules();
-        self.loading(core, cpu).btf = layout.and_then(|layout| layout.types(cpu, address));
+        let model = core.recorder.code().kernel.arch().data_model();
+        if let Some(sections) = Sections::read(cpu, model, file, section_headers) {
+            let btf = selection.may_need_types().then(|| sections.btf(cpu)).flatten();
+            self.loading.push(LoadingModule { address, sections, btf });
+        }
     }
 
     /// The module at `address` is ready, and `cpu` is about to run its init.
@@ -101,30 +92,33 @@ impl Modules {
         cpu: &impl StoppedCpu,
         address: u64,
     ) -> Result<(), T::Error> {
-        let loading = std::mem::take(self.loading(core, cpu));
         let kernel = core.recorder.code().kernel;
-        let Some(layout) = kernel.modules() else { return Ok(()) };
-        let name = layout.name(cpu, address);
+        if !kernel.can_trace_modules() {
+            return Ok(());
+        }
+        // An earlier module at this address may have gone without a hook showing it.
+        self.text_is_freed(core, branches, address, FreedText::All)?;
+        let Some(loading) = self.loading.extract_if(.., |loading| loading.address == address).next() else {
+            self.leave_untraced(core, "?", "its sections cannot be read");
+            return Ok(());
+        };
+        let name = loading.sections.name.clone();
         tracing::debug!("the module {name} is loaded at {address:#x}");
         if self.names.len() < MAX_MODULES {
             self.names.insert(name.clone());
         }
-
-        // An earlier module at this address may have gone without a hook showing it.
-        self.text_is_freed(core, branches, address, FreedText::All)?;
 
         let code = core.recorder.code();
         let function_count = core.table.policy().rules.len();
         let has_room = |module: &Module| {
             code.modules.len() < MAX_MODULES && function_count + module.functions.count() < MAX_FUNCTIONS
         };
-        let module = layout.module(cpu, address, &loading.return_sites, kernel, code.slide);
+        let module = Module::read(cpu, &loading.sections, kernel, code.slide);
         let Some(module) = module.filter(has_room) else {
             self.leave_untraced(core, &name, "it cannot be read");
             return Ok(());
         };
-        let tracepoints =
-            if selection.may_need_types() { layout.tracepoints(cpu, address, kernel) } else { Vec::new() };
+        let tracepoints = if selection.may_need_types() { module.tracepoints(cpu, kernel) } else { Vec::new() };
 
         let pause = core.pause();
         core.table.policy_mut().rules.resize(function_count + module.functions.count(), Rule::default());
@@ -231,15 +225,21 @@ impl Modules {
         let module = &loaded.module;
         let texts: Vec<&Range<u64>> =
             [&module.text, &module.init_text].into_iter().filter(|text| !text.is_empty()).collect();
-        for (added, &text) in texts.iter().enumerate() {
-            if let Err(error) = core.target.add_text(pause, text.clone(), TextOwner::Module) {
-                for &earlier in &texts[..added] {
-                    if let Err(error) = core.target.remove_text(pause, earlier.clone()) {
-                        tracing::warn!("cannot give the module {} its text back: {error}", module.name);
-                    }
-                }
-                return Err(error);
+        let mut added = Vec::new();
+        let add_all = || {
+            for text in texts {
+                core.target.add_text(pause, text.clone(), TextOwner::Module)?;
+                added.push(text.clone());
             }
+            core.target.add_detours(pause, module.detours(), 0)
+        };
+        if let Err(error) = { add_all }() {
+            for text in added {
+                if let Err(error) = core.target.remove_text(pause, text) {
+                    tracing::warn!("cannot give the module {} its text back: {error}", module.name);
+                }
+            }
+            return Err(error);
         }
         self.probes.insert(loaded.address, Vec::new());
         Ok(())
@@ -261,6 +261,22 @@ impl Modules {
             }
         }
         self.probes.insert(loaded.address, probes);
+    }
+
+    /// The guest is about to free the memory at `start`. If that is a module's text, it gets it back.
+    pub fn memory_is_freed<T: Target>(
+        &mut self,
+        core: &mut Core<'_, T>,
+        branches: &mut Branches,
+        start: u64,
+    ) -> Result<(), T::Error> {
+        let is_freed = |text: &Range<u64>| !text.is_empty() && text.start == start;
+        let found = core.recorder.code().modules.iter().find_map(|LoadedModule { address, module, .. }| {
+            let is_last = is_freed(&module.text) || (is_freed(&module.init_text) && module.text.is_empty());
+            (is_last || is_freed(&module.init_text))
+                .then_some((*address, if is_last { FreedText::All } else { FreedText::Init }))
+        });
+        found.map_or(Ok(()), |(address, freed)| self.text_is_freed(core, branches, address, freed))
     }
 
     /// Gives the guest back text of the module at `address`, which it is about to free.
@@ -310,6 +326,7 @@ fn set_rules(rules: &mut [Rule], loaded: &LoadedModule, spec: &TraceSpec) -> boo
     for site in &module.sites {
         let rule = &mut rules[loaded.global_id(site.function).index()];
         rule.is_probed = true;
+        rule.has_unseen_return = module.with_unseen_returns().contains(&site.function);
         is_traced |= rule.is_traced();
     }
     is_traced

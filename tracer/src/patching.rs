@@ -57,7 +57,9 @@ impl Patching {
         vcpu: &T::Vcpu<'_>,
         slot: u64,
     ) -> Result<(), T::Error> {
-        self.open_window(core, vcpu, slot, Hidden::Probes(Vec::new()), "")
+        self.open_window(core, vcpu, slot, Hidden::Probes(Vec::new()), "")?;
+        core.target.expect_read_back();
+        Ok(())
     }
 
     /// The function at `slot` checks the static branch that the `struct jump_entry` at `entry` describes.
@@ -250,10 +252,7 @@ impl Patching {
         };
         let writer = graph.sink.locate_after_instruction(writer);
         let patch = Kind::Patch(Box::new(Patch { target: graph.sink.locate(address), bytes: bytes.into(), writer }));
-        match traps::place_record(core, vcpu, cpu.stack_pointer()) {
-            Some(at) => core.recorder.graph.note(&at, patch),
-            None => core.recorder.output().push_now(cpu.index(), patch),
-        }
+        traps::note_in_task(core, vcpu, patch);
 
         // A static branch is forced again as soon as each write is done, and the check before them has noted any gap.
         let is_static_branch =

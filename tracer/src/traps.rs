@@ -1,8 +1,7 @@
 //! Makes hits of a vCPU that has stopped at a probe, and sends the vCPU on its way.
 
 use guestgraph_graph::branch::Source;
-use guestgraph_graph::builder::Position;
-use guestgraph_graph::{Nanos, Origin};
+use guestgraph_graph::{Kind, Nanos, Origin};
 use guestgraph_guest::tasks::TaskLocation;
 use guestgraph_guest::{FunctionId, Probing, Site};
 use rustc_hash::FxHashMap;
@@ -37,12 +36,30 @@ pub enum Edge {
     Exit(ExitKind),
 }
 
-/// Gives the task that `vcpu` is running a number and a name, for a record that is no call.
-pub fn place_record<T: Target>(core: &mut Core<'_, T>, vcpu: &T::Vcpu<'_>, slot: u64) -> Option<Position> {
+/// Writes a record that is no call, for the task that `vcpu` is running.
+pub fn note_in_task<T: Target>(core: &mut Core<'_, T>, vcpu: &T::Vcpu<'_>, kind: Kind) {
     let cpu = T::inspect(vcpu);
-    let task = cpu.task(&core.recorder.graph.layout, slot)?;
-    let point = HitPoint { time: core.recorder.output().now(), cpu: cpu.index(), slot };
-    core.recorder.find_task(point, task, None, true)
+    let point = HitPoint { time: core.recorder.output().now(), cpu: cpu.index(), slot: cpu.stack_pointer() };
+    let task = cpu.task(&core.recorder.graph.layout, point.slot);
+    match task.and_then(|task| core.recorder.find_task(point, task, None, true)) {
+        Some(at) => core.recorder.graph.note(&at, kind),
+        None => core.recorder.output().push_now(cpu.index(), kind),
+    }
+}
+
+/// Checks the inferred offsets of a task's members at a trap, until a task has settled that. If they are wrong, tasks are told
+/// apart by their stacks from then on, which inline probes cannot do.
+pub fn check_inferred_offsets<T: Target>(core: &mut Core<'_, T>, vcpu: &T::Vcpu<'_>, probe: ProbeId) {
+    if !core.recorder.graph.layout.needs_check() {
+        return;
+    }
+    let (cpu, slot) = (T::inspect(vcpu), core.target.trapped_slot(vcpu, probe));
+    if let Err(reason) = core.recorder.graph.layout.check(&cpu, cpu.index(), slot) {
+        let pause = core.pause();
+        core.recorder.output().note_gap(&format!("pids and names are unknown, and any so far are wrong: {reason}"));
+        arming::fall_back_to_traps(core, reason);
+        arming::apply_to_all(core, &pause);
+    }
 }
 
 #[derive(Default)]
@@ -157,7 +174,9 @@ impl Traps {
         let Fetched { words, emitted } = &self.fetched;
         let hit = Hit { cpu: cpu.index(), time: trap.time, slot, task, kind, recipe, words, emitted };
         let needs_return = core.recorder.record(&core.table, &hit);
-        let has_exit_probes = kernel.exits().is_some() || kernel.probing() == Probing::Emulated;
+        let has_unseen_return = core.arming.mode() == Mode::Traps
+            && matches!(trap.edge, Edge::Entry { function, .. } if core.table.rule(function).has_unseen_return);
+        let has_exit_probes = (kernel.exits().is_some() && !has_unseen_return) || kernel.probing() == Probing::Emulated;
         !needs_return || has_exit_probes || core.target.swap_return_address(vcpu, slot)
     }
 

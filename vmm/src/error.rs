@@ -35,9 +35,15 @@ pub enum Error {
     /// The text to be guarded is not in the guest's RAM.
     #[error("cannot guard the kernel's text: it is not in the guest's memory")]
     TextOutsideRam,
-    /// The guest does not allow the inline engine.
+    /// The text to be guarded is in more pieces than KVM can map, given this many slots.
+    #[error("its pages are scattered over more memory slots than the {0} that this host's KVM has")]
+    TooManySlots(usize),
+    /// The guest or the host does not allow the inline engine.
     #[error("{0}")]
     NoInline(String),
+    /// The copies of moved instructions cannot be put into the guest.
+    #[error("cannot make room for probes by moving instructions out of line: {0}")]
+    NoDetours(&'static str),
     /// KVM gave up on the guest.
     #[error("KVM cannot run the guest's code at {address:#x} on vCPU {cpu} ({exit})")]
     Stuck {

@@ -74,6 +74,8 @@ struct State {
     vcpus: Vec<VcpuThread>,
     /// How many [`Paused`] values exist or are being waited for.
     pauses: usize,
+    /// How many times that count has risen from 0.
+    pauses_begun: u64,
     held: bool,
     throttled: bool,
     stop: Option<Stop>,
@@ -209,6 +211,7 @@ impl Gate {
 
     pub fn pause(&self) -> Paused<'_> {
         let mut state = self.lock();
+        state.pauses_begun += u64::from(state.pauses == 0);
         state.pauses += 1;
         state.kick_all();
         drop(state);
@@ -250,6 +253,11 @@ impl Gate {
 pub struct Paused<'a>(&'a Gate);
 
 impl Paused<'_> {
+    /// A number that stays the same until a vCPU may have run.
+    pub(crate) fn number(&self) -> u64 {
+        self.0.lock().pauses_begun
+    }
+
     pub(crate) fn with_vcpu<T>(&self, cpu: usize, job: impl FnOnce(&VcpuFd) -> T) -> T {
         self.0.with_vcpu(cpu, |fd| job(fd))
     }

@@ -3,7 +3,6 @@
 use kvm_ioctls::VcpuFd;
 
 use crate::address::split_by_page;
-use crate::arch::layout::INLINE_CODE;
 use crate::arch::registers::{self, Registers};
 use crate::arch::{EXCEPTION_STACKS, step};
 use crate::{Error, VirtAddr, Vm};
@@ -20,13 +19,6 @@ pub struct VcpuState {
     pub user_mode: bool,
     /// The address that the kernel's per-CPU variables are relative to, even in user mode.
     pub per_cpu_base: u64,
-}
-
-impl VcpuState {
-    /// Whether the vCPU is in one of the inline engine's trampolines.
-    pub fn is_in_trampoline(&self) -> bool {
-        self.instruction_pointer.0.wrapping_sub(INLINE_CODE.start) < INLINE_CODE.len
-    }
 }
 
 /// A handle on a vCPU, for any thread. No method waits for the vCPU's own thread to do more than leave the guest.

@@ -22,6 +22,7 @@
 
 mod address;
 pub mod arch;
+mod area;
 mod devices;
 mod error;
 pub mod fetch;
@@ -32,8 +33,10 @@ pub mod inline;
 mod machine;
 mod memory;
 mod monitor;
+mod prefault;
 pub mod probe;
 mod runner;
+mod slots;
 mod space;
 mod tripwire;
 mod vcpu;

@@ -12,8 +12,9 @@ use crate::devices::virtio::block::{Block, Disk};
 use crate::devices::virtio::io_thread::IoThread;
 use crate::devices::virtio::share::{Share, ShareDevice};
 use crate::gate::Gate;
-use crate::memory::{MemorySlots, Ram};
+use crate::memory::Ram;
 use crate::runner::Runner;
+use crate::slots::MemorySlots;
 use crate::{Error, Host, Monitor, Stop, Vm};
 
 /// The most vCPUs that a machine can have.
@@ -41,9 +42,9 @@ pub struct Boot<'a> {
 /// A machine that is ready to run its guest's first instruction.
 pub struct Machine {
     vcpus: Vec<VcpuFd>,
-    vm: Arc<Vm>,
     /// A machine with no virtio device has no I/O thread.
     io_thread: Option<IoThread>,
+    vm: Arc<Vm>,
 }
 
 impl Machine {
@@ -55,7 +56,7 @@ impl Machine {
         }
         let fd = Arc::new(host.kvm.create_vm().map_err(Error::system("create a VM"))?);
         let ram = Ram::new(boot.memory)?;
-        let memory_slots = MemorySlots::new(&fd, &ram)?;
+        let memory_slots = MemorySlots::new(&fd, &ram, host.kvm.get_nr_memslots())?;
         arch::machine::create_kvm_devices(&fd)?;
 
         let mut vcpus = Vec::new();
@@ -85,6 +86,7 @@ impl Machine {
             memory_slots: Mutex::new(memory_slots),
             cpus: boot.cpus,
             disk_requests,
+            prefaults_ram: false.into(),
             spare_vcpu: OnceLock::new(),
             fd,
             ram,
@@ -93,10 +95,8 @@ impl Machine {
     }
 
     /// Gives the vCPUs a last-branch record, if the host has one. That cannot be done once they have run.
-    pub fn enable_branch_records(&self, host: &Host) {
-        for vcpu in &self.vcpus {
-            arch::machine::enable_branch_records(&host.kvm, vcpu);
-        }
+    pub fn enable_branch_records(&self, host: &Host) -> Result<(), Error> {
+        self.vcpus.iter().try_for_each(|vcpu| arch::machine::enable_branch_records(&host.kvm, vcpu))
     }
 
     /// The handle that other threads reach the machine through.

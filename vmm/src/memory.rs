@@ -1,59 +1,103 @@
-//! The guest's RAM, and the KVM memory slots that map it.
+//! The guest's RAM, as the host's memory.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use kvm_bindings::{KVM_MEM_READONLY, kvm_userspace_memory_region};
-use kvm_ioctls::VmFd;
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap};
+use rustix::io::Errno;
+use rustix::mm::{Advice, madvise};
+use vm_memory::{
+    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion,
+};
 
 use crate::address::split_by_page;
-use crate::arch::layout::{INLINE_CODE, INLINE_RINGS, MMIO_GAP};
+use crate::arch::layout::{DETOURS, INLINE_CODE, MMIO_GAP, PAGE};
 use crate::{Error, PhysAddr, VirtAddr};
 
 const WORD: usize = size_of::<u64>();
-/// The inline engine's code and rings, which lie in the gap for devices.
-const INLINE_MEMORY: Range<u64> = INLINE_CODE.physical..INLINE_RINGS.physical + INLINE_RINGS.len;
+const HUGE_PAGE: usize = 2 << 20;
+/// The inline engine's code and rings and the detours, which lie in the gap for devices.
+const PROBE_MEMORY: Range<u64> = INLINE_CODE.physical..DETOURS.physical + DETOURS.len;
+/// In an entry of `/proc/self/pagemap`, the bits for a page that is in memory and for one that is in swap.
+const PRESENT_OR_SWAPPED: u64 = 3 << 62;
 
 /// Host memory that is addressed by guest-physical addresses. Clones share it. An access outside it returns `None`.
 #[derive(Clone)]
-pub struct Ram(Arc<GuestMemoryMmap>);
+pub struct Ram(Arc<Mappings>);
+
+struct Mappings {
+    memory: GuestMemoryMmap,
+    _allocations: Vec<Allocation>,
+}
+
+/// A region of guest memory, and the larger mapping that it lies in.
+struct Allocation {
+    region: Arc<GuestRegionMmap>,
+    room: Option<MmapRegion>,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // The region does not own its memory, so a device that outlives the machine must not lose it.
+        if Arc::strong_count(&self.region) > 1 {
+            std::mem::forget(self.room.take());
+        }
+    }
+}
+
+/// Allocates memory for `range`, in huge pages if the host gives them. KVM maps a huge page as one only if the host's address and
+/// the guest's are alike within it, so the region is placed inside an allocation with room to spare.
+fn allocate(range: &Range<u64>) -> io::Result<Allocation> {
+    let len = (range.end - range.start) as usize;
+    let room = MmapRegion::new(len.saturating_add(HUGE_PAGE)).map_err(io::Error::other)?;
+    let start = room.as_ptr().wrapping_add((range.start as usize).wrapping_sub(room.as_ptr() as usize) % HUGE_PAGE);
+    // SAFETY: the range lies in `room`, and this advice changes none of its bytes.
+    if let Err(error) = unsafe { madvise(start.cast(), len, Advice::LinuxHugepage) } {
+        tracing::debug!("the host gives no transparent huge pages: {error}");
+    }
+    // SAFETY: the range lies in `room`, which `Allocation` keeps for as long as the region.
+    let mapping = unsafe { MmapRegion::build_raw(start, len, room.prot(), room.flags()) }.map_err(io::Error::other)?;
+    let region = GuestRegionMmap::new(mapping, GuestAddress(range.start)).ok_or(io::ErrorKind::InvalidInput)?;
+    Ok(Allocation { region: Arc::new(region), room: Some(room) })
+}
 
 impl Ram {
-    /// Allocates `size` bytes from address 0, on both sides of the gap for devices, and the inline engine's memory.
+    /// Allocates `size` bytes from address 0, on both sides of the gap for devices, and the memory for probes.
     pub fn new(size: u64) -> Result<Self, Error> {
         let low = 0..size.min(MMIO_GAP.start);
         let high = MMIO_GAP.end..MMIO_GAP.end.saturating_add(size.saturating_sub(MMIO_GAP.start));
-        Self::with_ranges([low, INLINE_MEMORY, high])
+        Self::with_ranges([low, PROBE_MEMORY, high])
     }
 
     pub fn with_ranges(ranges: impl IntoIterator<Item = Range<u64>>) -> Result<Self, Error> {
-        let regions: Vec<_> = ranges
-            .into_iter()
-            .filter(|range| !range.is_empty())
-            .map(|range| (GuestAddress(range.start), (range.end - range.start) as usize))
-            .collect();
-        let memory = GuestMemoryMmap::from_ranges(&regions).map_err(io::Error::other);
-        Ok(Self(Arc::new(memory.map_err(Error::system("allocate the guest's memory"))?)))
+        let mut ranges: Vec<_> = ranges.into_iter().filter(|range| !range.is_empty()).collect();
+        ranges.sort_unstable_by_key(|range| range.start);
+        let mappings = ranges.iter().map(allocate).collect::<io::Result<Vec<_>>>().and_then(|allocations| {
+            let regions = allocations.iter().map(|allocation| allocation.region.clone()).collect();
+            let memory = GuestMemoryMmap::from_arc_regions(regions).map_err(io::Error::other)?;
+            Ok(Mappings { memory, _allocations: allocations })
+        });
+        Ok(Self(Arc::new(mappings.map_err(Error::system("allocate the guest's memory"))?)))
     }
 
     pub fn backing(&self) -> &GuestMemoryMmap {
-        &self.0
+        &self.0.memory
     }
 
-    /// The memory that devices may read and write, which leaves out the inline engine's.
+    /// The memory that devices may read and write, which leaves out that for probes.
     pub fn for_devices(&self) -> GuestMemoryMmap {
-        let inline_len = INLINE_MEMORY.end - INLINE_MEMORY.start;
-        let removed = self.0.remove_region(GuestAddress(INLINE_MEMORY.start), inline_len);
-        let (rest, _inline) = removed.expect("a machine's RAM includes the inline engine's memory");
+        let len = PROBE_MEMORY.end - PROBE_MEMORY.start;
+        let removed = self.backing().remove_region(GuestAddress(PROBE_MEMORY.start), len);
+        let (rest, _for_probes) = removed.expect("a machine's RAM includes the memory for probes");
         rest
     }
 
-    /// The ranges that the guest is told are RAM, which leaves out the inline engine's memory.
+    /// The ranges that the guest is told are RAM, which leaves out the memory for probes.
     pub fn guest_ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        let regions = self.0.iter().filter(|region| !MMIO_GAP.contains(&region.start_addr().0));
+        let regions = self.backing().iter().filter(|region| !MMIO_GAP.contains(&region.start_addr().0));
         regions.map(|region: &GuestRegionMmap| region.start_addr().0..region.start_addr().0 + region.len())
     }
 
@@ -61,8 +105,53 @@ impl Ram {
         self.guest_ranges().any(|range| range.contains(&address.0))
     }
 
-    fn host_pointer(&self, address: PhysAddr, len: usize) -> Option<*mut u8> {
-        Some(self.0.get_slice(GuestAddress(address.0), len).ok()?.ptr_guard_mut().as_ptr())
+    /// The parts of [`Self::guest_ranges`] that may hold anything but zeros. To read the rest would only cost page faults.
+    pub fn touched_ranges(&self) -> Vec<Range<u64>> {
+        let mut touched: Vec<Range<u64>> = Vec::new();
+        for range in self.guest_ranges() {
+            let Some(entries) = self.page_map(&range) else {
+                touched.push(range);
+                continue;
+            };
+            let pages = range.step_by(PAGE as usize).zip(entries.as_chunks().0);
+            for (page, _) in pages.filter(|&(_, &entry)| u64::from_ne_bytes(entry) & PRESENT_OR_SWAPPED != 0) {
+                match touched.last_mut() {
+                    Some(last) if last.end == page => last.end += PAGE,
+                    _ => touched.push(page..page + PAGE),
+                }
+            }
+        }
+        touched
+    }
+
+    fn page_map(&self, range: &Range<u64>) -> Option<Vec<u8>> {
+        let first_page = self.host_pointer(PhysAddr(range.start), 1)? as u64 / PAGE;
+        let mut entries = vec![0; ((range.end - range.start) / PAGE) as usize * WORD];
+        File::open("/proc/self/pagemap").ok()?.read_exact_at(&mut entries, first_page * WORD as u64).ok()?;
+        Some(entries)
+    }
+
+    /// Gives each page of `range` a page of the host's. The guest must be paused.
+    pub(crate) fn populate(&self, range: &Range<u64>) -> Result<(), Error> {
+        let len = (range.end - range.start) as usize;
+        let start = self.host_pointer(PhysAddr(range.start), len).ok_or(Error::TextOutsideRam)?;
+        // SAFETY: `host_pointer` checked that the range lies in one mapping, and this advice changes none of its bytes.
+        match unsafe { madvise(start.cast(), len, Advice::LinuxPopulateWrite) } {
+            // Before Linux 5.14 a page has to be written to. The write is atomic, since devices go on while the guest is paused.
+            Err(Errno::INVAL) => {
+                for word in self.shared_words(PhysAddr(range.start), len).get().iter().step_by(PAGE as usize / WORD) {
+                    let value = word.load(Ordering::Relaxed);
+                    // If this fails, then a device has just written to the page.
+                    let _ = word.compare_exchange(value, value, Ordering::Relaxed, Ordering::Relaxed);
+                }
+                Ok(())
+            }
+            result => result.map_err(io::Error::from).map_err(Error::system("fault in the guest's memory")),
+        }
+    }
+
+    pub(crate) fn host_pointer(&self, address: PhysAddr, len: usize) -> Option<*mut u8> {
+        Some(self.backing().get_slice(GuestAddress(address.0), len).ok()?.ptr_guard_mut().as_ptr())
     }
 
     /// Panics unless the bytes are aligned and lie in one region, so the address must not come from the guest.
@@ -73,12 +162,12 @@ impl Ram {
     }
 
     pub fn read(&self, address: PhysAddr, into: &mut [u8]) -> Option<()> {
-        self.0.get_slice(GuestAddress(address.0), into.len()).ok()?.copy_to(into);
+        self.backing().get_slice(GuestAddress(address.0), into.len()).ok()?.copy_to(into);
         Some(())
     }
 
     pub fn write(&self, address: PhysAddr, bytes: &[u8]) -> Option<()> {
-        self.0.get_slice(GuestAddress(address.0), bytes.len()).ok()?.copy_from(bytes);
+        self.backing().get_slice(GuestAddress(address.0), bytes.len()).ok()?.copy_from(bytes);
         Some(())
     }
 
@@ -112,7 +201,7 @@ impl Ram {
 
     /// Reads an aligned word in one access, because a running vCPU may be changing it.
     pub fn load(&self, address: PhysAddr) -> Option<u64> {
-        self.0.get_slice(GuestAddress(address.0), WORD).ok()?.load(0, Ordering::Relaxed).ok()
+        self.backing().get_slice(GuestAddress(address.0), WORD).ok()?.load(0, Ordering::Relaxed).ok()
     }
 }
 
@@ -134,107 +223,29 @@ impl SharedWords {
     }
 }
 
-/// A range of guest-physical addresses, as KVM maps it.
-#[derive(PartialEq)]
-struct Region {
-    range: Range<u64>,
-    read_only: bool,
-}
-
-struct MemorySlot {
-    region: Region,
-    /// This keeps the memory alive for as long as KVM maps it.
-    _ram: Ram,
-}
-
-/// KVM's memory slots, indexed by their numbers.
-pub struct MemorySlots(Vec<Option<MemorySlot>>);
-
-/// Splits the guest's RAM into the `guarded` ranges, which are read-only, and the writable ranges between them.
-fn split_regions(ram: &Ram, mut guarded: Vec<Range<u64>>) -> Vec<Region> {
-    guarded.sort_by_key(|range| range.start);
-    let mut regions = Vec::new();
-    for Range { mut start, end } in ram.guest_ranges() {
-        for range in guarded.iter().filter(|range| range.start < end) {
-            let read_only = range.start.max(start)..range.end.max(start);
-            regions.push(Region { range: start..read_only.start, read_only: false });
-            start = read_only.end;
-            regions.push(Region { range: read_only, read_only: true });
-        }
-        regions.push(Region { range: start..end, read_only: false });
-    }
-    regions.retain(|region| !region.range.is_empty());
-    regions
-}
-
-impl MemorySlots {
-    /// Maps all the guest's RAM as writable.
-    pub fn new(vm: &VmFd, ram: &Ram) -> Result<Self, Error> {
-        let mut slots = Self(Vec::new());
-        slots.remap(vm, ram, ram, Vec::new())?;
-        Ok(slots)
-    }
-
-    /// Whether the guest can write to `address` without an exit.
-    pub fn is_writable(&self, address: PhysAddr) -> bool {
-        self.0.iter().flatten().any(|slot| !slot.region.read_only && slot.region.range.contains(&address.0))
-    }
-
-    /// Maps `shadow` read-only in the `guarded` ranges, and the guest's `ram` everywhere else.
-    pub fn remap(&mut self, vm: &VmFd, ram: &Ram, shadow: &Ram, guarded: Vec<Range<u64>>) -> Result<(), Error> {
-        let mut missing = split_regions(ram, guarded);
-        for (number, entry) in self.0.iter_mut().enumerate() {
-            let Some(slot) = entry else { continue };
-            if !ram.is_guest_ram(PhysAddr(slot.region.range.start)) {
-                continue;
-            }
-            // Each change makes KVM drop all its mappings, so a slot that is already right is left alone.
-            if let Some(index) = missing.iter().position(|region| *region == slot.region) {
-                missing.swap_remove(index);
-                continue;
-            }
-            let deletion = kvm_userspace_memory_region { slot: number as u32, ..Default::default() };
-            // SAFETY: a region of no size deletes the slot, and gives KVM no memory.
-            unsafe { vm.set_user_memory_region(deletion) }.map_err(Error::system("unmap guest memory"))?;
-            *entry = None;
-        }
-        for region in missing {
-            let source = if region.read_only { shadow } else { ram };
-            self.add(vm, region, source)?;
-        }
-        Ok(())
-    }
-
-    pub fn map_inline_areas(&mut self, vm: &VmFd, ram: &Ram) -> Result<(), Error> {
-        self.add(vm, Region { range: INLINE_CODE.physical_range(), read_only: true }, ram)?;
-        self.add(vm, Region { range: INLINE_RINGS.physical_range(), read_only: false }, ram)
-    }
-
-    fn add(&mut self, vm: &VmFd, region: Region, ram: &Ram) -> Result<(), Error> {
-        let Range { start, end } = region.range;
-        let pointer = ram.host_pointer(PhysAddr(start), (end - start) as usize).ok_or(Error::TextOutsideRam)?;
-        let number = self.0.iter().position(Option::is_none).unwrap_or(self.0.len());
-        let mapping = kvm_userspace_memory_region {
-            slot: number as u32,
-            flags: if region.read_only { KVM_MEM_READONLY } else { 0 },
-            guest_phys_addr: start,
-            memory_size: end - start,
-            userspace_addr: pointer as u64,
-        };
-        // SAFETY: `host_pointer` checked that the range lies in one mapping of `ram`. The slot holds a reference to
-        // that, and `MemorySlots` outlives every run of the VM's vCPUs.
-        unsafe { vm.set_user_memory_region(mapping) }.map_err(Error::system("map guest memory"))?;
-        if number == self.0.len() {
-            self.0.push(None);
-        }
-        self.0[number] = Some(MemorySlot { region, _ram: ram.clone() });
-        Ok(())
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn host_and_guest_addresses_are_alike_within_a_huge_page() {
+        let ram = Ram::with_ranges([0..0x1000, 0x34_5000..0x80_0000]).unwrap();
+        for address in [0, 0x34_5000, 0x60_0000] {
+            assert_eq!(
+                ram.host_pointer(PhysAddr(address), 1).unwrap() as usize % HUGE_PAGE,
+                address as usize % HUGE_PAGE
+            );
+        }
+    }
+
+    #[test]
+    fn populated_memory_is_present_and_keeps_its_bytes() {
+        let ram = Ram::new(8 << 20).unwrap();
+        ram.write(PhysAddr(0x3000), &[7]).unwrap();
+        ram.populate(&(0..8 << 20)).unwrap();
+        assert_eq!(ram.touched_ranges(), [Range { start: 0, end: 8 << 20 }]);
+        assert_eq!(ram.load(PhysAddr(0x3000)), Some(7));
+    }
 
     #[test]
     fn devices_share_the_guests_ram_but_cannot_reach_trampolines_or_rings() {
@@ -242,7 +253,7 @@ mod tests {
         let for_devices = ram.for_devices();
         for_devices.write_obj(7u64, GuestAddress(0x1000)).unwrap();
         assert_eq!(ram.load(PhysAddr(0x1000)), Some(7));
-        for address in [INLINE_CODE.physical, INLINE_RINGS.physical] {
+        for address in [INLINE_CODE.physical, DETOURS.physical] {
             assert!(for_devices.write_obj(7u64, GuestAddress(address)).is_err());
             assert_eq!(ram.load(PhysAddr(address)), Some(0));
         }

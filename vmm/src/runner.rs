@@ -101,6 +101,6 @@ impl Runner<'_> {
                 return Err(Error::Stuck { cpu: index, address: vcpu.instruction_pointer().0, exit });
             }
         }
-        Ok(Outcome::Served { jumped: vcpu.commit() })
+        Ok(Outcome::Served { jumped: vcpu.commit()? })
     }
 }

@@ -8,13 +8,18 @@ use crate::{PhysAddr, Vcpu, VirtAddr};
 #[derive(Clone)]
 pub struct AddressSpace {
     ram: Ram,
-    tables: PageTables,
+    pub(crate) tables: PageTables,
 }
 
 impl AddressSpace {
     /// The address space of the page tables at `root`, which have as many levels as those that `vcpu` is using.
     pub fn new(vcpu: &Vcpu<'_>, root: PhysAddr) -> Self {
         Self { ram: vcpu.vm().ram.clone(), tables: vcpu.registers.tables.with_root(root) }
+    }
+
+    /// The address space of the page tables at `root`, which are as deep as those that a kernel is started with.
+    pub fn before_boot(vm: &crate::Vm, root: PhysAddr) -> Self {
+        Self { ram: vm.ram.clone(), tables: PageTables::with_four_levels(root) }
     }
 
     /// Translates an address through the page tables.

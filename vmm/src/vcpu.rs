@@ -121,8 +121,8 @@ impl<'a> Vcpu<'a> {
     }
 
     /// Hands any changed state to KVM, and returns whether the vCPU was made to jump.
-    pub(crate) fn commit(self) -> bool {
-        self.registers.store(self.fd);
-        self.registers.has_jumped()
+    pub(crate) fn commit(self) -> Result<bool, Error> {
+        self.registers.store(self.fd)?;
+        Ok(self.registers.has_jumped())
     }
 }

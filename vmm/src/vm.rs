@@ -1,6 +1,6 @@
 //! The parts of a machine that all its threads share.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use kvm_ioctls::{VcpuFd, VmFd};
@@ -8,18 +8,21 @@ use kvm_ioctls::{VcpuFd, VmFd};
 use crate::arch::machine;
 use crate::devices::Devices;
 use crate::gate::Gate;
-use crate::memory::{MemorySlots, Ram};
+use crate::memory::Ram;
+use crate::slots::MemorySlots;
 use crate::{Error, Paused, PhysAddr, Stop, VcpuHandle, lock};
 
 /// A handle on a machine, for any thread.
 pub struct Vm {
     pub(crate) fd: Arc<VmFd>,
     pub(crate) gate: Gate,
+    /// These come before the memory, which can be freed only once they are gone.
+    pub(crate) devices: Devices,
     pub(crate) ram: Ram,
     pub(crate) memory_slots: Mutex<MemorySlots>,
-    pub(crate) devices: Devices,
     pub(crate) cpus: u16,
     pub(crate) disk_requests: Arc<AtomicU64>,
+    pub(crate) prefaults_ram: AtomicBool,
     /// An extra vCPU that never runs; see [`crate::arch::step::prepare_machine`].
     pub(crate) spare_vcpu: OnceLock<Option<VcpuFd>>,
 }
@@ -63,7 +66,9 @@ impl Vm {
     pub fn notify_guest_of_pause(&self) {
         let paused = self.pause();
         for cpu in 0..self.cpus {
-            paused.with_vcpu(cpu.into(), machine::notify_of_pause);
+            if let Err(error) = paused.with_vcpu(cpu.into(), machine::notify_of_pause) {
+                tracing::warn!("{error}");
+            }
         }
     }
 

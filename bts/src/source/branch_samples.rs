@@ -1,9 +1,10 @@
 //! The source `host-lbr`: perf's samples of the host's branch stack, on the vCPU's thread.
 
 use perf_event_open_sys::bindings as perf;
+use rustix::thread::CpuSet;
 
 use super::{Context, Driver};
-use crate::perf::{Event, RingSizes, branch_stack, disabled_attributes};
+use crate::perf::{Event, Pmu, RingSizes, branch_stack, disabled_attributes};
 use crate::{Branch, Cause, Error, Occasion, Record, Source};
 
 /// This gives about one sample in each VM exit that reaches the VMM. It is prime, so that no loop keeps step with it.
@@ -20,8 +21,31 @@ pub struct BranchSamples {
     fetched_head: u64,
 }
 
+/// On a hybrid Intel CPU an event counts on one kind of core, and the generic ones on the performance cores. On the others the
+/// samples would stop with no gap to show it.
+fn refuse_efficiency_cores() -> Result<(), Error> {
+    let Some(efficiency_cores) = Pmu::find("cpu_atom").and_then(|pmu| pmu.read("cpus")) else { return Ok(()) };
+    let allowed = rustix::thread::sched_getaffinity(None).map_err(|cause| Error::lacking(Source::HostLbr, cause))?;
+    if !cpus_in(&efficiency_cores).take_while(|&cpu| cpu < CpuSet::MAX_CPU).any(|cpu| allowed.is_set(cpu)) {
+        return Ok(());
+    }
+    let reason = "this CPU has efficiency cores, on which it would record nothing";
+    Err(Error::unavailable(
+        Source::HostLbr,
+        reason,
+        "run guestgraph under `taskset -c $(cat /sys/devices/cpu_core/cpus)`",
+    ))
+}
+
+/// Reads a list such as `0-3,8`.
+fn cpus_in(list: &str) -> impl Iterator<Item = usize> {
+    let ranges = list.split(',').map(|range| range.split_once('-').unwrap_or((range, range)));
+    ranges.filter_map(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?)).flatten()
+}
+
 impl BranchSamples {
     pub fn open(context: Context<'_>, ring_bytes: usize) -> Result<Self, Error> {
+        refuse_efficiency_cores()?;
         let mut attributes = disabled_attributes(perf::PERF_TYPE_HARDWARE, perf::PERF_COUNT_HW_CPU_CYCLES.into());
         attributes.sample_period = CYCLES_PER_SAMPLE;
         attributes.sample_type = SAMPLE_TYPE;

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use guestgraph_graph::info::Info;
 use guestgraph_graph::{Comm, Header, Identity, MemoryFile, Nanos, Origin, Trace, Writer};
 use guestgraph_guest::Kernel;
-use guestgraph_guest::tasks::{TaskLocation, counts_as_interrupt};
+use guestgraph_guest::tasks::TaskLocation;
 use guestgraph_guest::testing::{self, FakeTask, KernelBuilder};
 use guestgraph_tracer::{
     Callee, EntryHit, Fetched, HitKind, HitTask, KernelLog, Output, ProbeKind, ProbePlan, RecipeId, RunSettings, Setup,
@@ -94,7 +94,7 @@ impl Drain for Hits<'_> {
                     HitKind::Entry(EntryHit {
                         callee: Callee::Probe(probe.id),
                         return_address: entry.return_address.0,
-                        in_interrupt: counts_as_interrupt(entry.per_cpu_sample),
+                        in_interrupt: entry.per_cpu_sample != 0,
                         plain_key: (recipe == 0).then(|| entry.key()),
                     })
                 }
@@ -159,7 +159,13 @@ pub fn record(bytes: &[u8]) -> bool {
         renews_context: false,
     };
     let setup = inline::Setup {
-        per_cpu: PerCpu { cpu_number: 0, sample: 0, context_key: 0, context: words(CONTEXT_WORDS), set_up_late: None },
+        per_cpu: PerCpu {
+            cpu_number: None,
+            sample: 0,
+            context_key: 0,
+            context: words(CONTEXT_WORDS),
+            set_up_late: None,
+        },
         recipes: tracer.target().recipes.iter().map(translate).collect(),
         direct_map_variable: None,
         after_prologue: false,

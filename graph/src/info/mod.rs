@@ -11,9 +11,10 @@ use rustc_hash::FxHashSet;
 use serde::Serialize;
 
 use crate::branch::{Seen, Source};
+use crate::warnings::{self, Warning};
 use crate::{
-    Architecture, Branch, Call, Close, Damage, Ending, Error, Header, Nanos, Note, Origin, Selection, Summary, TaskId,
-    Trace, Visitor, walk,
+    Architecture, Branch, Call, Close, Damage, Ending, Error, Header, Nanos, Note, Origin, Selection, Summary, Symbols,
+    TaskId, Trace, Visitor, walk,
 };
 
 /// The calls of one task that were past the depth limit.
@@ -84,6 +85,9 @@ pub struct Info {
     /// How the run ended. This is the default value if the trace is truncated.
     #[serde(flatten)]
     pub summary: Summary,
+    /// The warnings that the guest's kernel has given.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<Warning>,
     /// Whether the file ends before its run did.
     pub truncated: bool,
     /// The damaged chunks that were skipped.
@@ -102,10 +106,16 @@ struct Counter {
     live_tasks: FxHashSet<TaskId>,
     overruns: BTreeMap<TaskId, TaskOverruns>,
     log: Option<Vec<String>>,
+    warnings: warnings::Finder,
 }
 
 impl Visitor for Counter {
+    fn symbols(&mut self, symbols: &Symbols) {
+        self.warnings.symbols(symbols);
+    }
+
     fn enter(&mut self, call: &Call) -> io::Result<()> {
+        self.warnings.enter(call)?;
         self.counts.calls += 1;
         self.counts.events += 1;
         self.counts.irq_calls += u64::from(call.irq);
@@ -117,6 +127,7 @@ impl Visitor for Counter {
     }
 
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
+        self.warnings.leave(call, close)?;
         match close.ending {
             Ending::Returned => self.counts.events += 1,
             Ending::Inferred | Ending::TaskExited => self.counts.inferred += 1,
@@ -144,7 +155,8 @@ impl Visitor for Counter {
         Ok(())
     }
 
-    fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
+    fn note(&mut self, time: Nanos, note: Note<'_>) -> io::Result<()> {
+        self.warnings.note(time, note)?;
         match note {
             Note::Log(line) => {
                 if let Some(log) = &mut self.log {
@@ -182,6 +194,7 @@ impl Info {
             damaged: trace.damage(),
             counts: Counts { overruns_by_task: counter.overruns.into_values().collect(), ..counter.counts },
             summary: trace.summary().cloned().unwrap_or_default(),
+            warnings: counter.warnings.found,
             truncated: trace.summary().is_none(),
             bytes: trace.bytes(),
             log: counter.log,

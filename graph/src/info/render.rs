@@ -73,7 +73,11 @@ impl Info {
         if counts.kernel_events > 0 {
             row(f, "events", counts.kernel_events)?;
         }
-        row(f, "tasks", counts.tasks)
+        row(f, "tasks", counts.tasks)?;
+        for (number, warning) in (1..).zip(&self.warnings) {
+            row(f, &format!("warning {number}"), format!("at {:.3} s: {}", seconds(warning.time_ns), warning.title))?;
+        }
+        Ok(())
     }
 
     /// Writes everything that makes the graph incomplete or uncertain.

@@ -319,6 +319,9 @@ impl<W: Write> Visitor for Replay<W> {
             Note::Log(line) if self.style.log => self.print_remark(&printable(line)),
             Note::Change(text) => self.print_remark(&printable(text)),
             Note::Gap(text) => self.print_remark(&format!("gap: {}", printable(text))),
+            Note::Warning(moment, title) => {
+                self.print_remark(&format!("CPU:{} warning: {}", moment.cpu, printable(title)))
+            }
             Note::Lost(cpu) => self.print_remark(&format!("CPU:{cpu} [LOST 1 EVENTS]")),
             Note::Damaged(offset) => {
                 self.print_remark(&format!("gap: the chunk at byte {offset} is damaged, and is skipped"))

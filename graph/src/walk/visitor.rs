@@ -130,6 +130,8 @@ pub enum Note<'a> {
     Event(&'a Moment, &'a Event),
     /// The guest wrote to its text.
     Patch(&'a Moment, &'a Patch),
+    /// The kernel has logged this title of a `WARN`, an oops, or the report of a sanitizer or of lockdep.
+    Warning(&'a Moment, &'a str),
     /// A task that is inside a call leaves its CPU.
     Off(&'a Moment),
     /// That task is back on a CPU.

@@ -207,6 +207,12 @@ impl Walker {
                     visit_note(visitor, time, Note::Patch(&moment, &patch))?;
                 }
             }
+            Kind::Warning(title) => {
+                let moment = self.moment(stamp);
+                if is_wanted_time {
+                    self.note_among_all_tasks(time, Note::Warning(&moment, &title), visitor)?;
+                }
+            }
             // The remaining records change no state, so outside the wanted time they can be dropped.
             _ if !is_wanted_time => {}
             Kind::Branch(source, seen) => {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::events::{InnerSite, Probes, Targets, TracepointBranch};
 use crate::image::Vmlinux;
+use crate::inferred::Access;
 use crate::sites::{EntrySites, SiteFinder};
 use crate::symbols::{Symbol, SymbolTable};
 use crate::tasks::TaskVariables;
@@ -117,6 +118,16 @@ pub trait Arch: Sync {
 
     /// Calls `visit` with the address and the kind of each transfer of control in `function`, returns aside.
     fn for_each_transfer(&self, function: Code<'_>, visit: &mut dyn FnMut(u64, Transfer));
+
+    /// Lists the instructions of `function`, on an architecture whose instructions can be moved out of line.
+    fn instructions(&self, _function: Code<'_>) -> Vec<Instruction> {
+        Vec::new()
+    }
+
+    /// Returns what `function` reads and writes, on any of its paths, if it is called with these arguments.
+    fn accesses(&self, _function: Code<'_>, _arguments: &[u64]) -> Vec<Access> {
+        Vec::new()
+    }
 
     /// Finds where the kernel keeps the current task, and the other per-CPU state that a tracer reads.
     fn task_variables(&self, finder: &SiteFinder<'_>, types: &dyn Types) -> TaskVariables;
@@ -285,7 +296,7 @@ fn sign_extend(value: u32, bits: u32) -> i64 {
 pub enum Transfer {
     /// A direct call that is as long as a site.
     Call(u64),
-    /// An unconditional jump that is as long as a site, so that a probe can replace it.
+    /// An unconditional jump that is at least as long as a site, so that a probe can replace it.
     Jump(u64),
     /// Any other direct jump.
     Branch(u64),
@@ -293,6 +304,57 @@ pub enum Transfer {
     Indirect,
     /// The function's last instruction runs on into whatever follows it.
     FallThrough,
+}
+
+/// One instruction, as far as it matters for moving it out of line.
+#[derive(Clone, Copy, Debug)]
+pub struct Instruction {
+    pub address: u64,
+    pub len: u8,
+    /// The disassembler's number for its form.
+    pub opcode: u16,
+    pub flow: Flow,
+    /// A constant that it loads, which may be an address.
+    pub constant: Option<u64>,
+    /// Whether it would do the same elsewhere, unless a table of the kernel's lists it.
+    pub can_move: bool,
+    /// Whether it is one of those that fill the gaps between functions.
+    pub is_padding: bool,
+}
+
+impl Instruction {
+    pub fn end(&self) -> u64 {
+        self.address + u64::from(self.len)
+    }
+}
+
+/// Where an [`Instruction`] leads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// To the next instruction, perhaps by way of an indirect call or of a trap.
+    Next,
+    Call(u64),
+    Jump(u64),
+    /// To this address or else to the next instruction.
+    Branch(u64),
+    Return,
+    /// To an address that is known only as it runs.
+    Elsewhere,
+    /// The bytes are no instruction.
+    Invalid,
+}
+
+impl Flow {
+    pub fn target(self) -> Option<u64> {
+        match self {
+            Self::Call(target) | Self::Jump(target) | Self::Branch(target) => Some(target),
+            _ => None,
+        }
+    }
+
+    pub fn falls_through(self) -> bool {
+        !matches!(self, Self::Jump(_) | Self::Return | Self::Elsewhere)
+    }
 }
 
 /// What a direct call leads to. The guest rewrites calls to all but ordinary functions.
@@ -337,6 +399,8 @@ pub struct Conventions {
     pub is_dispatcher: fn(&str) -> bool,
     /// Recognises other code that is no function: entry code that has no section of its own, and the linker's veneers.
     pub is_stub: fn(&str) -> bool,
+    /// Recognises the assembly that is copied, or that runs at another address or on other page tables.
+    pub must_stay_whole: fn(&str) -> bool,
     /// Recognises the C entry points of interrupts and NMIs. They have no sites, and they call traced functions before
     /// they raise `preempt_count` and after they lower it.
     pub is_irq_entry: fn(&str) -> bool,
@@ -355,6 +419,10 @@ pub struct SyscallConventions {
     pub tables: &'static [&'static str],
     /// The functions that call those.
     pub dispatchers: &'static [&'static str],
+    /// The same for the 32-bit ABI, if each of them sets [`Self::compat_flag`].
+    pub compat_dispatchers: &'static [&'static str],
+    /// The members of `struct pt_regs` in order, if they are all words and have never changed.
+    pub register_names: &'static [&'static str],
     pub saved_registers: SavedRegisters,
     /// The member of a task, and the bit in it, that mark a system call of the 32-bit ABI.
     pub compat_flag: Option<(&'static str, u64)>,
@@ -407,7 +475,7 @@ impl ExceptionStacks {
     }
 
     /// If `address` is on one of the stacks, returns where that stack holds the interrupted stack pointer.
-    pub(crate) fn saved_stack_pointer(&self, address: u64) -> Option<u64> {
-        x86_64::tasks::ist_saved_stack_pointer(&self.tops, address)
+    pub(crate) fn saved_stack_pointer(&self, address: u64, task_stack_size: u64) -> Option<u64> {
+        x86_64::tasks::ist_saved_stack_pointer(&self.tops, address, task_stack_size)
     }
 }

@@ -9,7 +9,7 @@ use crate::Arch;
 
 /// An enumeration's values beyond this many are shown as numbers.
 const MAX_ENUMERATORS: usize = 1024;
-const PER_CPU_SECTION: &[u8] = b".data..percpu";
+pub(super) const PER_CPU_SECTION: &[u8] = b".data..percpu";
 
 /// A type's number in its [`TypeIndex`]. A module's index has the kernel's types under the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,10 +1,12 @@
 //! A kernel's BTF, and a module's on top of it. It is read in place, since only a few of its types are ever wanted.
 
+mod dwarf;
 pub(crate) mod entry;
 mod index;
 mod prototype;
 #[cfg(test)]
 mod tests;
+pub(crate) mod writer;
 
 use memchr::memmem;
 use serde::{Deserialize, Serialize};
@@ -17,8 +19,8 @@ use crate::image::Vmlinux;
 use crate::symbols::SymbolTable;
 use crate::{ByteOrder, Missing, TypeError, Types, linux};
 
-pub(crate) const MAGIC: u64 = 0xeb9f;
-pub(crate) const VERSION: u8 = 1;
+const MAGIC: u64 = 0xeb9f;
+const VERSION: u8 = 1;
 // The offsets of the header's fields. Each of the two parts has an offset from the end of the header, and a length.
 const HEADER_VERSION: usize = 2;
 const HEADER_LEN: usize = 4;
@@ -78,7 +80,7 @@ impl Btf {
             None if symbols.address(linux::BTF_INIT).is_some() => {
                 Err(damaged("the kernel was built with it, but it cannot be found in the image"))
             }
-            None => Err(Missing::new("the kernel has no BTF", enable("CONFIG_DEBUG_INFO_BTF=y"))),
+            None => Err(Missing::new("the kernel has no BTF", enable("CONFIG_DEBUG_INFO_BTF=y, or with DWARF"))),
         }
     }
 
@@ -186,14 +188,6 @@ impl Types for Btf {
 
     fn size(&self, structure: &str) -> Result<u64, TypeError> {
         Ok(self.structure(structure)?.size().into())
-    }
-
-    fn constant(&self, name: &str) -> Result<u64, TypeError> {
-        let mut enumerators = self.entries_of_kind(kind::ENUM).flat_map(Entry::items);
-        let found = enumerators.find(|enumerator| self.string(enumerator.name_offset()) == name.as_bytes());
-        found
-            .map(|enumerator| enumerator.enum_value().into())
-            .ok_or_else(|| TypeError::NotFound(format!("constant {name}")))
     }
 }
 

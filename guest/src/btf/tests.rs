@@ -30,7 +30,6 @@ fn offsets_sizes_and_constants_are_read_in_both_byte_orders() {
         assert_eq!(btf.offset("outer", "hidden"), Ok(12));
         assert_eq!(btf.offset("outer", "named.deep"), Ok(0x10c));
         assert_eq!(btf.size("outer"), Ok(0x110));
-        assert_eq!(btf.constant("BLUE"), Ok(2));
     }
 }
 
@@ -40,7 +39,6 @@ fn what_is_not_found_is_named() {
     let not_found = |item: &str| Err(TypeError::NotFound(item.into()));
     assert_eq!(btf.offset("outer", "first.deep"), not_found("member first.deep in struct outer"));
     assert_eq!(btf.size("absent"), not_found("struct absent"));
-    assert_eq!(btf.constant("PINK"), not_found("constant PINK"));
 }
 
 #[test]

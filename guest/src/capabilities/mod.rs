@@ -5,8 +5,6 @@ mod report;
 #[cfg(test)]
 mod tests;
 
-use std::ops::Range;
-
 use serde::{Deserialize, Serialize};
 
 pub use self::missing::Missing;
@@ -14,14 +12,14 @@ pub(crate) use self::missing::{UNKNOWN_RELEASE, enable};
 pub use self::report::{Capability, Finding};
 use crate::arch::Architecture;
 use crate::btf::Btf;
-use crate::events::{Syscalls, Tracepoints};
+use crate::events::{Syscalls, Tracepoints, find_syscall_exits};
 use crate::hooks::Hooks;
 use crate::image::Vmlinux;
-use crate::loaded::ModuleLayout;
+use crate::inferred::Inferred;
 use crate::printk::Log;
-use crate::sites::SiteFinder;
+use crate::sites::{ProbePoints, SiteFinder};
 use crate::symbols::SymbolTable;
-use crate::{Error, Exits, HookKind, Image, Kernel, Probing, Site, linux, tasks};
+use crate::{Error, Exits, HookKind, Image, Kernel, Probing, Types, linux, tasks};
 
 /// Each part of a kernel that a tracer can do without: either what was found, or the reason why nothing was.
 ///
@@ -32,8 +30,7 @@ pub struct Capabilities {
     pub(crate) probing: Probing,
     recording: Result<(), Missing>,
     function_count: Result<usize, Missing>,
-    /// The number of mcount sites outside init text.
-    site_count: Result<usize, Missing>,
+    site_count: Result<SiteCount, Missing>,
     // An emulator sees every return, and needs neither of these two.
     pub(crate) exits: Result<Option<Exits>, Missing>,
     pub(crate) spare_text: Result<Option<u64>, Missing>,
@@ -42,11 +39,18 @@ pub struct Capabilities {
     pub(crate) before_module: Result<u64, Missing>,
     pub(crate) btf: Result<Btf, Missing>,
     pub(crate) tasks: tasks::Layout,
-    pub(crate) modules: Result<ModuleLayout, Missing>,
+    pub(crate) modules: Result<(), Missing>,
     pub(crate) log: Result<Log, Missing>,
     pub(crate) hooks: Hooks,
     pub(crate) tracepoints: Result<Tracepoints, Missing>,
     pub(crate) syscalls: Result<Syscalls, Missing>,
+}
+
+/// The numbers of entry sites outside init text.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct SiteCount {
+    mcount: usize,
+    added: usize,
 }
 
 impl Capabilities {
@@ -59,33 +63,47 @@ impl Capabilities {
         }
     }
 
-    pub(crate) fn find(
-        finder: &SiteFinder<'_>,
-        sites: &[Site],
-        never_probed: &[Range<u64>],
-        btf: Result<Btf, Missing>,
-    ) -> Self {
+    /// Also returns the places for probes, less what the capabilities have taken of them.
+    pub(crate) fn find(finder: &SiteFinder<'_>, all_functions: bool, btf: Result<Btf, Missing>) -> (Self, ProbePoints) {
         let model = finder.arch.data_model();
-        let site_count = match sites.iter().filter(|site| finder.text.contains(&site.address)).count() {
+        // With CONFIG_DEBUG_INFO_REDUCED, DWARF has prototypes but hardly any structures.
+        let usable = btf.as_ref().map_err(Missing::clone).and_then(|btf| match btf.size("task_struct") {
+            Err(error) if finder.is_linux => {
+                Err(error.into_missing("build the kernel without CONFIG_DEBUG_INFO_REDUCED"))
+            }
+            _ => Ok(btf),
+        });
+        let usable = usable.map_err(|missing| Inferred::find(finder, missing));
+        let types = usable.as_ref().map_or_else(|inferred| inferred as &dyn Types, |&btf| btf);
+        let tasks = tasks::Layout::read(finder, types, usable.is_err());
+        let tracepoints = Tracepoints::find(finder, types);
+        let mut points = ProbePoints::find(finder, all_functions, || {
+            let of_tracepoints = tracepoints.iter().flat_map(|tracepoints| tracepoints.probes.instructions());
+            of_tracepoints.chain(find_syscall_exits(finder).into_iter().flatten().map(|site| site.extent())).collect()
+        });
+
+        let site_count = match points.sites.iter().filter(|site| finder.text.contains(&site.address)).count() {
             0 => Err(Missing::new("the kernel has no mcount sites", enable("CONFIG_FUNCTION_TRACER=y"))),
-            count => Ok(count),
+            count => Ok(SiteCount { mcount: points.mcount_sites, added: count - points.mcount_sites }),
         };
-        let tasks = tasks::Layout::read(finder, &btf);
-        let (tracepoints, syscalls) = match (&site_count, &btf) {
-            (Err(missing), _) | (_, Err(missing)) => (Err(missing.clone()), Err(missing.clone())),
-            (Ok(_), Ok(btf)) => (Tracepoints::find(finder, btf), Syscalls::find(finder, sites, &tasks, btf)),
+        let (tracepoints, syscalls) = match &site_count {
+            Err(missing) => (Err(missing.clone()), Err(missing.clone())),
+            Ok(_) => (tracepoints, Syscalls::find(finder, &points.sites, &tasks, types)),
         };
-        let hooks = Hooks::find(finder);
+        let hooks = std::mem::take(&mut points.hooks);
         // The guest takes a static branch that it finds changed for a bug of its own, or else overwrites it.
         let tracepoints = match (tracepoints, hooks.why_missing(HookKind::JumpLabel)) {
             (Ok(tracepoints), Some(missing)) if tracepoints.has_jump_labels() => Err(missing.clone()),
             (tracepoints, _) => tracepoints,
         };
         let (exits, spare_text) = match finder.probing {
-            Probing::Patched => (find_exits(finder, never_probed), find_spare_text(finder, never_probed)),
+            Probing::Patched => (
+                points.exits.take().map(Some).ok_or_else(no_exits),
+                points.spare_text.map(Some).ok_or_else(no_spare_text),
+            ),
             Probing::Emulated => (Ok(None), Ok(None)),
         };
-        Self {
+        let capabilities = Self {
             architecture: finder.vmlinux.architecture,
             probing: finder.probing,
             recording: check_recording(finder),
@@ -97,13 +115,14 @@ impl Capabilities {
             before_init: start_of_first(finder, linux::BEFORE_INIT),
             before_module: start_of_first(finder, linux::BEFORE_MODULE),
             tasks,
-            modules: ModuleLayout::read(model, &btf),
-            log: Log::read(model, finder.symbols, &btf),
+            modules: check_modules(&hooks),
+            log: Log::read(model, finder.symbols, types),
             hooks,
             tracepoints,
             syscalls,
             btf,
-        }
+        };
+        (capabilities, points)
     }
 
     fn without_symbols(vmlinux: &Vmlinux<'_>) -> Self {
@@ -133,16 +152,21 @@ impl Capabilities {
     }
 }
 
-fn find_exits(finder: &SiteFinder<'_>, never_probed: &[Range<u64>]) -> Result<Option<Exits>, Missing> {
+fn no_exits() -> Missing {
     let config = "CONFIG_MITIGATION_RETHUNK=y (CONFIG_RETHUNK=y before Linux 6.9)";
-    let missing = || Missing::new("the kernel's returns have no room for a probe", enable(config));
-    finder.exits(never_probed).map(Some).ok_or_else(missing)
+    Missing::new("the kernel's returns have no room for a probe, and its page tables cannot be found", enable(config))
 }
 
-fn find_spare_text(finder: &SiteFinder<'_>, never_probed: &[Range<u64>]) -> Result<Option<u64>, Missing> {
+fn no_spare_text() -> Missing {
     let reason = "the kernel has no padding between its functions for a return probe";
-    let missing = || Missing::new(reason, enable("CONFIG_FUNCTION_ALIGNMENT_16B=y (-falign-functions=16)"));
-    finder.spare_text(never_probed).map(Some).ok_or_else(missing)
+    Missing::new(reason, enable("CONFIG_FUNCTION_ALIGNMENT_16B=y (-falign-functions=16)"))
+}
+
+/// A module can be traced only if its loading and its freeing can be followed.
+fn check_modules(hooks: &Hooks) -> Result<(), Missing> {
+    use HookKind::{ModuleFinalize, ModuleFree, ModuleFreeInit, ModuleInit, TextFree};
+    let needed = [ModuleFinalize, ModuleInit, ModuleFreeInit, ModuleFree, TextFree];
+    needed.into_iter().find_map(|kind| hooks.why_missing(kind)).cloned().map_or(Ok(()), Err)
 }
 
 /// Checks that the kernel can boot on an emulator's machine, and that its memory can be read there.

@@ -2,12 +2,12 @@
 
 use std::sync::LazyLock;
 
-use super::{Capabilities, Missing, UNKNOWN_RELEASE, enable};
+use super::{Capabilities, Missing, SiteCount, UNKNOWN_RELEASE, enable};
 use crate::events::{REPORTED, SYS_ENTER, SYS_EXIT};
 use crate::hooks::HOOKS;
 use crate::{HookKind, Probing};
 
-const NOT_NEEDED: &str = "not needed, since QEMU's plugin puts no probe into the text";
+const NOT_NEEDED: &str = "not needed for this kernel, as it is probed";
 
 /// Something that a kernel may or may not support.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +16,7 @@ pub enum Capability {
     Recording,
     /// The kernel's functions have names.
     Symbols,
-    /// Functions have mcount sites, so that probes see their calls.
+    /// Functions have entry sites, so that probes see their calls.
     Sites,
     /// Returns have room for a probe.
     ReturnSites,
@@ -123,7 +123,12 @@ impl Capabilities {
                 format!("{} kernels can be recorded{place}", arch.name())
             }
             Capability::Symbols => format!("{} functions", available(&self.function_count)?),
-            Capability::Sites => format!("{} mcount sites", available(&self.site_count)?),
+            Capability::Sites => match *available(&self.site_count)? {
+                SiteCount { mcount, added: 0 } => format!("{mcount} mcount sites"),
+                SiteCount { mcount, added } => {
+                    format!("{mcount} mcount sites, and {added} entries that are probed without one")
+                }
+            },
             Capability::ReturnSites => match available(&self.exits)? {
                 Some(exits) => format!("{} exit sites", exits.sites().len()),
                 None => "QEMU's plugin sees every return".into(),
@@ -135,6 +140,9 @@ impl Capabilities {
             Capability::Btf => format!("{} types", available(&self.btf)?.type_count()),
             Capability::TaskIdentity => match self.tasks.why_no_identities() {
                 Some(missing) => return Err(missing.clone()),
+                None if self.btf.is_err() => {
+                    "the pid and the name of each task can be read, at inferred offsets".into()
+                }
                 None => "the pid and the name of each task can be read".into(),
             },
             Capability::InlineProbes if self.probing == Probing::Emulated => {

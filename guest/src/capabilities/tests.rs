@@ -26,7 +26,10 @@ fn a_complete_kernel_has_every_capability_and_each_has_its_own_name() {
 #[test]
 fn damaged_btf_differs_from_no_btf() {
     let absent = why_not(&KernelBuilder::linux().without_btf().build(), Capability::Btf);
-    assert_eq!(absent, Missing::new("the kernel has no BTF", "build the kernel with CONFIG_DEBUG_INFO_BTF=y"));
+    assert_eq!(
+        absent,
+        Missing::new("the kernel has no BTF", "build the kernel with CONFIG_DEBUG_INFO_BTF=y, or with DWARF")
+    );
 
     let cut_short = KernelBuilder::linux().with_damaged_btf();
     let removed = KernelBuilder::linux().without_btf().init_function(linux::BTF_INIT);
@@ -37,14 +40,19 @@ fn damaged_btf_differs_from_no_btf() {
 }
 
 #[test]
-fn what_needs_btf_gives_the_reason_why_there_is_none() {
-    use Capability::{Event, InlineProbes, Log, Modules, TaskIdentity};
+fn what_cannot_be_inferred_gives_the_reason_why_there_is_no_btf() {
+    use Capability::{Event, InlineProbes, Log, TaskIdentity};
     for builder in [KernelBuilder::linux().without_btf(), KernelBuilder::linux().with_damaged_btf()] {
         let kernel = builder.build();
-        for capability in [TaskIdentity, InlineProbes, Modules, Log, Event("sched:sched_switch")] {
-            assert_eq!(why_not(&kernel, capability), why_not(&kernel, Capability::Btf), "{capability:?}");
+        for capability in [TaskIdentity, InlineProbes, Log, Event("sched:sched_switch")] {
+            let (missing, of_btf) = (why_not(&kernel, capability), why_not(&kernel, Capability::Btf));
+            assert!(
+                missing.reason.starts_with(&of_btf.reason) && missing.reason.ends_with("cannot be inferred"),
+                "{missing:?}"
+            );
+            assert_eq!(missing.fix, of_btf.fix);
         }
-        assert!(kernel.btf().is_none() && kernel.modules().is_none() && kernel.log().is_none());
+        assert!(kernel.btf().is_none() && kernel.log().is_none() && kernel.can_trace_modules());
         assert_eq!(kernel.capabilities().check(Capability::Sites), Ok(()));
     }
 }
@@ -52,7 +60,7 @@ fn what_needs_btf_gives_the_reason_why_there_is_none() {
 #[test]
 fn a_missing_hook_names_its_function_and_its_option() {
     let kernel = KernelBuilder::linux().without("do_init_module").build();
-    assert_eq!(lacking(&kernel), ["hook:module_init"]);
+    assert_eq!(lacking(&kernel), ["modules", "hook:module_init"]);
     assert_eq!(
         why_not(&kernel, Capability::Hook(HookKind::ModuleInit)),
         Missing::new("the kernel has no function do_init_module", "build the kernel with CONFIG_MODULES=y")

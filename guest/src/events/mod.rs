@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::sites::{Probes, Switch, TracepointSite};
 pub(crate) use self::sites::{Targets, TracepointBranch, find_probes};
+pub(crate) use self::syscalls::find_exits as find_syscall_exits;
 pub use self::syscalls::{Abi, Syscall, SyscallEntry, SyscallParameter, Syscalls};
 pub(crate) use self::tracepoints::Layout;
 pub use self::tracepoints::{Tracepoint, Tracepoints};
@@ -55,4 +56,10 @@ pub struct InnerSite {
     pub address: u64,
     /// The instruction's length in bytes.
     pub len: u8,
+}
+
+impl InnerSite {
+    pub(crate) fn extent(self) -> std::ops::Range<u64> {
+        self.address..self.address + u64::from(self.len)
+    }
 }

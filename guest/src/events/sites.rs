@@ -50,6 +50,15 @@ pub struct Probes {
     pub unreached: Vec<u64>,
 }
 
+impl Probes {
+    /// The bytes of each instruction that one of the probes is on.
+    pub(crate) fn instructions(&self) -> impl Iterator<Item = Range<u64>> {
+        let switches =
+            self.switches.iter().map(|switch| switch.address..switch.address + switch.replacement.len() as u64);
+        self.sites.iter().map(|site| site.site.extent()).chain(switches)
+    }
+}
+
 /// A static branch of a tracepoint that has no static call.
 #[derive(Clone, Copy)]
 pub struct TracepointBranch {

@@ -120,14 +120,16 @@ impl Syscalls {
                 SavedRegisters::PointedToBy(pointer) => (member(pointer)?, member(pointer)?),
             };
             let is_compat = match conventions.compat_flag {
-                Some((flags, flag)) => member(flags)?.with(Operator::And, flag).with(Operator::Equal, flag),
-                None => 0.into(),
+                Some((flags, flag)) if entries.iter().any(|entry| entry.abi != Abi::Native) => {
+                    member(flags)?.with(Operator::And, flag).with(Operator::Equal, flag)
+                }
+                _ => 0.into(),
             };
             let dispatchers = conventions.dispatchers.iter().flat_map(|name| finder.functions_from(name));
             Ok(Self {
                 unprobed: find_unprobed(finder, &entries, conventions),
                 entries,
-                exits: find_exits(finder, &conventions.exit),
+                exits: find_exits(finder),
                 dispatchers: dispatchers.map(|function| finder.functions[function].extent()).collect(),
                 saved_registers,
                 registers_at_entry,
@@ -281,9 +283,10 @@ fn read_metadata(finder: &SiteFinder<'_>, types: &dyn Types) -> Option<HashMap<S
     Some(model.words(table).filter_map(read).collect())
 }
 
-fn find_exits(finder: &SiteFinder<'_>, exit: &SyscallExit) -> Result<Vec<InnerSite>, Missing> {
+/// Finds the [`Syscalls::exits`].
+pub fn find_exits(finder: &SiteFinder<'_>) -> Result<Vec<InnerSite>, Missing> {
     let len = finder.arch.site_len();
-    let (names, addresses) = match exit {
+    let (names, addresses) = match &finder.arch.conventions().syscalls.exit {
         SyscallExit::BeforeWork => return find_exits_before_work(finder),
         SyscallExit::EntryOf(name) => {
             (std::slice::from_ref(name), Vec::from_iter(finder.functions.named(name).map(|id| finder.entry_point(id))))

@@ -71,9 +71,6 @@ pub struct Layout {
     // In `struct trace_event_call`:
     class: u64,
     tracepoint: u64,
-    flags: u64,
-    /// The flag that says that the event comes from a tracepoint.
-    is_tracepoint: u64,
     // In `struct trace_event_class`:
     system: u64,
     // In `struct tracepoint`:
@@ -100,8 +97,6 @@ impl Layout {
             architecture,
             class: types.offset("trace_event_call", "class")?,
             tracepoint: types.offset("trace_event_call", "tp")?,
-            flags: types.offset("trace_event_call", "flags")?,
-            is_tracepoint: types.constant("TRACE_EVENT_FL_TRACEPOINT")?,
             system: types.offset("trace_event_class", "system")?,
             name: types.offset("tracepoint", "name")?,
             key: types.offset("tracepoint", "key")?,
@@ -123,12 +118,10 @@ impl Layout {
 
     fn read_event(&self, reader: &MemoryReader<'_, impl Memory>, event: u64) -> Option<Tracepoint> {
         let member = |structure: u64, offset| reader.read_word(structure.wrapping_add(offset));
-        if u64::from(reader.read_u32(event.wrapping_add(self.flags))?) & self.is_tracepoint == 0 {
-            return None;
-        }
         let address = member(event, self.tracepoint)?;
         let system = reader.read_string(member(member(event, self.class)?, self.system)?, MAX_NAME_LEN);
-        let name_address = member(address, self.name)?;
+        // An event with no tracepoint has its name in that member, and text is no pointer.
+        let name_address = member(address, self.name).filter(|&name| reader.read_array::<1>(name).is_some())?;
         let name = format!("{system}:{}", reader.read_string(name_address, MAX_NAME_LEN));
         let registration = match (member(address, self.registration.offset)?, self.registration.inner_offset) {
             (structure @ 1.., Some(offset)) => member(structure, offset)?,
@@ -168,13 +161,13 @@ impl Tracepoints {
         let no_events = || {
             Missing::new(
                 "the kernel has no table of events",
-                enable("CONFIG_EVENT_TRACING=y and CONFIG_KALLSYMS_ALL=y"),
+                enable("CONFIG_EVENT_TRACING=y, and before Linux 5.17 with CONFIG_KALLSYMS_ALL=y"),
             )
         };
         let layout = Layout::read(finder.vmlinux.architecture, types);
         let table = finder.symbols.range(linux::EVENT_TABLE);
         let layout = layout.map_err(|error| match (error, &table) {
-            (TypeError::NotFound(_), None) => no_events(),
+            (_, None) => no_events(),
             (error, _) => error.into_missing(UNKNOWN_RELEASE),
         })?;
         // Only on x86 can an instruction that reads a key be made to read something else.

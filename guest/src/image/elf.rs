@@ -61,8 +61,24 @@ fn program_headers<'a, Elf: FileHeader>(file: &ElfFile<'a, Elf>) -> Result<Progr
 }
 
 pub fn section<'a>(file: &File<'a>, name: &str) -> Option<Section<'a>> {
-    let section = file.section_by_name(name)?;
-    Some(Section { address: section.address(), bytes: section.data().ok()? })
+    describe(&file.section_by_name(name)?)
+}
+
+pub fn loaded_sections<'a>(file: &File<'a>) -> impl Iterator<Item = (&'a str, Section<'a>)> {
+    let loaded = file.sections().filter(|section| has_flag(section, elf::SHF_ALLOC));
+    loaded.filter_map(|section| Some((section.name().ok()?, describe(&section)?)))
+}
+
+fn has_flag(section: &object::Section<'_, '_>, flag: elf::SectionFlags) -> bool {
+    matches!(section.flags(), object::SectionFlags::Elf { sh_flags, .. } if sh_flags.contains(flag))
+}
+
+fn describe<'a>(section: &object::Section<'a, '_>) -> Option<Section<'a>> {
+    Some(Section {
+        address: section.address(),
+        bytes: section.data().ok()?,
+        is_code: has_flag(section, elf::SHF_EXECINSTR),
+    })
 }
 
 /// The pointers that the linker has left for a relocatable kernel to fill in.

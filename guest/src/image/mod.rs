@@ -2,9 +2,11 @@
 
 pub(crate) mod decompress;
 mod elf;
+mod unified;
 mod vmlinux;
 
 use self::decompress::decompress;
+pub use self::unified::Bundled;
 pub(crate) use self::vmlinux::{Section, Segment, Vmlinux};
 use crate::arch::x86_64::bzimage;
 use crate::arch::{Architecture, arm64};
@@ -17,7 +19,8 @@ const ZBOOT_MAGIC: usize = 4;
 const ZBOOT_PAYLOAD_OFFSET: usize = 8;
 const ZBOOT_PAYLOAD_SIZE: usize = 12;
 
-/// A kernel image: a bzImage, or else an ELF file or an arm64 `Image`, which may be compressed.
+/// A kernel image: a bzImage, or else an ELF file or an arm64 `Image`, which may be compressed. Any of those may be inside a
+/// unified kernel image.
 pub struct Image {
     architecture: Architecture,
     /// The file as given, if that is a bzImage. It is booted as it is, so that its own decompressor applies KASLR.
@@ -26,6 +29,7 @@ pub struct Image {
     contents: Vec<u8>,
     format: Format,
     footprint: u64,
+    bundled: Bundled,
 }
 
 #[derive(Clone, Copy)]
@@ -40,6 +44,13 @@ enum Format {
 impl Image {
     /// Takes the contents of a kernel file, and unpacks them.
     pub fn parse(file: Vec<u8>) -> Result<Self, Error> {
+        match unified::split(&file) {
+            Some((kernel, bundled)) => Ok(Self { bundled, ..Self::parse_kernel(kernel.into())? }),
+            None => Self::parse_kernel(file),
+        }
+    }
+
+    fn parse_kernel(file: Vec<u8>) -> Result<Self, Error> {
         if let Some(header) = bzimage::Header::parse(&file)? {
             let unpacked = Self::from_elf(unpack_payload(header.payload)?)?;
             return Ok(Self { footprint: header.footprint, bzimage: Some(file), ..unpacked });
@@ -62,6 +73,7 @@ impl Image {
             contents,
             format: Format::Raw { link_address: header.link_address },
             footprint: header.footprint,
+            bundled: Bundled::default(),
         };
         image.relocate(&relocations)?;
         Ok(image)
@@ -72,7 +84,8 @@ impl Image {
         let architecture = vmlinux.architecture;
         let footprint = vmlinux.footprint();
         let relocations = elf::relocations(&vmlinux);
-        let mut image = Self { architecture, bzimage: None, contents, format: Format::Elf, footprint };
+        let mut image =
+            Self { architecture, bzimage: None, contents, format: Format::Elf, footprint, bundled: Bundled::default() };
         image.relocate(&relocations)?;
         Ok(image)
     }
@@ -112,6 +125,11 @@ impl Image {
     /// The same, in a form that can be compared and serialised.
     pub fn architecture(&self) -> Architecture {
         self.architecture
+    }
+
+    /// What has come with the kernel, which is nothing unless the file is a unified kernel image.
+    pub fn bundled(&self) -> &Bundled {
+        &self.bundled
     }
 
     /// The bytes that a boot loader should load.

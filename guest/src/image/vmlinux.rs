@@ -23,6 +23,7 @@ pub struct Segment<'a> {
 pub struct Section<'a> {
     pub address: u64,
     pub bytes: &'a [u8],
+    pub is_code: bool,
 }
 
 pub struct Vmlinux<'a> {
@@ -89,6 +90,11 @@ impl<'a> Vmlinux<'a> {
 
     pub fn section(&self, name: &str) -> Option<Section<'a>> {
         super::elf::section(self.elf.as_ref()?, name)
+    }
+
+    /// The sections that are loaded, with their names.
+    pub fn sections(&self) -> impl Iterator<Item = (&'a str, Section<'a>)> {
+        self.elf.iter().flat_map(super::elf::loaded_sections)
     }
 
     pub fn banner(&self) -> Option<Banner> {

@@ -92,8 +92,8 @@ impl SiteFinder<'_> {
         }
     }
 
-    /// Finds the exit sites. Returns `None` if the kernel's returns are too short for a probe.
-    pub fn exits(&self, never_probed: &[Range<u64>]) -> Option<Exits> {
+    /// Finds the exit sites, besides the returns that detours have `moved`. Returns `None` if no return is a site.
+    pub fn exits(&self, never_probed: &[Range<u64>], moved: &[Site]) -> Option<Exits> {
         let targets: Vec<_> = self.functions.iter().map(|(id, _)| self.jump_target(id, never_probed)).collect();
         let is_ordinary = |function: FunctionId| targets[function.index()] == JumpTarget::Ordinary;
         let mut returns = self.listed_returns();
@@ -122,19 +122,21 @@ impl SiteFinder<'_> {
                 }
             });
         }
-        if returns.is_empty() {
+        if returns.is_empty() && moved.is_empty() {
             return None;
         }
         returns.extend(&final_jumps);
         let mut sites = self.sites_at(returns);
         sites.retain(|site| is_ordinary(site.function));
+        sites.extend(moved);
+        sites.sort_by_key(|site| site.address);
         tail_calls.sort_unstable();
         tail_calls.dedup();
         Some(Exits { sites, final_jumps, tail_calls })
     }
 
     fn listed_returns(&self) -> Vec<u64> {
-        match self.vmlinux.section(".return_sites") {
+        match self.vmlinux.section(linux::RETURN_SECTION) {
             Some(table) => self.arch.data_model().relative_table(table.address, table.bytes),
             None => Vec::new(),
         }

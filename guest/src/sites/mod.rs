@@ -1,12 +1,15 @@
 //! Where probes go: the entries of traceable functions, and the places that their returns go through.
 
 mod exits;
+mod points;
 
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::exits::Exits;
+pub use self::points::AddedSites;
+pub(crate) use self::points::ProbePoints;
 use crate::arch::{Callee, Code, Transfer};
 use crate::image::Vmlinux;
 use crate::symbols::SymbolTable;
@@ -33,7 +36,7 @@ pub enum Probing {
 /// Where the site comes before the prologue, it is no further than this from its function's entry point.
 const MAX_SITE_DISTANCE: u64 = 8;
 
-/// An instruction of [`Arch::site_len`] bytes that a probe can replace.
+/// An instruction of [`Arch::site_len`] bytes that a probe can replace, or one that a [`crate::Detour`] has such a site for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Site {
     /// The instruction's address. With [`Probing::Emulated`], that of an mcount site is its function's entry point.
@@ -125,7 +128,7 @@ impl SiteFinder<'_> {
     pub fn mcount_table(&self) -> Option<Vec<u64>> {
         let table = match self.symbols.range(linux::MCOUNT_TABLE) {
             Some(range) => self.vmlinux.bytes(range),
-            None => self.vmlinux.section("__mcount_loc")?.bytes,
+            None => self.vmlinux.section(linux::MCOUNT_SECTIONS[0])?.bytes,
         };
         Some(self.arch.data_model().words(table).collect())
     }
@@ -178,6 +181,10 @@ impl SiteFinder<'_> {
         let mut ranges: Vec<_> = linux::NEVER_PROBED.iter().filter_map(|&bounds| self.symbols.range(bounds)).collect();
         let start_up = self.arch.conventions().cpu_start_up.iter().filter_map(|name| self.functions.named(name));
         ranges.extend(start_up.map(|function| self.functions[function].extent()));
+        let is_instrumentation = |id: FunctionId| self.special_code[id.index()] == Some(SpecialCode::Instrumentation);
+        ranges.extend(
+            self.functions.iter().filter(|&(id, _)| is_instrumentation(id)).map(|(_, function)| function.extent()),
+        );
         // Linux's text begins with assembly that a starting CPU runs at its physical address.
         if self.is_linux
             && let Some(site) = first_site

@@ -1,6 +1,6 @@
 //! Finds which task a vCPU is running, and on which stack.
 
-mod inferred;
+mod check;
 #[cfg(test)]
 mod tests;
 mod variables;
@@ -10,12 +10,11 @@ use std::ops::Range;
 use guestgraph_fetch::{Input, Operand, Operator, UNREADABLE};
 use serde::{Deserialize, Serialize};
 
-use self::inferred::InferredTask;
 pub(crate) use self::variables::{CurrentTask, TaskVariables};
 pub use crate::arch::ExceptionStacks;
 use crate::capabilities::{UNKNOWN_RELEASE, enable};
 use crate::sites::SiteFinder;
-use crate::{DataModel, Memory, MemoryReader, Missing, Probing, TypeError, Types, linux};
+use crate::{DataModel, Memory, MemoryReader, Missing, Types, linux};
 
 /// The length of a task's name, with its NUL.
 pub const COMM_LEN: usize = 16;
@@ -24,11 +23,14 @@ const DEFAULT_STACK_SIZE: u64 = 16 << 10;
 const MIN_STACK_SIZE: u64 = 4 << 10;
 /// An NMI can land on an exception that landed on an interrupt, each on a stack of its own.
 const MAX_NESTED_STACKS: usize = 4;
-/// The bits of `preempt_count` for an NMI, a hard interrupt, and a soft interrupt that is being served.
-const INTERRUPT_MASK: u32 = 0x00ff_0100;
+/// In `preempt_count`, the bit for a soft interrupt that is being served.
+const SERVING_SOFTIRQ: u32 = 0x100;
+/// The counts of hard interrupts and of NMIs, and where they start. Linux 7.3 put another count in their earlier place.
+const HARDIRQS_AND_NMIS: u32 = 0x7f;
+const HARDIRQ_SHIFTS: [u32; 2] = [16, 24];
 
 /// The member of a task that has the preempt count, on an architecture where that is no per-CPU variable.
-const PREEMPT_COUNT: &str = "thread_info.preempt_count";
+pub(crate) const PREEMPT_COUNT: &str = "thread_info.preempt_count";
 
 /// A vCPU that is stopped in the guest's kernel. Nothing that it returns is trusted.
 pub trait Cpu: Memory {
@@ -47,7 +49,7 @@ pub trait Cpu: Memory {
 /// The stacks that belong to a CPU and not to a task.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CpuStacks {
-    /// The top word of the interrupt stack, or 0 if there is none.
+    /// The top word of the interrupt stack or its end, or 0 if there is none.
     pub irq: u64,
     /// The stacks for exceptions.
     pub exceptions: ExceptionStacks,
@@ -56,9 +58,9 @@ pub struct CpuStacks {
 /// What code in the guest has to read in order to tell tasks apart.
 #[derive(Clone, Copy, Debug)]
 pub struct Offsets {
-    /// The per-CPU offset of the CPU's number.
-    pub cpu_number: i32,
-    /// The per-CPU offset of the value that [`counts_as_interrupt`] takes.
+    /// The per-CPU offset of the CPU's number. A kernel for one CPU has none, and its per-CPU offsets are addresses.
+    pub cpu_number: Option<i32>,
+    /// The per-CPU offset of the value that [`Layout::interrupt_mask`] applies to.
     pub preempt_count: i32,
     /// The per-CPU offset of the pointer to the current task.
     pub current: i32,
@@ -70,12 +72,6 @@ pub struct Offsets {
     pub comm: i32,
     /// The offset in a task of the pointer to the base of its stack.
     pub stack: i32,
-}
-
-/// Whether a CPU with this `preempt_count` is handling an interrupt.
-#[inline]
-pub fn counts_as_interrupt(preempt_count: u32) -> bool {
-    preempt_count & INTERRUPT_MASK != 0
 }
 
 /// The task that a CPU is running, and the stack that it is on.
@@ -106,6 +102,7 @@ struct TaskStruct {
     comm: u64,
     stack: u64,
     preempt_count: Option<u64>,
+    parent: Option<u64>,
 }
 
 impl TaskStruct {
@@ -117,6 +114,7 @@ impl TaskStruct {
             comm: member("comm")?,
             stack: member("stack")?,
             preempt_count,
+            parent: member("real_parent").ok(),
             current: current?,
         })
     }
@@ -154,28 +152,34 @@ pub struct Layout {
     stack_size: u64,
     task: Result<TaskStruct, Missing>,
     kthread_names: Option<KthreadNames>,
-    // These three are as in `TaskVariables`.
+    interrupt_mask: u32,
+    /// Whether the members of a task have been inferred, and so are to be checked in the running guest.
+    is_inferred: bool,
+    // These four are as in `TaskVariables`.
+    is_absolute: bool,
     preempt_count: Option<u64>,
     cpu_number: Option<u64>,
     irq_stack: Option<u64>,
 }
 
 impl Layout {
-    pub(crate) fn read(finder: &SiteFinder<'_>, types: &dyn Types) -> Self {
-        let TaskVariables { current, preempt_count, cpu_number, irq_stack } = finder.arch.task_variables(finder, types);
+    pub(crate) fn read(finder: &SiteFinder<'_>, types: &dyn Types, is_inferred: bool) -> Self {
+        let TaskVariables { current, preempt_count, hardirq_shift, cpu_number, irq_stack, is_absolute } =
+            finder.arch.task_variables(finder, types);
+        let counts_disabled_interrupts = || finder.functions.named(linux::COUNTED_IRQ_ENABLE).is_some();
+        let hardirq_shift = hardirq_shift.unwrap_or_else(|| HARDIRQ_SHIFTS[usize::from(counts_disabled_interrupts())]);
         let stack_size = first_stack(finder)
             .map(|stack| stack.end - stack.start)
             .or_else(|| types.size("thread_union").ok())
             .filter(|&size| size.is_power_of_two() && size >= MIN_STACK_SIZE)
             .unwrap_or(DEFAULT_STACK_SIZE);
-        let has_no_types = matches!(types.size("task_struct"), Err(TypeError::NoTypes(_)));
-        let inferred =
-            (has_no_types && finder.probing == Probing::Emulated).then(|| InferredTask::find(finder)).flatten();
-        let task = TaskStruct::read(current, inferred.as_ref().map_or(types, |inferred| inferred));
         Self {
             model: finder.arch.data_model(),
             stack_size,
-            task,
+            task: TaskStruct::read(current, types),
+            interrupt_mask: HARDIRQS_AND_NMIS.unbounded_shl(hardirq_shift) | SERVING_SOFTIRQ,
+            is_inferred,
+            is_absolute,
             kthread_names: KthreadNames::read(types),
             preempt_count,
             cpu_number,
@@ -191,6 +195,9 @@ impl Layout {
             stack_size,
             task: Err(reason),
             kthread_names: None,
+            interrupt_mask: 0,
+            is_inferred: false,
+            is_absolute: false,
             preempt_count: None,
             cpu_number: None,
             irq_stack: None,
@@ -223,10 +230,22 @@ impl Layout {
 
     fn read_current(&self, cpu: &impl Cpu, task_struct: &TaskStruct) -> Option<u64> {
         match task_struct.current {
-            CurrentTask::PerCpu(offset) => {
-                MemoryReader::new(cpu, self.model).read_word(cpu.per_cpu_base().wrapping_add(offset))
-            }
+            CurrentTask::PerCpu(offset) => MemoryReader::new(cpu, self.model).read_word(self.per_cpu(cpu, offset)),
             CurrentTask::Register(number) => cpu.register(number),
+        }
+    }
+
+    /// The address of one of `cpu`'s own variables.
+    fn per_cpu(&self, cpu: &impl Cpu, offset: u64) -> u64 {
+        if self.is_absolute { offset } else { cpu.per_cpu_base().wrapping_add(offset) }
+    }
+
+    /// How a probe reads a word that is one of its CPU's own variables.
+    fn per_cpu_word(&self, offset: u64) -> Operand {
+        if self.is_absolute {
+            Operand::Linked(offset).load(self.model.word_size as u8)
+        } else {
+            Operand::LinkedPerCpu(offset as i32)
         }
     }
 
@@ -261,17 +280,19 @@ impl Layout {
 
     fn cpu_stacks(&self, cpu: &impl Cpu) -> CpuStacks {
         let reader = MemoryReader::new(cpu, self.model);
-        let irq = self.irq_stack.and_then(|offset| reader.read_word(cpu.per_cpu_base().wrapping_add(offset)));
+        let irq = self.irq_stack.and_then(|offset| reader.read_word(self.per_cpu(cpu, offset)));
         CpuStacks { irq: irq.unwrap_or(0), exceptions: cpu.exception_stacks() }
     }
 
     /// If `address` is on one of the CPU's own stacks, returns where that stack holds the interrupted stack pointer.
     fn saved_stack_pointer(&self, stacks: &CpuStacks, address: u64) -> Option<u64> {
-        let size_below_top_word = self.stack_size - self.model.word_size as u64;
-        if stacks.irq != 0 && stacks.irq.wrapping_sub(address) < size_below_top_word {
-            Some(stacks.irq)
+        let word_size = self.model.word_size as u64;
+        // A stack's end is aligned to two words, so this gives its top word from either.
+        let top_word = stacks.irq.wrapping_sub(word_size) | word_size;
+        if stacks.irq != 0 && top_word.wrapping_sub(address) < self.stack_size - word_size {
+            Some(top_word)
         } else {
-            stacks.exceptions.saved_stack_pointer(address)
+            stacks.exceptions.saved_stack_pointer(address, self.stack_size)
         }
     }
 
@@ -282,11 +303,11 @@ impl Layout {
 
     pub(crate) fn offsets_or_reason(&self) -> Result<Offsets, Missing> {
         let task = self.task.clone()?;
-        let (CurrentTask::PerCpu(current), Some(cpu_number), Some(preempt_count)) =
-            (task.current, self.cpu_number, self.preempt_count)
+        let (CurrentTask::PerCpu(current), true, Some(preempt_count)) =
+            (task.current, self.is_absolute || self.cpu_number.is_some(), self.preempt_count)
         else {
-            let reason = "the kernel has no symbols for a CPU's number and its preempt_count";
-            return Err(Missing::new(reason, enable("CONFIG_SMP=y and CONFIG_KALLSYMS_ALL=y")));
+            let reason = "the variables for a CPU's number and its preempt_count cannot be found";
+            return Err(Missing::new(reason, enable("CONFIG_KALLSYMS_ALL=y")));
         };
         let narrow = |offset: u64| {
             i32::try_from(self.model.signed(offset)).map_err(|_| {
@@ -296,7 +317,7 @@ impl Layout {
         // The end of the name has to be in reach too.
         narrow(task.comm + COMM_LEN as u64)?;
         Ok(Offsets {
-            cpu_number: narrow(cpu_number)?,
+            cpu_number: self.cpu_number.map(narrow).transpose()?,
             preempt_count: narrow(preempt_count)?,
             current: narrow(current)?,
             irq_stack: self.irq_stack.and_then(|offset| narrow(offset).ok()),
@@ -309,7 +330,7 @@ impl Layout {
     /// How a probe finds the current task. This layout must not have been slid.
     pub fn current_task(&self) -> Result<Operand, Missing> {
         match self.task.as_ref().map_err(Missing::clone)?.current {
-            CurrentTask::PerCpu(offset) => Ok(Operand::LinkedPerCpu(offset as i32)),
+            CurrentTask::PerCpu(offset) => Ok(self.per_cpu_word(offset)),
             CurrentTask::Register(number) => Ok(Input::Register(number).into()),
         }
     }
@@ -322,10 +343,11 @@ impl Layout {
         let member = |offset| current.clone().plus(offset);
         let per_cpu = |offset| if self.model.is_upper_half(offset) { Operand::Linked(offset) } else { offset.into() };
         let preempt_count = match self.preempt_count {
+            Some(offset) if self.is_absolute => Operand::Linked(offset),
             Some(offset) => per_cpu_base.with(Operator::Add, per_cpu(offset)),
             None => task.preempt_count.map_or(UNREADABLE.into(), member),
         };
-        let irq_stack = self.irq_stack.map_or(0.into(), |offset| Operand::LinkedPerCpu(offset as i32));
+        let irq_stack = self.irq_stack.map_or(0.into(), |offset| self.per_cpu_word(offset));
         let stack = member(task.stack).load(self.model.word_size as u8);
         Ok([current.clone(), stack, irq_stack, member(task.pid), member(task.comm), preempt_count])
     }
@@ -366,15 +388,21 @@ impl Layout {
         self.model.is_upper_half(name).then(|| reader.read_string(name, max_len))
     }
 
+    /// The bits of `preempt_count` for an NMI, a hard interrupt, and a soft interrupt that is being served.
+    #[inline]
+    pub fn interrupt_mask(&self) -> u32 {
+        self.interrupt_mask
+    }
+
     /// Whether the kernel's own count says that `cpu` is handling an interrupt.
     pub fn in_interrupt(&self, cpu: &impl Cpu) -> bool {
         let in_task = || {
             let task = self.task.as_ref().ok()?;
             Some(self.read_current(cpu, task)?.wrapping_add(task.preempt_count?))
         };
-        let address = self.preempt_count.map(|offset| cpu.per_cpu_base().wrapping_add(offset)).or_else(in_task);
+        let address = self.preempt_count.map(|offset| self.per_cpu(cpu, offset)).or_else(in_task);
         address
             .and_then(|address| MemoryReader::new(cpu, self.model).read_u32(address))
-            .is_some_and(counts_as_interrupt)
+            .is_some_and(|count| count & self.interrupt_mask != 0)
     }
 }

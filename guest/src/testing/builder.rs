@@ -149,7 +149,8 @@ impl KernelBuilder {
         let vmlinux = Vmlinux::raw(ARCHITECTURE, TEXT, &linked.bytes);
         let byte_order = vmlinux.arch().data_model().byte_order;
         let btf = Btf::from_section(self.btf.as_deref(), &linked.symbols, byte_order);
-        Kernel::from_parts(&vmlinux, &linked.symbols, btf, Probing::Patched).expect("the synthetic image is valid")
+        Kernel::from_parts(&vmlinux, &linked.symbols, btf, crate::Reading::new(Probing::Patched))
+            .expect("the synthetic image is valid")
     }
 
     /// The memory of the running kernel once KASLR has moved it by `slide`. It holds the image and an empty log.

@@ -17,12 +17,11 @@ pub const SYSCALL_FUNCTION: &str = "__x64_sys_mkdir";
 pub const SYSCALL_DISPATCHER: &str = "do_syscall_64";
 
 const WORD: u64 = 8;
-const IS_TRACEPOINT: u64 = 1;
 // Each member of these structures is one word.
 const TRACEPOINT: [&str; 6] = ["name", "key", "iterator", "regfunc", "funcs", "static_call_tramp"];
 const KEY_OFFSET: u64 = WORD;
 const CALLBACKS_OFFSET: u64 = 4 * WORD;
-const EVENT: [&str; 3] = ["class", "tp", "flags"];
+const EVENT: [&str; 2] = ["class", "tp"];
 const METADATA: [&str; 4] = ["name", "nb_args", "types", "args"];
 
 /// The names of the events that have a tracepoint.
@@ -93,7 +92,7 @@ impl EventData {
             let (system, name) = event.split_once(':').expect("an event has a system");
             let (system, name) = (self.string(system), self.string(name));
             let (class, tracepoint) = (self.words(&[system]), self.words(&[name, 0, 0, 0, 0, function]));
-            events.push(self.words(&[class, tracepoint, IS_TRACEPOINT]));
+            events.push(self.words(&[class, tracepoint]));
             branches.push((function, tracepoint + KEY_OFFSET));
             self.callbacks.insert(function_of(event), tracepoint + CALLBACKS_OFFSET);
         }
@@ -143,7 +142,6 @@ pub fn add_types(btf: &mut BtfWriter, task: u32) {
             &Vec::from_iter((0..).zip(members).map(|(index, name)| scalar(name, WORD * index))),
         );
     }
-    btf.enumeration("", &["TRACE_EVENT_FL_NONE", "TRACE_EVENT_FL_TRACEPOINT"]);
     btf.add("umode_t", kind::TYPEDEF, BtfWriter::INT, 0, &[]);
 
     let (data, task) = (btf.pointer(0), btf.pointer(task));

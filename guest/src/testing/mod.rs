@@ -7,6 +7,7 @@
 
 mod builder;
 mod events;
+mod inferences;
 mod memory;
 mod module;
 #[cfg(test)]
@@ -15,6 +16,7 @@ pub(crate) mod types;
 
 pub use self::builder::KernelBuilder;
 pub use self::events::{MKDIR, SYSCALL_DISPATCHER, SYSCALL_FUNCTION};
+pub use self::inferences::{Inference, inferences};
 pub use self::memory::{FakeMemory, FakeTask, HARDIRQ_COUNT, irq_stack_top, per_cpu_base};
 pub use self::module::FakeModule;
 pub use self::types::sample;

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::btf::Btf;
-use crate::loaded::{self, ExitSite, ModuleLayout};
+use crate::loaded::{ExitSite, Module, Sections};
 use crate::printk::{LastRecord, Log};
 use crate::symbols::{Symbol, SymbolTable};
 use crate::{DataModel, Memory, Prologue, Site};
@@ -84,8 +84,8 @@ fn a_module_is_read_in_every_data_model() {
     for model in DATA_MODELS {
         let mut memory = FakeMemory::new(model);
         let fake = memory.load_module(1, "dummy", &["open", "close"], &["init"]);
-        let layout = ModuleLayout::read(model, &btf(model)).unwrap();
-        let module = layout.module(&memory, fake.address, &[], &kernel, 0).unwrap();
+        let sections = Sections::read(&memory, model, fake.headers[0], fake.headers[1]).unwrap();
+        let module = Module::read(&memory, &sections, &kernel, 0).unwrap();
 
         assert_eq!(module.name, "dummy", "{model:?}");
         assert_eq!(module.text, fake.text, "{model:?}");
@@ -102,8 +102,8 @@ fn the_exits_of_a_module_come_from_its_table_of_returns() {
     let kernel = builder.build();
     let mut memory = builder.memory(SLIDE);
     let fake = memory.load_module(0, "dummy", &["open"], &[]);
-    let returns = loaded::return_sites(&memory, kernel.arch(), fake.return_table.clone());
-    let module = kernel.modules().unwrap().module(&memory, fake.address, &returns, &kernel, SLIDE).unwrap();
+    let sections = Sections::read(&memory, kernel.arch().data_model(), fake.headers[0], fake.headers[1]).unwrap();
+    let module = Module::read(&memory, &sections, &kernel, SLIDE).unwrap();
     assert_eq!(module.exits, [ExitSite { address: fake.exit_site("open"), is_return: true }]);
 }
 

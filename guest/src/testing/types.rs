@@ -4,7 +4,8 @@
 
 use crate::ByteOrder;
 use crate::btf::entry::{INT_SIGNED, kind};
-use crate::btf::{MAGIC, VERSION};
+pub use crate::btf::writer::BtfWriter;
+use crate::btf::writer::KIND_FLAG;
 use crate::tasks::COMM_LEN;
 
 // In `struct task_struct`:
@@ -28,21 +29,6 @@ pub const REGISTERS_UNUSED: u64 = 0x40;
 pub const REGISTERS_SIZE: u64 = 0x80;
 // In `struct kthread`:
 pub const KTHREAD_FULL_NAME: u64 = 0x00;
-// In `struct module`, whose array `mem` has an element for text and one for init text:
-pub const MODULE_NAME: u64 = 0x00;
-pub const MODULE_KALLSYMS: u64 = 0x48;
-pub const MODULE_SITES: u64 = 0x50;
-pub const MODULE_SITE_COUNT: u64 = 0x58;
-pub const MODULE_MEM: u64 = 0x60;
-pub const MODULE_SIZE: u64 = 0x80;
-// In `struct module_memory`:
-pub const MEMORY_BASE: u64 = 0x00;
-pub const MEMORY_LEN: u64 = 0x08;
-pub const MEMORY_SIZE: u64 = 0x10;
-// In `struct mod_kallsyms`:
-pub const KALLSYMS_SYMBOLS: u64 = 0x00;
-pub const KALLSYMS_COUNT: u64 = 0x08;
-pub const KALLSYMS_STRINGS: u64 = 0x10;
 // In `struct printk_ringbuffer`:
 pub const RING_COUNT_BITS: u64 = 0x00;
 pub const RING_DESCRIPTORS: u64 = 0x08;
@@ -83,14 +69,6 @@ pub mod sample {
 
 /// The size that is given to a structure whose size nothing reads.
 pub const ANY_SIZE: u64 = 0x100;
-const HEADER_LEN: u32 = 24;
-
-pub struct BtfWriter {
-    byte_order: ByteOrder,
-    types: Vec<u32>,
-    strings: Vec<u8>,
-    count: u32,
-}
 
 /// A member of a structure.
 pub struct Member {
@@ -102,27 +80,11 @@ pub struct Member {
 impl BtfWriter {
     /// The id of `int`, which every writer starts with.
     pub const INT: u32 = 1;
-    const KIND_FLAG: u32 = 0x80;
 
     pub fn new(byte_order: ByteOrder) -> Self {
-        let mut writer = Self { byte_order, types: Vec::new(), strings: vec![0], count: 0 };
+        let mut writer = Self::empty(byte_order);
         writer.add("int", kind::INT, 4, 0, &[INT_SIGNED | 32]);
         writer
-    }
-
-    pub fn string(&mut self, text: &str) -> u32 {
-        let offset = self.strings.len() as u32;
-        self.strings.extend(text.bytes().chain([0]));
-        offset
-    }
-
-    /// Adds a type, and returns its id. `body` holds the fields that follow the type's header.
-    pub fn add(&mut self, name: &str, kind: u32, size_or_type: u32, item_count: usize, body: &[u32]) -> u32 {
-        let name = self.string(name);
-        self.types.extend([name, kind << 24 | item_count as u32, size_or_type]);
-        self.types.extend(body);
-        self.count += 1;
-        self.count
     }
 
     pub fn structure(&mut self, name: &str, size: u64, members: &[Member]) -> u32 {
@@ -154,20 +116,6 @@ impl BtfWriter {
             body.extend([self.string(enumerator), value]);
         }
         self.add(name, kind::ENUM, 4, enumerators.len(), &body)
-    }
-
-    pub fn finish(self) -> Vec<u8> {
-        let mut section = vec![0, 0, VERSION, 0];
-        self.byte_order.write(MAGIC, &mut section[..2]);
-        let types_len = (self.types.len() * size_of::<u32>()) as u32;
-        let header = [HEADER_LEN, 0, types_len, types_len, self.strings.len() as u32];
-        for field in header.into_iter().chain(self.types) {
-            let mut bytes = [0; size_of::<u32>()];
-            self.byte_order.write(field.into(), &mut bytes);
-            section.extend(bytes);
-        }
-        section.extend(self.strings);
-        section
     }
 }
 
@@ -202,7 +150,6 @@ pub fn linux_btf(byte_order: ByteOrder) -> Vec<u8> {
     let task = btf.structure("task_struct", TASK_SIZE, &task);
     btf.structure("kthread", ANY_SIZE, &[scalar("full_name", KTHREAD_FULL_NAME)]);
     add_prototype(&mut btf);
-    add_module_types(&mut btf);
     add_log_types(&mut btf);
     add_sample(&mut btf, character);
     super::events::add_types(&mut btf, task);
@@ -216,7 +163,7 @@ fn add_sample(btf: &mut BtfWriter, character: u32) {
     let constant = btf.add("", kind::CONST, character, 0, &[]);
     let (string, items, label) = (btf.pointer(constant), btf.array(BtfWriter::INT, 4), btf.array(character, 12));
     // The structure comes next but one.
-    let pointer = btf.pointer(btf.count + 2);
+    let pointer = btf.pointer(btf.count() + 2);
     let bits = |offset: u64| offset as u32 * 8;
     let bit_field = |start: u32, width: u32| width << 24 | (bits(sample::BITS) + start);
     let members = [
@@ -231,7 +178,7 @@ fn add_sample(btf: &mut BtfWriter, character: u32) {
     ];
     let body: Vec<u32> =
         members.iter().flat_map(|&(name, type_id, place)| [btf.string(name), type_id, place]).collect();
-    btf.add("sample", kind::STRUCT | BtfWriter::KIND_FLAG, sample::SIZE as u32, members.len(), &body);
+    btf.add("sample", kind::STRUCT | KIND_FLAG, sample::SIZE as u32, members.len(), &body);
     let prototype = btf.prototype(pointer, &[("sample", pointer), ("name", string), ("colour", colour)]);
     btf.add("inspect", kind::FUNCTION, prototype, 0, &[]);
 }
@@ -242,22 +189,6 @@ fn add_prototype(btf: &mut BtfWriter) {
     let triple = btf.structure("triple", 24, &[nested("pair", pair), scalar("third", 16)]);
     let prototype = btf.prototype(BtfWriter::INT, &[("pair", pair), ("triple", triple), ("last", BtfWriter::INT)]);
     btf.add("by_value", kind::FUNCTION, prototype, 0, &[]);
-}
-
-fn add_module_types(btf: &mut BtfWriter) {
-    let module = [
-        scalar("name", MODULE_NAME),
-        scalar("kallsyms", MODULE_KALLSYMS),
-        scalar("ftrace_callsites", MODULE_SITES),
-        scalar("num_ftrace_callsites", MODULE_SITE_COUNT),
-        scalar("mem", MODULE_MEM),
-    ];
-    btf.structure("module", MODULE_SIZE, &module);
-    btf.structure("module_memory", MEMORY_SIZE, &[scalar("base", MEMORY_BASE), scalar("size", MEMORY_LEN)]);
-    btf.enumeration("mod_mem_type", &["MOD_TEXT", "MOD_INIT_TEXT"]);
-    let kallsyms =
-        [scalar("symtab", KALLSYMS_SYMBOLS), scalar("num_symtab", KALLSYMS_COUNT), scalar("strtab", KALLSYMS_STRINGS)];
-    btf.structure("mod_kallsyms", ANY_SIZE, &kallsyms);
 }
 
 fn add_log_types(btf: &mut BtfWriter) {

@@ -73,9 +73,11 @@ impl<'a> KvmTracer<'_, 'a> {
         }
     }
 
-    /// If a stepped vCPU is about to run an inline probe, takes that as a trap instead. Says whether it has.
+    /// If a stepped vCPU is about to run an inline probe, takes that as a trap instead, and likewise carries out a
+    /// springboard. Says whether it has done either.
     pub fn about_to_step(&mut self, vcpu: &mut Vcpu<'_>) -> Result<bool, Error> {
-        let Some(probe) = self.0.target().probes.inline_probe_at_step(vcpu) else { return Ok(false) };
+        let probes = &self.0.target().probes;
+        let Some(probe) = probes.inline_probe_at_step(vcpu) else { return Ok(probes.step_through_springboard(vcpu)) };
         self.0.trap(vcpu, ProbeId(probe), Instant::now())?;
         Ok(true)
     }

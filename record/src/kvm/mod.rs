@@ -5,6 +5,7 @@
 
 mod arch;
 mod branches;
+mod detours;
 mod exits;
 mod inline;
 mod meter;

@@ -3,15 +3,19 @@
 use std::time::{Duration, Instant};
 
 use guestgraph_graph::{Nanos, Origin};
-use guestgraph_guest::tasks::{CpuStacks, ExceptionStacks, Layout, TaskLocation, counts_as_interrupt};
+use guestgraph_guest::tasks::{CpuStacks, ExceptionStacks, Layout, TaskLocation};
 use guestgraph_tracer::{
     Callee, EntryHit, Hit, HitKind, HitSink, HitTask, PlainEntry, PlainHit, PlainHits, ProbeCosts, ProbeId, RecipeId,
 };
+use guestgraph_vmm::fetch::Base;
 use guestgraph_vmm::inline::{Batch, Costs, Cursor, Drain, Event, FunctionEntry, PlainEvent, Reader, Recipe};
 use guestgraph_vmm::probe::{Kind, Probes};
-use guestgraph_vmm::{MAX_CPUS, Vm};
+use guestgraph_vmm::{MAX_CPUS, VirtAddr, Vm};
 
 use super::inline::TaskContext;
+
+/// An exit fetches no more than the result and its site.
+const MAX_EXIT_WORDS: usize = 2;
 
 /// Time that the host has taken from a vCPU. It is charged once that vCPU's events have got that far.
 #[derive(Clone, Copy)]
@@ -38,7 +42,7 @@ struct RingState {
 }
 
 pub struct Rings {
-    reader: Reader,
+    pub reader: Reader,
     /// Indexed by vCPU.
     states: Vec<RingState>,
     costs: Costs,
@@ -61,11 +65,12 @@ impl Rings {
         vm: &'a Vm,
         probes: &'a Probes,
         layout: &'a Layout,
+        recipes: &'a [Recipe],
         sink: &'a mut S,
     ) -> (&'a mut Reader, HitDrain<'a, S>) {
         let states = &mut self.states;
         let has_stopped = [false; MAX_CPUS as usize];
-        (&mut self.reader, HitDrain { vm, probes, layout, states, costs: self.costs, sink, has_stopped })
+        (&mut self.reader, HitDrain { vm, probes, layout, recipes, states, costs: self.costs, sink, has_stopped })
     }
 
     /// Notes that the host has kept `cpu` from running from `began` until now.
@@ -80,6 +85,7 @@ pub struct HitDrain<'a, S> {
     vm: &'a Vm,
     probes: &'a Probes,
     layout: &'a Layout,
+    recipes: &'a [Recipe],
     states: &'a mut [RingState],
     costs: Costs,
     sink: &'a mut S,
@@ -140,7 +146,7 @@ impl<S: HitSink> HitDrain<'_, S> {
         let kind = HitKind::Entry(EntryHit {
             callee: Callee::Probe(ProbeId(probe)),
             return_address: self.probes.real_return_address(event.slot, entry.return_address).0,
-            in_interrupt: counts_as_interrupt(entry.per_cpu_sample),
+            in_interrupt: entry.per_cpu_sample & self.layout.interrupt_mask() != 0,
             plain_key: can_be_plain.then(|| entry.key()),
         });
         self.deliver(event, self.known_task(event.cpu, other_stack), kind);
@@ -161,7 +167,27 @@ impl<S: HitSink> HitDrain<'_, S> {
         } else {
             HitTask::ByStack { other_stack }
         };
-        self.deliver(event, task, HitKind::Exit(Origin::Probe, None));
+        match self.words_with_own_site(event) {
+            Some(words) => self.deliver(
+                &Event { words: &words[..event.words.len()], ..*event },
+                task,
+                HitKind::Exit(Origin::Probe, None),
+            ),
+            None => self.deliver(event, task, HitKind::Exit(Origin::Probe, None)),
+        }
+    }
+
+    /// If the exit has fetched its site, and that is in a detour, returns its words with the guest's own return in its place.
+    #[inline(always)]
+    fn words_with_own_site(&self, event: &Event<'_>) -> Option<[u64; MAX_EXIT_WORDS]> {
+        let mut fetches =
+            self.recipes.get(usize::from(event.recipe)).filter(|_| !event.words.is_empty())?.fetches.iter();
+        let index = fetches.position(|fetch| fetch.base == Base::Site)?;
+        let origin = self.probes.origin(VirtAddr(*event.words.get(index)?))?;
+        let mut words = [0; MAX_EXIT_WORDS];
+        words.get_mut(..event.words.len())?.copy_from_slice(event.words);
+        words[index] = origin.address.0;
+        Some(words)
     }
 }
 
@@ -194,9 +220,9 @@ impl<S: HitSink> Drain for HitDrain<'_, S> {
         let RingState { context, wait, .. } = &self.states[usize::from(batch.cpu)];
         if wait.is_none() {
             let costs = ProbeCosts { entry: self.costs.entry, exit: self.costs.exit };
-            let hits = RingHits(batch.cursor());
-            let RingHits(rest) = self.sink.plain_hits(batch.cpu, context.task, context.identity, costs, hits);
-            batch.advance_to(rest);
+            let hits = RingHits { cursor: batch.cursor(), interrupt_mask: self.layout.interrupt_mask() };
+            let rest = self.sink.plain_hits(batch.cpu, context.task, context.identity, costs, hits);
+            batch.advance_to(rest.cursor);
         }
     }
 
@@ -206,23 +232,27 @@ impl<S: HitSink> Drain for HitDrain<'_, S> {
 }
 
 /// The plain events of a batch, which are read where they lie in the ring.
-struct RingHits<'a>(Cursor<'a>);
+struct RingHits<'a> {
+    cursor: Cursor<'a>,
+    interrupt_mask: u32,
+}
 
 impl<'a> PlainHits for RingHits<'a> {
     type Position = PlainEvent<'a>;
 
     #[inline(always)]
     fn peek(&self) -> Option<(PlainHit, PlainEvent<'a>)> {
-        let event = self.0.peek()?;
-        let entry = event
-            .entry
-            .map(|entry| PlainEntry { key: entry.key(), in_interrupt: counts_as_interrupt(entry.per_cpu_sample) });
+        let event = self.cursor.peek()?;
+        let entry = event.entry.map(|entry| PlainEntry {
+            key: entry.key(),
+            in_interrupt: entry.per_cpu_sample & self.interrupt_mask != 0,
+        });
         Some((PlainHit { time: Nanos(event.time), slot: event.slot.0, entry, returns_to: None }, event))
     }
 
     #[inline(always)]
     fn consume(&mut self, event: &PlainEvent<'a>) {
-        self.0.consume(event);
+        self.cursor.consume(event);
     }
 }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use guestgraph_guest::tasks::Layout;
-use guestgraph_guest::{Kernel, Prologue};
+use guestgraph_guest::{Detour, Kernel, Prologue};
 use guestgraph_tracer::{
     self as tracer, CpuSnapshot, FetchPoint, Fetched, HitSink, InlineSupport, KernelMemory, Overhead, ProbeForm,
-    ProbeId, ProbeKind, RecipeId, StoppedCpu, Target, TextOwner,
+    ProbeId, ProbeKind, RecipeId, StoppedCpu, TakenBranch, Target, TextOwner,
 };
 use guestgraph_vmm::fetch::AtProbe;
 use guestgraph_vmm::inline::{self, Inline, Reader};
@@ -17,6 +17,7 @@ use guestgraph_vmm::{Error, Paused, SlowClock, Speed, Vcpu, VirtAddr, Vm};
 
 use super::Placement;
 use super::branches::{GuestText, GuestVcpu};
+use super::detours;
 use super::inline::{InlineEngine, TaskContext, translate_recipe};
 use super::meter::Meter;
 use super::rings::{HitDrain, Rings};
@@ -79,6 +80,9 @@ impl<'a> KvmTarget<'a> {
             }));
         }
         let mut probes = Probes::new(vm)?;
+        if setup.may_attach_branch_tracers {
+            probes.expect_stepping();
+        }
         if setup.has_probes {
             let exit_count = setup.kernel.exits().map_or(0, |exits| exits.sites().len());
             probes.reserve(setup.kernel.sites().len() + exit_count + setup.kernel.found_hooks().len());
@@ -111,7 +115,8 @@ impl<'a> KvmTarget<'a> {
         sink: &mut S,
         read: impl FnOnce(&mut Reader, &mut HitDrain<'_, S>) -> R,
     ) -> Option<R> {
-        let (reader, mut drain) = self.rings.as_mut()?.connect(self.setup.vm, &self.probes, &self.layout, sink);
+        let (reader, mut drain) =
+            self.rings.as_mut()?.connect(self.setup.vm, &self.probes, &self.layout, &self.recipes, sink);
         Some(read(reader, &mut drain))
     }
 
@@ -148,7 +153,7 @@ impl<'a> Target for KvmTarget<'a> {
     }
 
     fn snapshot(&self, _: &Paused<'a>, cpu: u16) -> Option<CpuSnapshot> {
-        vcpu::snapshot(self.vm().vcpu(cpu), &self.setup.kernel_space, &self.layout)
+        vcpu::snapshot(self.vm().vcpu(cpu), &self.setup.kernel_space, &self.layout, &self.probes)
     }
 
     fn expect_traps(&mut self) -> Result<(), Error> {
@@ -166,6 +171,11 @@ impl<'a> Target for KvmTarget<'a> {
         }
     }
 
+    fn doubt_about_times(&self) -> Option<String> {
+        let fault = self.rings.as_ref()?.reader.check_counters(&self.pause()).err()?;
+        Some(format!("the times in this trace and the order among its vCPUs may be wrong: {fault}"))
+    }
+
     fn add_text(&mut self, pause: &Paused<'a>, text: Range<u64>, owner: TextOwner) -> Result<(), Error> {
         let KvmSetup { vm, kernel, placement, ref kernel_space, .. } = self.setup;
         let translate = |page: VirtAddr| match owner {
@@ -173,6 +183,15 @@ impl<'a> Target for KvmTarget<'a> {
             TextOwner::Module => kernel_space.translate(page),
         };
         self.probes.add_text(vm, pause, virtual_range(text), translate)
+    }
+
+    fn add_detours(&mut self, pause: &Paused<'a>, all: &[Detour], slide: u64) -> Result<(), Error> {
+        let Some(space) = self.setup.kernel_space.0.as_ref().filter(|_| !all.is_empty()) else { return Ok(()) };
+        self.probes.add_detours(pause, space, all.iter().map(|detour| detours::translate(detour, slide)).collect())
+    }
+
+    fn remove_unused_detours(&mut self, pause: &Paused<'a>) {
+        self.probes.uninstall_unused_detours(pause);
     }
 
     fn remove_text(&mut self, pause: &Paused<'a>, text: Range<u64>) -> Result<(), Error> {
@@ -207,7 +226,8 @@ impl<'a> Target for KvmTarget<'a> {
             }
         };
         let id = self.probes.add(VirtAddr(address), site_kind);
-        if kind == (ProbeKind::Exit { is_return: true }) && self.sampled_returns.len() < RETURNS_SAMPLED {
+        let is_return_in_place = kind == (ProbeKind::Exit { is_return: true }) && self.probes.address(id).0 == address;
+        if is_return_in_place && self.sampled_returns.len() < RETURNS_SAMPLED {
             self.sampled_returns.push(id);
         }
         ProbeId(id)
@@ -222,6 +242,11 @@ impl<'a> Target for KvmTarget<'a> {
         if let probe::Kind::Replacement(replacement) = self.probes.kind(probe.0) {
             let (mut replacements, address) = (lock(&self.text.replacements), self.probes.address(probe.0).0);
             _ = if form.is_some() { replacements.insert(address, replacement) } else { replacements.remove(&address) };
+        }
+        if !self.branch_tracers.is_empty() {
+            let jumps = self.probes.springboards(probe.0).into_iter();
+            lock(&self.text.replacements)
+                .extend(jumps.filter_map(|(address, jump)| Some((address.0, probe::Replacement::new(&jump)?))));
         }
     }
 
@@ -276,6 +301,10 @@ impl<'a> Target for KvmTarget<'a> {
         self.probes.resume(self.setup.vm, pause)
     }
 
+    fn expect_read_back(&mut self) {
+        self.probes.expect_read_back();
+    }
+
     fn rearm_overwritten_probes(&mut self) {
         self.probes.rearm_lifted(self.setup.vm);
     }
@@ -317,6 +346,18 @@ impl<'a> Target for KvmTarget<'a> {
 
     fn retry(&mut self, vcpu: &mut Vcpu<'_>, probe: ProbeId) {
         self.probes.restart_site(vcpu, probe.0);
+    }
+
+    fn show_fault_in_place(&self, vcpu: &Vcpu<'_>, registers: u64) {
+        self.probes.show_fault_in_place(vcpu, VirtAddr(registers));
+    }
+
+    fn moved_site(&self, probe: ProbeId) -> Option<u64> {
+        Some(self.probes.address(probe.0).0)
+    }
+
+    fn without_detours(&self, branch: TakenBranch) -> Option<TakenBranch> {
+        detours::own_branch(&self.probes, branch)
     }
 
     fn branch_tracers(&self) -> &[VcpuTracers] {

@@ -3,6 +3,7 @@
 use guestgraph_guest::Memory;
 use guestgraph_guest::tasks::{Cpu, ExceptionStacks, Layout};
 use guestgraph_tracer::{CpuSnapshot, StoppedCpu, stored_identity};
+use guestgraph_vmm::probe::Probes;
 use guestgraph_vmm::{AddressSpace, PhysAddr, Vcpu, VcpuHandle, VirtAddr};
 
 /// The kernel's address space. Nothing is mapped in it if the kernel does not say where its page tables are.
@@ -93,14 +94,22 @@ impl Cpu for PausedVcpu<'_> {
 }
 
 /// Says where a paused vCPU is, or returns `None` if it has not reached the kernel's mode yet.
-pub fn snapshot(handle: VcpuHandle<'_>, kernel_space: &KernelSpace, layout: &Layout) -> Option<CpuSnapshot> {
+pub fn snapshot(
+    handle: VcpuHandle<'_>,
+    kernel_space: &KernelSpace,
+    layout: &Layout,
+    probes: &Probes,
+) -> Option<CpuSnapshot> {
     let state = handle.state()?;
     let vcpu = PausedVcpu { handle, kernel_space, per_cpu_base: state.per_cpu_base };
     let task = layout.locate(&vcpu, state.stack_pointer.0);
     Some(CpuSnapshot {
-        instruction_pointer: state.instruction_pointer.0,
+        instruction_pointer: probes
+            .origin(state.instruction_pointer)
+            .map_or(state.instruction_pointer, |origin| origin.address)
+            .0,
         user_mode: state.user_mode,
-        in_inline_probe: state.is_in_trampoline(),
+        in_inline_probe: probes.is_in_trampoline(state.instruction_pointer),
         task,
         identity: task.and_then(|location| layout.identity(&vcpu, location.task)).map(stored_identity),
     })

@@ -49,7 +49,7 @@ impl Environment {
         let mounts = place_mounts(options, &modules, &release, &directory)?;
 
         let needs_symbols = kernel.is_none() && (options.has_devices() || options.terminal);
-        let read_now = needs_symbols.then(|| file.symbols().ok()).flatten();
+        let read_now = needs_symbols.then(|| file.symbols(options).ok()).flatten();
         let drivers = Drivers { kernel: kernel.or(read_now.as_ref()), modules: &modules };
         let mut notices = Vec::new();
         let mut wanted = disk_drivers(options, drivers, &mut notices);

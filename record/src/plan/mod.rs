@@ -97,7 +97,7 @@ impl Plan {
         let qemu = match &tracing {
             _ if file.probing == Probing::Patched => None,
             Some(tracing) => Some(QemuPlan::new(options, &tracing.kernel, true)?),
-            None => Some(QemuPlan::new(options, &file.symbols()?, false)?),
+            None => Some(QemuPlan::new(options, &file.symbols(options)?, false)?),
         };
         let notice = match &mut tracing {
             Some(tracing) if qemu.is_none() => tracing.choose_engine(options)?,
@@ -118,7 +118,7 @@ impl Plan {
             .chain(of_tracing)
             .chain(environment.notices.drain(..))
             .collect();
-        let initrd = build_initrd(options, &environment.archive)?;
+        let initrd = build_initrd(options, &file, &environment.archive)?;
         let memory = choose_memory(options, &file, &initrd)?;
         let (shares, services) = environment.into_services(memory);
 
@@ -209,9 +209,10 @@ fn skips_console_messages(options: &Options) -> bool {
     may_skip(options, &["console", "earlycon", "earlyprintk"])
 }
 
-/// Returns the kernel's command line. The user's parameters come last, so that they override ours.
+/// Returns the kernel's command line. Our parameters override the image's own, and the user's override ours.
 fn kernel_cmdline(options: &Options, file: &KernelFile, tracing: Option<&TracingPlan>) -> String {
     let mut parameters: Vec<String> = Vec::new();
+    parameters.extend(Some(file.image.bundled().cmdline.clone()).filter(|own| !own.is_empty()));
     if file.image.release().is_some() {
         parameters.push(file.image.arch().conventions().boot_parameters.into());
         if !options.has_devices() && file.image.architecture() == Architecture::X86_64 {
@@ -267,11 +268,11 @@ fn trace_header(options: &Options, file: &KernelFile, tracing: Option<&TracingPl
     }
 }
 
-/// Returns the user's initramfs followed by the command's. Linux unpacks the second over the first.
-fn build_initrd(options: &Options, for_command: &[u8]) -> Result<Vec<u8>, Error> {
+/// Returns the user's initramfs, or else the image's own, followed by the command's. Linux unpacks the second over the first.
+fn build_initrd(options: &Options, file: &KernelFile, for_command: &[u8]) -> Result<Vec<u8>, Error> {
     let mut initrd = match &options.initrd {
         Some(path) => read_file(path)?,
-        None => Vec::new(),
+        None => file.image.bundled().initrd.clone(),
     };
     if !initrd.is_empty() && !for_command.is_empty() {
         initrd.resize(initrd.len().next_multiple_of(ARCHIVE_ALIGNMENT) + ARCHIVE_PADDING, 0);

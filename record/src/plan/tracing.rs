@@ -57,7 +57,7 @@ impl TracingPlan {
         if !has_probes && !may_branch {
             return Ok(None);
         }
-        let mut kernel = if has_probes { file.traceable()? } else { file.symbols()? };
+        let mut kernel = if has_probes { file.traceable(options)? } else { file.symbols(options)? };
         let is_linux = kernel.banner().is_some();
         if is_linux {
             check_start_of_recording(&kernel, options)?;
@@ -121,13 +121,10 @@ impl TracingPlan {
         }
         let is_required = options.engine == Engine::Inline;
         let capabilities = self.kernel.capabilities();
-        let obstacle = if capabilities.check(Capability::ReturnSites).is_err() {
-            "this kernel's returns have no room for a probe, as they do with CONFIG_MITIGATION_RETHUNK".into()
+        let obstacle = if let Err(missing) = capabilities.check(Capability::ReturnSites) {
+            format!("{}; {}", missing.reason, missing.fix)
         } else if let Err(missing) = capabilities.check(Capability::InlineProbes) {
-            format!(
-                "a trampoline cannot find this kernel's current task without BTF and the symbols of its variables ({})",
-                missing.reason
-            )
+            format!("a trampoline cannot find this kernel's current task ({})", missing.reason)
         } else {
             self.inline = Some(InlineRequest { ring_bytes: options.inline_buffer.unwrap_or(usize::MAX), is_required });
             return Ok(None);

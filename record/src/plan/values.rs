@@ -135,7 +135,7 @@ impl Checker<'_> {
         check.try_functions(&scope, types, kernel.functions(), functions(), None);
         let mut has_functions = !check.is_empty();
         check.try_kernel_events(&scope);
-        if Pattern::new(pattern).module().is_some() && kernel.modules().is_some() {
+        if Pattern::new(pattern).module().is_some() && kernel.can_trace_modules() {
             let names = self.modules()?.named_by(pattern);
             if names.is_empty() {
                 self.plan.notices.push(format!(

@@ -1,5 +1,7 @@
 /*
- * Repeats a few system calls. Usage: syscalls ROUNDS
+ * Repeats a few system calls. Usage: syscalls ROUNDS [wait]
+ *
+ * With a second argument, it says when it is about to begin and when it has ended, and waits for a line each time.
  *
  * The kernel's path through a call depends on the time: on whether a timestamp is current, on which timer is next, on
  * how much of its slice the task has used. The pauses and the real-time policy here make the answers the same whether
@@ -78,6 +80,25 @@ static int prepare(void)
 #endif
 }
 
+/* A kernel goes on with some work after its boot, and a task that sleeps meanwhile takes another path through the scheduler. */
+static int wait_until_alone(void)
+{
+	for (int quiet = 0, running; quiet < 10; quiet = running == 1 ? quiet + 1 : 0) {
+		FILE *load = fopen("/proc/loadavg", "r");
+
+		if (!load || fscanf(load, "%*s %*s %*s %d", &running) != 1 || fclose(load) || pause_for(&two_ticks))
+			return 1;
+	}
+	return 0;
+}
+
+static int wait_after(const char *message)
+{
+	char line[8];
+
+	return write(1, message, strlen(message)) < 0 || read(0, line, sizeof(line)) < 0;
+}
+
 int main(int argc, char **argv)
 {
 	int rounds = argc > 1 ? atoi(argv[1]) : 1;
@@ -88,9 +109,11 @@ int main(int argc, char **argv)
 
 	for (int turn = 0; turn < 20; turn++)
 		strcat(long_path, "/b/..");
-	if (sched_setscheduler(0, SCHED_FIFO, &priority) || prepare())
+	if (sched_setscheduler(0, SCHED_FIFO, &priority) || prepare() || wait_until_alone())
 		return __LINE__;
 	prctl(PR_SET_NAME, "measured");
+	if (argc > 2 && wait_after("ready\n"))
+		return __LINE__;
 	REPEAT(syscall(SYS_nanosleep, &two_ticks, NULL));
 	REPEAT(syscall(SYS_getpgid, 1) < 0);
 	REPEAT(syscall(SYS_uname, &name));
@@ -99,5 +122,5 @@ int main(int argc, char **argv)
 	/* These alternate, so that what rmdir frees nearly always goes back to the slab that the CPU is still using. */
 	REPEAT(pause_for(&two_ticks) || mkdir_call(path_for(round, "/x"), 0755) ||
 	       pause_for(&two_ticks) || rmdir_call(path_for(round, "/x")));
-	return 0;
+	return argc > 2 && wait_after("ended\n");
 }

@@ -8,7 +8,6 @@ use std::process::Command;
 
 use crate::harness::{Desk, Finished, run};
 use crate::kernels::debian;
-use crate::own_kernel::build_powerpc_kernel;
 
 /// A kernel, and what differs in the tests that run on it.
 pub struct Guest {
@@ -32,7 +31,7 @@ impl Guest {
             "arm64" => ("arm64", "aarch64", "__arm64_sys_"),
             _ => ("x86_64", "x86_64", "__x64_sys_"),
         };
-        let kernel = if name == architecture { build_powerpc_kernel(compiler) } else { debian(name) };
+        let kernel = if name == architecture { crate::kernels::built(compiler) } else { debian(name) };
         Self { kernel, architecture, compiler, syscall_prefix, has_btf: name != "6.1-ppc64le" }
     }
 

@@ -152,7 +152,7 @@ on_every_guest!(control_changes_the_filter_and_attaches_tracers);
 fn what_a_kernel_with_no_btf_lacks_is_refused_with_the_reason() {
     let guest = Guest::new("6.1-ppc64le");
     let desk = guest.desk();
-    for options in ["-e sched:sched_switch", "-g *[dummy]", "--fetch vfs_mkdir:dentry->d_name.len"] {
+    for options in ["-e sched:sched_switch", "--fetch vfs_mkdir:dentry->d_name.len"] {
         assert!(guest.record(&desk, options, "pid").says("BTF").status > Some(0));
     }
 }

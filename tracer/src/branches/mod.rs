@@ -265,8 +265,9 @@ impl Branches {
         probe: ProbeId,
     ) -> Result<(), T::Error> {
         let cpu = T::inspect(vcpu);
-        let (Some(probe), Some(to)) = (core.table.get(probe), cpu.jump_target()) else { return Ok(()) };
-        let step = Step::Branch { from: probe.address, to, interrupted: false };
+        let site = core.target.moved_site(probe).or(core.table.get(probe).map(|probe| probe.address));
+        let (Some(from), Some(to)) = (site, cpu.jump_target()) else { return Ok(()) };
+        let step = Step::Branch { from, to, interrupted: false };
         tracers(core, cpu.index()).report(step);
         records::take_all(core, cpu.index(), None, None)
     }

@@ -57,7 +57,9 @@ pub fn take<T: Target>(
     // The hardware's clock is coarser than ours, and must not put a branch before the hit that led to it.
     let earliest = latest.map_or(Nanos(0), |at| at.time);
     match record {
-        BranchRecord::Branch(mut branch) => {
+        BranchRecord::Branch(branch) => {
+            let own = if source.sees_guest() { core.target.without_detours(branch) } else { Some(branch) };
+            let Some(mut branch) = own else { return Ok(()) };
             branch.time = branch.time.max(earliest);
             write_branch(core, cpu, task, source, &branch);
             match stepped {

@@ -145,7 +145,7 @@ impl<'a> Candidates<'a> {
         }
         if pattern.module().is_some() {
             return ": a module's functions are not in the kernel's image. \
-                    They are found as the module loads, by a run that has probes in a Linux with BTF"
+                    They are found as the module loads, by a run that has probes in a Linux"
                 .into();
         }
         let namesakes = self.named_by(&pattern.without_sympos());
@@ -157,17 +157,16 @@ impl<'a> Candidates<'a> {
             else {
                 continue;
             };
-            let reason = if !self.has_init_text && !self.kernel.text().contains(&function.extent().start) {
-                reword("is in init text, which is freed before recording begins; use `Options::boot`")
-            } else if self.kernel.special_code(id).is_some() {
-                "is a thunk, entry code or part of another function, which no graph shows"
-            } else {
-                reword(
-                    "exists, but has no mcount site (it is notrace, assembly or built without -pg); \
-                     trace its caller, or attach a branch tracer with `Options::branches`",
-                )
+            if !self.has_init_text && !self.kernel.text().contains(&function.extent().start) {
+                let reason = reword("is in init text, which is freed before recording begins; use `Options::boot`");
+                return format!(": {name} {reason}");
+            }
+            let Some(reason) = self.kernel.why_unprobed(id) else { continue };
+            let advice = match self.kernel.special_code(id) {
+                Some(_) => "",
+                None => reword("; trace its caller, or attach a branch tracer with `Options::branches`"),
             };
-            return format!(": {name} {reason}");
+            return format!(": {name} {reason}{advice}");
         }
         let suggestion = pattern.suggest(self.by_source_name.keys().copied());
         let advice = reword(
@@ -228,7 +227,7 @@ pub fn check_events(kernel: &Kernel, patterns: &[String], in_modules: &[String])
             system.is_some_and(|system| !known.iter().any(|event| pattern::names_event(&system, event)))
         };
         let may_be_in_module = || {
-            let can_read_modules = kernel.modules().is_some() && kernel.tracepoints().is_some();
+            let can_read_modules = kernel.can_trace_modules() && kernel.tracepoints().is_some();
             can_read_modules && (pattern.contains('[') || is_of_other_system())
         };
         let is_known = known.iter().any(|event| names_event(pattern, event, None))
@@ -256,7 +255,7 @@ fn why_no_event(kernel: &Kernel, known: &[&str], pattern: &str) -> String {
     }
     for name in kernel.syscalls().iter().flat_map(|syscalls| &syscalls.unprobed) {
         if syscall_events(name).iter().any(|event| pattern::names_event(pattern, event)) {
-            return format!(": the events of {name} are off, because its function has no mcount site");
+            return format!(": the events of {name} are off, because its function has no entry site");
         }
     }
     let is_of_syscall =

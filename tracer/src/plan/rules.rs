@@ -43,6 +43,9 @@ pub struct Rule {
     pub is_standalone: bool,
     /// Whether a probe sees the call. Otherwise only a branch record can.
     pub is_probed: bool,
+    /// Whether one of the function's returns is no exit site. A trap then swaps its return address. An inline probe cannot, so
+    /// there the end of the call may be inferred.
+    pub has_unseen_return: bool,
     /// Whether only interrupts call the function.
     pub is_interrupt_only: bool,
     /// What the call says about its task.
@@ -121,7 +124,7 @@ impl KernelRules {
         let sees_unprobed = settings.has_guest_branches || !settings.has_probes;
         let nameable = functions.iter().map(|(id, _)| id).filter(|&id| is_probed(id) || (sees_unprobed && is_real(id)));
         let mut candidates = Candidates::new(kernel, nameable.collect(), settings.has_init_text);
-        if settings.has_probes && kernel.modules().is_some() {
+        if settings.has_probes && kernel.can_trace_modules() {
             candidates.allow_module_patterns();
         }
         let only = candidates.matching(&spec.filter.only)?;
@@ -157,6 +160,7 @@ impl KernelRules {
                 };
             }
         }
+        kernel.with_unseen_returns().iter().for_each(|function| rules[function.index()].has_unseen_return = true);
         Ok(Self { rules, is_focused })
     }
 }

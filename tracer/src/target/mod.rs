@@ -11,8 +11,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use guestgraph_graph::Identity;
-use guestgraph_guest::Memory;
 use guestgraph_guest::tasks::{Cpu, Layout, TaskLocation};
+use guestgraph_guest::{Detour, Memory};
 
 pub use self::branches::{BranchRecord, BranchTracers, CollectReason, HostSymbols, Step, TakenBranch};
 pub use self::hit::{
@@ -44,7 +44,7 @@ pub struct ProbeId(pub u32);
 /// What kind of instruction a probe stands in for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ProbeKind {
-    /// A function's mcount site.
+    /// A function's entry site.
     Entry,
     /// An instruction that leaves a function. An emulated kernel has only one such probe, which stands for every return.
     Exit {
@@ -201,10 +201,24 @@ pub trait Target {
     /// Returns what tracing has cost so far.
     fn overhead(&self) -> Overhead;
 
+    /// Says why the times of buffered hits cannot be trusted, if they cannot.
+    fn doubt_about_times(&self) -> Option<String> {
+        None
+    }
+
     // Text and probes.
 
     /// Makes `text` ready to take probes, and starts to report the guest's writes to it.
     fn add_text(&mut self, pause: &Self::Pause, text: Range<u64>, owner: TextOwner) -> Result<(), Self::Error>;
+    /// Takes the detours of text that has been added, with addresses that KASLR has moved by `slide`. A probe that one of them has
+    /// a site for is still added by the address of the guest's own instruction. An emulator is given none.
+    fn add_detours(&mut self, _pause: &Self::Pause, _detours: &[Detour], _slide: u64) -> Result<(), Self::Error> {
+        Ok(())
+    }
+
+    /// Takes the detours that have no armed probe out of the text, once recording has stopped.
+    fn remove_unused_detours(&mut self, _pause: &Self::Pause) {}
+
     /// Gives the guest back text that was added, as the guest believes it to be, and forgets the probes in it.
     fn remove_text(&mut self, pause: &Self::Pause, text: Range<u64>) -> Result<(), Self::Error>;
     /// Takes the recipe that has the next id.
@@ -239,6 +253,9 @@ pub trait Target {
     fn resume_probes(&mut self, _pause: &Self::Pause) -> Result<(), Self::Error> {
         Ok(())
     }
+    /// Arms no probe over what the guest writes next, until [`Self::rearm_overwritten_probes`]. The guest will read that back.
+    fn expect_read_back(&mut self) {}
+
     /// Arms again the probes that the guest has overwritten, where the bytes that it left allow that.
     fn rearm_overwritten_probes(&mut self) {}
 
@@ -267,7 +284,20 @@ pub trait Target {
     /// Makes the vCPU run the probe's site again, with whatever is there now.
     fn retry(&mut self, vcpu: &mut Self::Vcpu<'_>, probe: ProbeId);
 
+    /// If the `struct pt_regs` at `registers` is of a fault in a detour, makes it show the guest's own instruction.
+    fn show_fault_in_place(&self, _vcpu: &Self::Vcpu<'_>, _registers: u64) {}
+
     // Branch tracers.
+
+    /// Returns the address at which a branch tracer sees a probe, if that is in a detour.
+    fn moved_site(&self, _probe: ProbeId) -> Option<u64> {
+        None
+    }
+
+    /// Returns the branch as the guest would have taken it with no detours, or `None` if it only leads into one or out of one.
+    fn without_detours(&self, branch: TakenBranch) -> Option<TakenBranch> {
+        Some(branch)
+    }
 
     /// Returns the branch tracers of each vCPU, or an empty slice if this run can have none.
     fn branch_tracers(&self) -> &[Self::BranchTracers];

@@ -5,7 +5,7 @@ mod standby;
 
 use std::time::{Duration, Instant};
 
-use guestgraph_graph::Summary;
+use guestgraph_graph::{Kind, Summary};
 use guestgraph_guest::printk::LastRecord;
 use guestgraph_guest::{HookKind, Kernel};
 use guestgraph_values::{Reads, Request};
@@ -28,7 +28,7 @@ use crate::selection::Selection;
 use crate::summary::summarize;
 use crate::symbolizer::Symbolizer;
 use crate::target::{CollectReason, FetchPoint, ProbeId, Step, StoppedCpu, Target, TextOwner};
-use crate::traps::{Edge, GraphProgress, Trap, Traps};
+use crate::traps::{self, Edge, GraphProgress, Trap, Traps};
 use crate::{KernelLog, Output, misses};
 
 /// What a [`Tracer`] starts with.
@@ -110,8 +110,12 @@ impl<'k, T: Target> Tracer<'k, T> {
         let code = core.recorder.code();
         let slide = code.slide;
         core.target.add_text(&pause, code.running_range(code.kernel.text()), TextOwner::Kernel)?;
-        if let Some(text) = self.selection.init_text(core) {
+        let (kernel, init_text) = (code.kernel, self.selection.init_text(core));
+        if let Some(text) = init_text.clone() {
             core.target.add_text(&pause, text, TextOwner::Kernel)?;
+        }
+        if !self.planned_probes.is_empty() {
+            core.target.add_detours(&pause, kernel.detours(init_text.is_some()), slide)?;
         }
         core.table.recipes_mut().start(&mut core.target, &mut core.recorder.graph.sink.capture_mut().reads);
         core.table.add_planned(&mut core.target, self.planned_probes, slide);
@@ -158,13 +162,14 @@ impl<'k, T: Target> Tracer<'k, T> {
         }
     }
 
-    /// Returns a message for each kind of pattern that has selected nothing so far.
+    /// Returns a message for each kind of pattern that has selected nothing so far, and for whatever else has gone wrong.
     pub fn misses(&mut self) -> Vec<String> {
         let core = self.core.catch_up();
         let graph = &core.recorder.graph;
         let mut messages =
             misses::describe(graph.sink.code().kernel, self.selection.spec(), &graph.selected, &self.modules);
         messages.extend(graph.sink.capture().misses());
+        messages.extend(self.log.take_warning_notice().into_iter().chain(core.target.doubt_about_times()));
         if let count @ 1.. = self.probes_that_stayed_traps.max(core.target.probes_that_stayed_traps()) {
             messages.push(format!(
                 "{count} probes were breakpoints, which slow the guest much more: the inline engine had no room for their code, \
@@ -220,6 +225,7 @@ impl<'k, T: Target> Tracer<'k, T> {
             _ => None,
         };
         if let Some(rule) = rule {
+            traps::check_inferred_offsets(core, vcpu, probe);
             match arming::prepare_entry(core, vcpu, rule)? {
                 EntryTrap::Record => {}
                 EntryTrap::RecordFromNow => began = Instant::now(),
@@ -252,6 +258,7 @@ impl<'k, T: Target> Tracer<'k, T> {
             }
             Role::Switch(_) => None,
             Role::Hook(kind, _) => {
+                traps::check_inferred_offsets(core, vcpu, probe);
                 self.hook(vcpu, kind, slot)?;
                 self.core.target_mut().resume(vcpu, probe);
                 return if kind == HookKind::Kexec { self.release_kernel() } else { Ok(()) };
@@ -289,22 +296,25 @@ impl<'k, T: Target> Tracer<'k, T> {
             HookKind::FtraceReplaceCode => self.patching.ftrace_switch_begins(core, vcpu, slot)?,
             HookKind::PrepareKprobe => self.patching.kprobe_preparation_begins(core, vcpu, slot, first)?,
             HookKind::OptimizeKprobes => self.patching.kprobe_optimisation_begins(core, vcpu, slot)?,
-            HookKind::FtraceProcessSites if first != 0 => {
-                if self.selection.may_need_types() {
-                    self.modules.save_btf(core, &cpu, first);
-                }
-            }
+            // A module has no probes yet when its own sites are rewritten.
+            HookKind::FtraceProcessSites if first != 0 => {}
             HookKind::FtraceProcessSites | HookKind::BootPatching => {
                 self.patching.full_rewrite_begins(core, vcpu, slot)?
             }
-            HookKind::ApplyReturns => self.modules.save_return_sites(core, &cpu, first..cpu.argument(1)),
+            HookKind::ModuleFinalize => self.modules.module_is_laid_out(core, &self.selection, &cpu),
             HookKind::ModuleInit => {
                 self.modules.module_starts(core, &mut self.branches, &self.selection, &cpu, first)?;
             }
             HookKind::ModuleFreeInit => self.modules.text_is_freed(core, &mut self.branches, first, FreedText::Init)?,
             HookKind::ModuleFree => self.modules.text_is_freed(core, &mut self.branches, first, FreedText::All)?,
+            HookKind::TextFree => self.modules.memory_is_freed(core, &mut self.branches, first)?,
             HookKind::FreeInitText => self.selection.drop_init_text(core)?,
-            HookKind::LogCommit => self.log.read_ring(core.recorder.output(), LastRecord::Committing(first)),
+            HookKind::Oops => core.target.show_fault_in_place(vcpu, cpu.argument(1)),
+            HookKind::LogCommit => {
+                for title in self.log.read_ring_for_task(core.recorder.output(), LastRecord::Committing(first)) {
+                    traps::note_in_task(core, vcpu, Kind::Warning(title));
+                }
+            }
             HookKind::Panic => {
                 self.log.note_panic();
                 self.stop()?;

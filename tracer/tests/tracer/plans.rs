@@ -19,7 +19,7 @@ fn function_with_no_site_can_be_named_only_with_a_branch_tracer() {
     start.settings.has_guest_branches = true;
     assert!(!start.plan().unwrap().is_focused());
     start.settings.has_guest_branches = false;
-    assert!(refusal(start).contains("notrace exists, but has no mcount site"));
+    assert!(refusal(start).contains("notrace has no mcount site"));
 }
 
 #[test]

@@ -10,8 +10,8 @@ use self::x86_64 as native;
 
 pub use self::native::{ARGUMENT_REGISTERS, EXCEPTION_STACKS, RegisterWrite, Trap};
 pub(crate) use self::native::{
-    benchmark, boot, clock, compile, cost, counter, exit, layout, machine, paging, registers, step, trampoline, trap,
-    window,
+    benchmark, boot, clock, compile, cost, counter, detour, exit, interrupted, layout, machine, paging, registers,
+    step, trampoline, trap, window,
 };
 #[cfg(target_arch = "x86_64")]
 pub use self::x86_64::{counter::tsc_khz, read_msrs, write_msr};

@@ -24,11 +24,12 @@ pub(crate) use self::recipe::Point;
 pub use self::recipe::{PerCpu, Recipe, RecipeId};
 use crate::arch::compile::{self, Runtime};
 use crate::arch::counter::CounterClock;
-use crate::arch::layout::{INLINE_CODE, INLINE_RINGS, LARGE_PAGE, PAGE};
+use crate::arch::layout::{Area, INLINE_CODE, INLINE_RINGS, PAGE};
 use crate::arch::trampoline::{self, Trampoline};
 use crate::arch::trap::{self, Displaced, SiteBytes};
 use crate::arch::window::Window;
-use crate::arch::{cost, paging, registers};
+use crate::arch::{cost, registers};
+use crate::area::{self, NewMapping};
 use crate::memory::Ram;
 use crate::{Error, Host, Paused, PhysAddr, Vcpu, VirtAddr};
 
@@ -97,40 +98,9 @@ pub struct Inline {
     runtime: Option<Runtime>,
     /// The window, and the entries that will map it from then on. Without one, a probe that loads has to trap.
     window: Option<(Window, Vec<NewMapping>)>,
-    /// How many bytes of the code area are in use.
+    code: Area,
+    /// How many bytes of that are in use.
     code_used: u64,
-}
-
-/// A page-table entry that is yet to be written.
-pub(crate) struct NewMapping {
-    pub location: PhysAddr,
-    pub entry: u64,
-}
-
-impl NewMapping {
-    fn write(&self, ram: &Ram) {
-        ram.write(self.location, &self.entry.to_le_bytes());
-    }
-}
-
-/// Finds unused entries in the guest's page tables for the engine's memory.
-///
-/// The entries are large pages in the table for the last gigabyte. Linux shares that table among all its address
-/// spaces, and it would fault on a table of ours when it checks its own mappings.
-fn plan_mappings(vcpu: &Vcpu<'_>) -> Result<Vec<NewMapping>, Error> {
-    let mut mappings = Vec::new();
-    for (area, is_code) in [(INLINE_CODE, true), (INLINE_RINGS, false)] {
-        for offset in (0..area.len).step_by(LARGE_PAGE as usize) {
-            let address = VirtAddr(area.start + offset);
-            let Some(location) = vcpu.registers.tables.unused_entry(&vcpu.vm().ram, address, paging::LEVEL_2_MIB)
-            else {
-                return Err(Error::NoInline("the top of the guest's address space has no room".into()));
-            };
-            let entry = paging::large_page_entry(PhysAddr(area.physical + offset), is_code);
-            mappings.push(NewMapping { location, entry });
-        }
-    }
-    Ok(mappings)
 }
 
 impl Inline {
@@ -140,13 +110,20 @@ impl Inline {
         if !registers::can_forbid_execution(vcpu.fd) {
             return Err(Error::NoInline("the guest has not turned on no-execute pages".into()));
         }
-        let mappings = plan_mappings(vcpu)?;
+        let tables = vcpu.registers.tables;
+        let (Some((code, for_code)), Some(for_rings)) =
+            (area::plan_code(&vm.ram, tables, INLINE_CODE), area::plan(&vm.ram, tables, INLINE_RINGS, false))
+        else {
+            return Err(Error::NoInline("the top of the guest's address space has no room".into()));
+        };
         let stride = (INLINE_RINGS.len / u64::from(vm.cpus)) & !(PAGE - 1);
         let size = 1 << (stride - HEADER_SIZE).ilog2();
         let rings = RingLayout { start: INLINE_RINGS.start, count: vm.cpus, stride: stride as u32, size };
         let reader = Reader::new(&vm.ram, CounterClock::new(vm, paused, setup.epoch)?, rings, &setup);
-        vm.memory_slots().map_inline_areas(&vm.fd, &vm.ram)?;
-        mappings.iter().for_each(|mapping| mapping.write(&vm.ram));
+        vm.memory_slots().map_area(&vm.fd, &vm.ram, code, true)?;
+        vm.memory_slots().map_area(&vm.fd, &vm.ram, INLINE_RINGS, false)?;
+        vm.prefault(paused)?;
+        for_code.iter().chain(&for_rings).for_each(|mapping| mapping.write(&vm.ram));
         let inline = Self {
             ram: vm.ram.clone(),
             rings,
@@ -157,6 +134,7 @@ impl Inline {
             routines: FxHashMap::default(),
             runtime: None,
             window: Window::plan(vcpu, setup.direct_map_variable),
+            code,
             code_used: 0,
         };
         Ok((inline, reader))
@@ -191,19 +169,23 @@ impl Inline {
         trap::encode_branch(site, address, trampoline::is_called(point, &self.recipes[usize::from(recipe)]))
     }
 
+    pub(crate) fn holds(&self, address: VirtAddr) -> bool {
+        (self.code.start..self.next_address()).contains(&address.0)
+    }
+
     /// The address that the next code gets.
     fn next_address(&self) -> u64 {
-        INLINE_CODE.start + self.code_used
+        self.code.start + self.code_used
     }
 
     /// Puts `code` at [`Self::next_address`], and returns that address if there is room.
     fn add_code(&mut self, code: &[u8]) -> Option<u64> {
         let address = self.next_address();
         let end = self.code_used + code.len() as u64;
-        if end > INLINE_CODE.len {
+        if end > self.code.len {
             return None;
         }
-        self.ram.write(PhysAddr(INLINE_CODE.physical + self.code_used), code)?;
+        self.ram.write(PhysAddr(self.code.physical + self.code_used), code)?;
         self.code_used = end.next_multiple_of(ALIGNMENT);
         Some(address)
     }

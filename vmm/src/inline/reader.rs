@@ -7,7 +7,7 @@ use crate::arch::counter::CounterClock;
 use crate::arch::layout::INLINE_RINGS;
 use crate::arch::trampoline::{AFTER_PROLOGUE_SLOT_OFFSET, ENTRY_SLOT_OFFSET, EXIT_SLOT_OFFSET};
 use crate::memory::Ram;
-use crate::{MAX_CPUS, PhysAddr, Vcpu, VirtAddr};
+use crate::{Error, MAX_CPUS, Paused, PhysAddr, Vcpu, VirtAddr};
 
 /// How far the head may be past the limit. An event, an NMI within it and an exception within that each reserve a unit.
 const MAX_OVERSHOOT: u32 = 16 * UNIT_SIZE;
@@ -57,6 +57,11 @@ impl Reader {
     /// Adds the recipe that has the next id. [`super::Inline::add_recipe`] must get it too.
     pub fn add_recipe(&mut self, recipe: &Recipe) {
         self.recipes.push(RecipeShape { fetches: recipe.fetches.len(), has_programs: !recipe.programs.is_empty() });
+    }
+
+    /// Fails if the vCPUs' counters have not kept step with the host's, so that the times of events have drifted.
+    pub fn check_counters(&self, paused: &Paused<'_>) -> Result<(), Error> {
+        self.clock.check(paused)
     }
 
     /// Gives `to` every event that was committed before this call, while the guest runs on. Returns how full the

@@ -14,8 +14,8 @@ pub type RecipeId = u16;
 /// The per-CPU variables that trampolines read, as offsets from the CPU's per-CPU base.
 #[derive(Clone, Debug)]
 pub struct PerCpu {
-    /// The 32-bit number of the CPU, which selects its ring.
-    pub cpu_number: i32,
+    /// The 32-bit number of the CPU, which selects its ring. A kernel for one CPU has none, and then the offsets are addresses.
+    pub cpu_number: Option<i32>,
     /// A 32-bit variable that every entry records.
     pub sample: i32,
     /// A word that identifies what is running. An entry that finds it changed records the context first.

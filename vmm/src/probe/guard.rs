@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::arch::layout::PAGE;
+use crate::arch::layout::{Area, DETOURS, PAGE};
 use crate::memory::Ram;
 use crate::{Error, Paused, PhysAddr, VirtAddr, Vm};
 
@@ -32,7 +32,7 @@ pub struct Guard {
 
 impl Guard {
     pub fn new(vm: &Vm) -> Result<Self, Error> {
-        let shadow = Ram::with_ranges(vm.ram.guest_ranges())?;
+        let shadow = Ram::with_ranges(vm.ram.guest_ranges().chain([DETOURS.physical_range()]))?;
         Ok(Self { original: vm.ram.clone(), shadow, extents: Vec::new() })
     }
 
@@ -65,6 +65,15 @@ impl Guard {
         Ok(())
     }
 
+    /// Guards an area for detours, which starts out empty. It stays mapped even while the guard is suspended.
+    pub fn add_area(&mut self, vm: &Vm, paused: &Paused<'_>, area: Area) -> Result<(), Error> {
+        vm.memory_slots().map_area(&vm.fd, &self.shadow, area, true)?;
+        vm.prefault(paused)?;
+        self.extents.push(Extent { start: VirtAddr(area.start), physical: PhysAddr(area.physical), len: area.len });
+        self.extents.sort_by_key(|extent| extent.start);
+        Ok(())
+    }
+
     /// Stops guarding the extents that start in the pages of `text`.
     pub fn remove(&mut self, vm: &Vm, paused: &Paused<'_>, text: &Range<VirtAddr>) -> Result<(), Error> {
         let pages = text.start.page_start()..text.end;
@@ -79,15 +88,16 @@ impl Guard {
 
     /// Guards the text again, with a new copy of it as the shadow.
     pub fn resume(&self, vm: &Vm, paused: &Paused<'_>) -> Result<(), Error> {
-        for &extent in &self.extents {
+        for &extent in self.extents.iter().filter(|extent| vm.ram.is_guest_ram(extent.physical)) {
             self.copy_to_shadow(extent);
         }
         self.remap(vm, paused)
     }
 
-    fn remap(&self, vm: &Vm, _: &Paused<'_>) -> Result<(), Error> {
+    fn remap(&self, vm: &Vm, paused: &Paused<'_>) -> Result<(), Error> {
         let ranges = self.extents.iter().map(|extent| extent.physical.0..extent.physical.0 + extent.len);
-        vm.memory_slots().remap(&vm.fd, &vm.ram, &self.shadow, ranges.collect())
+        vm.memory_slots().remap(&vm.fd, &vm.ram, &self.shadow, ranges.collect())?;
+        vm.prefault(paused)
     }
 
     fn copy_to_shadow(&self, extent: Extent) {

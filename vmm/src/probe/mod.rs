@@ -3,15 +3,20 @@
 //! An armed probe is either a trap, for which the VMM emulates the displaced instruction, or a branch to one of the
 //! [`Inline`] engine's trampolines. To *lift* a probe is to put the guest's own bytes back.
 
+mod detours;
 mod guard;
 mod hit;
+mod moved;
 mod patching;
 mod swap;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+pub use self::detours::{Detour, MovedInstruction, Origin, Springboard};
+use self::detours::{DetourId, Detours};
 use self::guard::{Guard, Page};
 use self::swap::SwappedReturns;
 use crate::arch::layout::PAGE;
@@ -22,7 +27,7 @@ use crate::{Error, Paused, PhysAddr, VirtAddr, Vm};
 /// The kind of a site, which decides what instructions may be there and where the return address is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// A NOP or a call, before the function's prologue.
+    /// A NOP, a call, or the jump to a BPF trampoline, before the function's prologue.
     Entry,
     /// A NOP or a call, after a prologue that has set up the frame pointer.
     EntryAfterPrologue,
@@ -91,6 +96,8 @@ impl Kind {
     /// Returns `None` if a site of this kind cannot have a trampoline.
     fn trampoline_point(self, site: VirtAddr, displaced: Displaced) -> Option<Point> {
         match self {
+            // The site's call of a trampoline would leave a return address that the guest's jump does not.
+            Self::Entry | Self::EntryAfterPrologue if matches!(displaced, Displaced::Jump(_)) => None,
             Self::Entry => Some(Point::Entry),
             Self::EntryAfterPrologue => Some(Point::EntryAfterPrologue),
             Self::Exit => Some(Point::Exit),
@@ -100,13 +107,18 @@ impl Kind {
     }
 
     /// Decodes the guest's instruction, if it is one that a site of this kind may hold.
-    fn decode(self, bytes: &[u8], site: VirtAddr) -> Option<Displaced> {
+    fn decode(self, guard: &Guard, site: VirtAddr) -> Option<Displaced> {
+        let mut with_next = [0; MAX_TRAP_LEN + 1];
+        let (bytes, next) = with_next.split_at_mut(self.len());
+        guard.read_original(site, bytes)?;
         match self {
             Self::Entry | Self::EntryAfterPrologue => {
-                Displaced::decode_site(bytes).filter(|found| matches!(found, Displaced::Nop | Displaced::Call(_)))
+                Displaced::decode_site(bytes).filter(|&found| found != Displaced::Return)
             }
             Self::Exit => {
-                Displaced::decode_site(bytes).filter(|found| matches!(found, Displaced::Return | Displaced::Jump(_)))
+                // The text may end with the site.
+                guard.read_original(site + SITE_LEN, &mut next[..1]);
+                Displaced::decode_exit(*with_next.first_chunk()?)
             }
             Self::ReturnStub => Some(Displaced::Nop),
             Self::Hook { .. } => Displaced::decode_hook(bytes),
@@ -137,7 +149,11 @@ struct Armed {
 }
 
 struct Probe {
+    /// The address of its site, which may be in a detour.
     address: VirtAddr,
+    /// The address of the guest's instruction that it is for.
+    origin: VirtAddr,
+    detour: Option<DetourId>,
     kind: Kind,
     /// How the probe should be armed, whatever the guest has done to its site.
     wanted: Option<Form>,
@@ -148,12 +164,18 @@ struct Probe {
 
 /// A machine's probes, and the guard on the text that they are in.
 pub struct Probes {
+    vm: Arc<Vm>,
     guard: Guard,
+    detours: Detours,
+    /// Whether detours are installed before they are needed.
+    installs_early: bool,
     probes: Vec<Probe>,
     by_address: FxHashMap<VirtAddr, ProbeId>,
     free_ids: Vec<ProbeId>,
     /// The probes that are wanted, but at whose sites the guest has other bytes or is writing some.
     lifted: Vec<ProbeId>,
+    /// While the guest patches, the bytes that it has written last and has yet to read back.
+    unchecked_writes: Option<Range<VirtAddr>>,
     swapped: SwappedReturns,
     /// While the guard is suspended, this holds the bytes that the return stub replaces in the guest's own copy.
     suspended: Option<SiteBytes>,
@@ -162,13 +184,17 @@ pub struct Probes {
 
 impl Probes {
     /// Starts with no guarded text and no probes.
-    pub fn new(vm: &Vm) -> Result<Self, Error> {
+    pub fn new(vm: &Arc<Vm>) -> Result<Self, Error> {
         Ok(Self {
+            vm: Arc::clone(vm),
+            detours: Detours::default(),
+            installs_early: false,
             guard: Guard::new(vm)?,
             probes: Vec::new(),
             by_address: FxHashMap::default(),
             free_ids: Vec::new(),
             lifted: Vec::new(),
+            unchecked_writes: None,
             swapped: SwappedReturns::default(),
             suspended: None,
             inline: None,
@@ -201,7 +227,9 @@ impl Probes {
 
     /// Gives the guest its own copy of `text` back, and forgets the probes in it.
     pub fn remove_text(&mut self, vm: &Vm, paused: &Paused<'_>, text: Range<VirtAddr>) -> Result<(), Error> {
-        for (_, id) in self.by_address.extract_if(|address, _| text.contains(address)) {
+        self.detours.remove(&text);
+        let removed = self.by_address.extract_if(|_, &mut id| text.contains(&self.probes[id as usize].origin));
+        for (_, id) in Vec::from_iter(removed) {
             let probe = &mut self.probes[id as usize];
             probe.wanted = None;
             probe.armed = None;
@@ -210,9 +238,12 @@ impl Probes {
         self.guard.remove(vm, paused, &text)
     }
 
-    /// Adds a probe that is not armed yet. It must be in guarded text, and must overlap no other probe.
-    pub fn add(&mut self, address: VirtAddr, kind: Kind) -> ProbeId {
-        let probe = Probe { address, kind, wanted: None, inhibitions: 0, armed: None };
+    /// Adds a probe that is not armed yet. It must be in guarded text, and must overlap no other probe. If a detour has a site
+    /// for it, it goes there.
+    pub fn add(&mut self, origin: VirtAddr, kind: Kind) -> ProbeId {
+        let (detour, site) = self.detours.site(origin, kind).unzip();
+        let address = site.unwrap_or(origin);
+        let probe = Probe { address, origin, detour, kind, wanted: None, inhibitions: 0, armed: None };
         let id = match self.free_ids.pop() {
             Some(id) => {
                 *self.probe_mut(id) = probe;
@@ -224,6 +255,9 @@ impl Probes {
             }
         };
         self.by_address.insert(address, id);
+        if let Some(detour) = detour {
+            self.detours.add_probe(detour, id);
+        }
         if kind == Kind::ReturnStub {
             self.swapped.stub = Some(address);
         }
@@ -242,7 +276,7 @@ impl Probes {
         self.by_address.get(&address).copied()
     }
 
-    /// The address of a probe.
+    /// The address of a probe's site.
     pub fn address(&self, id: ProbeId) -> VirtAddr {
         self.probe(id).address
     }
@@ -262,6 +296,11 @@ impl Probes {
         self.inline = Some(inline);
     }
 
+    /// Whether `address` is in a trampoline.
+    pub fn is_in_trampoline(&self, address: VirtAddr) -> bool {
+        self.inline.as_ref().is_some_and(|inline| inline.holds(address))
+    }
+
     /// The inline engine, if it is in use.
     pub fn trampolines(&mut self) -> Option<&mut Inline> {
         self.inline.as_mut()
@@ -270,6 +309,9 @@ impl Probes {
     /// Arms a probe, or lifts it if `form` is `None`. A site that holds an unexpected instruction is left alone.
     pub fn set(&mut self, paused: &Paused<'_>, id: ProbeId, form: Option<Form>) {
         self.probe_mut(id).wanted = form;
+        if let Some(detour) = self.probe(id).detour.filter(|_| self.installs_early) {
+            self.install(paused, detour);
+        }
         if !self.update_site(paused, id) && !self.lifted.contains(&id) {
             self.lifted.push(id);
         }
@@ -277,7 +319,7 @@ impl Probes {
 
     /// Makes the site hold what is wanted there. Returns `false` if the guest's instruction does not allow that.
     fn update_site(&mut self, paused: &Paused<'_>, id: ProbeId) -> bool {
-        let Probe { address, kind, wanted, inhibitions, armed } = *self.probe(id);
+        let Probe { address, detour, kind, wanted, inhibitions, armed, .. } = *self.probe(id);
         let wanted = if inhibitions == 0 && self.suspended.is_none() { wanted } else { None };
         if wanted == armed.map(|armed| armed.form) {
             return true;
@@ -287,8 +329,11 @@ impl Probes {
             return true;
         };
         let bytes = &mut [0; MAX_TRAP_LEN][..kind.len()];
-        let Some(displaced) = self.guard.read_original(address, bytes).and_then(|()| kind.decode(bytes, address))
-        else {
+        let is_usable = match detour {
+            Some(detour) => self.install(paused, detour),
+            None => self.is_free(kind, address..address + bytes.len() as u64),
+        };
+        let Some(displaced) = kind.decode(&self.guard, address).filter(|_| is_usable) else {
             self.lift(paused, id);
             return false;
         };
@@ -309,6 +354,16 @@ impl Probes {
         self.guard.patch_shadow(paused, address, bytes);
         self.probe_mut(id).armed = Some(Armed { form, displaced, lacks_trampoline });
         true
+    }
+
+    /// Whether a probe may be armed on these bytes of the guest's own text now.
+    fn is_free(&self, kind: Kind, site: Range<VirtAddr>) -> bool {
+        let is_unchecked =
+            self.unchecked_writes.as_ref().is_some_and(|bytes| bytes.start < site.end && site.start < bytes.end);
+        // The probes for a module's events are found only after its detours have been planned.
+        let is_for_events = matches!(kind, Kind::Inside { .. } | Kind::Replacement(_));
+        let is_moved = is_for_events && self.detours.overlapping(site).next().is_some();
+        !is_unchecked && !is_moved
     }
 
     fn lift(&mut self, paused: &Paused<'_>, id: ProbeId) {

@@ -11,7 +11,10 @@ impl Probes {
         let probe = self.probe_mut(id);
         let was_armed = probe.armed.is_some();
         probe.inhibitions = probe.inhibitions.saturating_add(1);
-        self.lift(paused, id);
+        match probe.detour {
+            Some(detour) => _ = self.uninstall(paused, detour),
+            None => self.lift(paused, id),
+        }
         was_armed
     }
 
@@ -35,6 +38,7 @@ impl Probes {
         let mut stub_trap = SiteBytes::default();
         trap::encode_trap(&mut stub_trap, stub, false);
         self.guard.patch_original(paused, stub, &stub_trap);
+        self.detours.ids().into_iter().for_each(|detour| _ = self.uninstall(paused, detour));
         for probe in self.probes.iter_mut().filter(|probe| probe.kind != Kind::ReturnStub) {
             probe.armed = None;
         }
@@ -62,7 +66,12 @@ impl Probes {
     /// Applies a guest's write if it is to guarded text, and returns how many probes had to be lifted for it.
     pub fn guest_write(&mut self, vm: &Vm, address: PhysAddr, bytes: &[u8]) -> Option<usize> {
         let written = self.guard.virtual_address(address)?;
-        let mut lifted = 0;
+        let range = written..written + bytes.len() as u64;
+        if let Some(earlier) = &mut self.unchecked_writes {
+            let continues = !earlier.is_empty() && earlier.end == range.start;
+            *earlier = if continues { earlier.start } else { range.start }..range.end;
+        }
+        let mut lifted = self.uninstall_overlapping(vm, range);
         // A probe overlaps the write if it starts within it, or starts before it and is long enough to reach it.
         for bytes_before in 1 - bytes.len().cast_signed()..MAX_TRAP_LEN.cast_signed() {
             let Some(id) = self.at(VirtAddr(written.0.wrapping_sub_signed(bytes_before as i64))) else { continue };
@@ -77,14 +86,23 @@ impl Probes {
         Some(lifted)
     }
 
+    /// Notes that the guest is about to write a few bytes, and to read them back. Until [`Self::rearm_lifted`], not even another
+    /// vCPU gets a probe armed over them.
+    pub fn expect_read_back(&mut self) {
+        self.unchecked_writes = Some(VirtAddr(0)..VirtAddr(0));
+    }
+
     /// Arms the probes that the guest's writes lifted, where the bytes that it left allow that. Call this only once the
     /// guest has finished a patch, because it reads back what it wrote.
     pub fn rearm_lifted(&mut self, vm: &Vm) {
+        self.unchecked_writes = None;
         if self.lifted.is_empty() {
             return;
         }
         let paused = vm.pause();
         let mut lifted = std::mem::take(&mut self.lifted);
+        lifted.sort_unstable();
+        lifted.dedup();
         lifted.retain(|&id| !self.update_site(&paused, id));
         self.lifted = lifted;
     }

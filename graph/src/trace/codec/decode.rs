@@ -125,6 +125,7 @@ fn read_rare_operation(operation: u8, mut operations: &[u8], symbol_count: usize
         op::ON => Kind::On,
         op::LOG => Kind::Log(read_text(operands)?.into()),
         op::CHANGE => Kind::Change(read_text(operands)?.into()),
+        op::WARNING => Kind::Warning(read_text(operands)?.into()),
         op::GAP => Kind::Gap(read_text(operands)?.into()),
         op::BRANCH => Kind::Branch(
             read_variant(operands, Source::ALL)?,

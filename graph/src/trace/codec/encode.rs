@@ -239,6 +239,7 @@ impl Encoder {
             Kind::Enter { .. } | Kind::Leave(_) => unreachable!("`push` encodes entries and exits itself"),
             Kind::Log(line) => write_text_operation(operations, op::LOG, line),
             Kind::Change(text) => write_text_operation(operations, op::CHANGE, text),
+            Kind::Warning(title) => write_text_operation(operations, op::WARNING, title),
             Kind::Gap(text) => write_text_operation(operations, op::GAP, text),
             Kind::Name(identity) => {
                 self.names.insert(self.context.task, TaskName { identity: *identity, is_in_body: true });

@@ -43,6 +43,7 @@ mod op {
     pub const RETURN_VALUES: u8 = 25;
     pub const OCCURRENCE: u8 = 26;
     pub const EXIT_SITE: u8 = 27;
+    pub const WARNING: u8 = 28;
 }
 
 /// The tags that say what kind of value follows.

@@ -66,6 +66,8 @@ const CONVENTIONS: Conventions = Conventions {
         dispatchers: &["invoke_syscall", "el0_svc_common", "do_el0_svc"],
         saved_registers: SavedRegisters::OnStack(""),
         // This is `TIF_32BIT`.
+        compat_dispatchers: &[],
+        register_names: &[],
         compat_flag: Some(("thread_info.flags", 1 << 22)),
         exit: SyscallExit::AfterCallsOf(&["do_el0_svc", "do_el0_svc_compat"]),
         number: ("syscallno", 0),
@@ -77,6 +79,7 @@ const CONVENTIONS: Conventions = Conventions {
     is_dispatcher: |name| name.starts_with("__SCT__"),
     // These work around erratum 843419 of the Cortex-A53.
     is_stub: |name| name.starts_with("e843419@"),
+    must_stay_whole: |_| false,
     is_irq_entry: |name| {
         matches!(name, "el0_interrupt" | "el1_interrupt" | "do_interrupt_handler" | "call_on_irq_stack")
     },

@@ -51,6 +51,8 @@ const SYSCALLS: SyscallConventions = SyscallConventions {
     dispatchers: &["system_call_exception"],
     saved_registers: SavedRegisters::PointedToBy("thread.regs"),
     // This is `TIF_32BIT`.
+    compat_dispatchers: &[],
+    register_names: &[],
     compat_flag: Some(("thread_info.flags", 1 << 20)),
     exit: SyscallExit::EntryOf("syscall_exit_prepare"),
     number: ("gpr", 0),
@@ -81,6 +83,7 @@ const CONVENTIONS: Conventions = Conventions {
     is_return_thunk: |name| name.starts_with("_restgpr"),
     is_dispatcher: |name| name.starts_with("__SCT__") || name.starts_with("_savegpr") || name.contains("_branch."),
     is_stub,
+    must_stay_whole: |_| false,
     is_irq_entry,
 };
 

@@ -48,7 +48,7 @@ pub fn fentry_offset(bytes: &[u8]) -> u64 {
     if bytes.starts_with(ENDBR64) { ENDBR64.len() as u64 } else { 0 }
 }
 
-fn is_padding(instruction: &Instruction) -> bool {
+pub fn is_padding(instruction: &Instruction) -> bool {
     matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3)
 }
 
@@ -64,10 +64,13 @@ pub fn for_each_transfer(function: Code<'_>, visit: &mut dyn FnMut(u64, Transfer
         decoder.decode_out(&mut instruction);
         let address = instruction.ip();
         let target = instruction.near_branch_target();
-        let is_site_sized = instruction.len() as u64 == SITE_LEN;
+        // Clang puts a prefix before its jumps to a thunk.
+        let is_site_sized = instruction.len() as u64 >= SITE_LEN;
         let flow = instruction.flow_control();
         match flow {
-            FlowControl::Call if is_site_sized && instruction.code() == Opcode::Call_rel32_64 => {
+            FlowControl::Call
+                if instruction.len() as u64 == SITE_LEN && instruction.code() == Opcode::Call_rel32_64 =>
+            {
                 visit(address, Transfer::Call(target))
             }
             FlowControl::UnconditionalBranch if is_site_sized => visit(address, Transfer::Jump(target)),

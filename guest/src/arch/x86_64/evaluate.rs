@@ -18,9 +18,9 @@ const MAX_OPERAND_SIZE: usize = 96;
 const WORD: u8 = 8;
 /// The offset of `data` in `struct tracepoint_func`, which is a callback's first argument.
 const CALLBACK_DATA: u64 = 8;
-const ARGUMENTS: [Register; 6] =
+pub const ARGUMENTS: [Register; 6] =
     [Register::RDI, Register::RSI, Register::RDX, Register::RCX, Register::R8, Register::R9];
-const OTHER_SCRATCH: [Register; 3] = [Register::RAX, Register::R10, Register::R11];
+pub const OTHER_SCRATCH: [Register; 3] = [Register::RAX, Register::R10, Register::R11];
 
 /// The two values that the flags compare, and their size in bytes.
 #[derive(Clone)]

@@ -1,20 +1,26 @@
 //! x86-64.
 
+mod accesses;
 mod arguments;
 pub(crate) mod bzimage;
 mod code;
 mod evaluate;
+mod listing;
 pub(super) mod tasks;
 #[cfg(any(test, feature = "testing"))]
 pub(crate) mod testing;
 mod tracepoints;
+mod variables;
 
 use super::{
-    Arch, ArgumentPlace, ArgumentShape, Callee, Code, Conventions, SavedRegisters, SyscallConventions, SyscallExit,
-    Transfer,
+    Arch, ArgumentPlace, ArgumentShape, Callee, Code, Conventions, Instruction, SavedRegisters, SyscallConventions,
+    SyscallExit, Transfer,
 };
 use crate::events::{InnerSite, Probes, Targets};
+use crate::image::Vmlinux;
+use crate::inferred::Access;
 use crate::sites::{EntrySites, SiteFinder};
+use crate::symbols::{Symbol, SymbolTable};
 use crate::tasks::TaskVariables;
 use crate::{ByteOrder, DataModel, HookSite, Memory, MemoryReader, Probing, Prologue, Site, Types};
 
@@ -28,6 +34,9 @@ const SLIDE_LIMIT: u64 = 1 << 30;
 /// - `8250.nr_uarts=1` skips probes for hardware that is not there, each of which costs a VM exit.
 const BOOT_PARAMETERS: &str = "console=ttyS0 panic=-1 tsc=reliable 8250.nr_uarts=1";
 
+const PER_CPU_BASE: &str = "this_cpu_off";
+const FIRST_SAVED_REGISTERS: &str = "__top_init_kernel_stack";
+
 const CONVENTIONS: Conventions = Conventions {
     boot_parameters: BOOT_PARAMETERS,
     console: (4, 64),
@@ -37,7 +46,7 @@ const CONVENTIONS: Conventions = Conventions {
     cpu_start_up: &["verify_cpu", "sev_verify_cbit"],
     page_tables: "init_top_pgt",
     direct_map: Some("page_offset_base"),
-    per_cpu_base: Some("this_cpu_off"),
+    per_cpu_base: Some(PER_CPU_BASE),
     syscalls: SyscallConventions {
         prefix: "__x64_sys_",
         is_prefix_shared: false,
@@ -45,7 +54,17 @@ const CONVENTIONS: Conventions = Conventions {
         other_prefixes: &["__x64_compat_sys_", "__x32_compat_sys_"],
         tables: &["sys_call_table"],
         dispatchers: &["do_syscall_64", "x64_sys_call"],
-        saved_registers: SavedRegisters::OnStack("__top_init_kernel_stack"),
+        compat_dispatchers: &[
+            "do_int80_emulation",
+            "do_int80_syscall_32",
+            "__do_fast_syscall_32",
+            "do_fast_syscall_32",
+        ],
+        register_names: &[
+            "r15", "r14", "r13", "r12", "bp", "bx", "r11", "r10", "r9", "r8", "ax", "cx", "dx", "si", "di", "orig_ax",
+            "ip", "cs", "flags", "sp", "ss",
+        ],
+        saved_registers: SavedRegisters::OnStack(FIRST_SAVED_REGISTERS),
         compat_flag: Some(("thread_info.status", 2)),
         exit: SyscallExit::BeforeWork,
         number: ("orig_ax", 0),
@@ -56,6 +75,7 @@ const CONVENTIONS: Conventions = Conventions {
     is_return_thunk,
     is_dispatcher,
     is_stub: |_| false,
+    must_stay_whole,
     is_irq_entry,
 };
 
@@ -68,6 +88,19 @@ fn is_return_thunk(name: &str) -> bool {
 
 fn is_dispatcher(name: &str) -> bool {
     name.starts_with("__x86_indirect_") || name.starts_with("__SCT__")
+}
+
+fn must_stay_whole(name: &str) -> bool {
+    const START_OF_CPU: [&str; 7] =
+        ["__pi_", "startup_", "secondary_startup_", "common_startup_", "start_cpu0", "soft_restart_cpu", "pvh_start_"];
+    const KEXEC_AND_HIBERNATION: [&str; 6] =
+        ["relocate_kernel", "identity_mapped", "virtual_mapped", "swap_pages", "restore_image", "core_restore_code"];
+    // ftrace copies these to make its trampolines, and has labels all through them.
+    const FTRACE: [&str; 5] =
+        ["ftrace_call", "ftrace_regs_call", "ftrace_graph_call", "ftrace_epilogue", "ftrace_stub"];
+    START_OF_CPU.iter().chain(&FTRACE).any(|prefix| name.starts_with(prefix))
+        || KEXEC_AND_HIBERNATION.contains(&name)
+        || crate::linux::RETURN_HOOKS.contains(&name)
 }
 
 fn is_irq_entry(name: &str) -> bool {
@@ -153,8 +186,24 @@ impl Arch for X86_64 {
         code::for_each_transfer(function, visit);
     }
 
-    fn task_variables(&self, finder: &SiteFinder<'_>, types: &dyn Types) -> TaskVariables {
-        tasks::variables(finder, types)
+    fn instructions(&self, function: Code<'_>) -> Vec<Instruction> {
+        listing::instructions(function)
+    }
+
+    fn accesses(&self, function: Code<'_>, arguments: &[u64]) -> Vec<Access> {
+        accesses::accesses(function, arguments)
+    }
+
+    fn recover_symbols(&self, vmlinux: &Vmlinux<'_>, symbols: &SymbolTable) -> Vec<Symbol> {
+        if symbols.address(crate::linux::FIRST_TASK).is_some() {
+            Vec::new()
+        } else {
+            variables::recover(vmlinux, symbols)
+        }
+    }
+
+    fn task_variables(&self, finder: &SiteFinder<'_>, _: &dyn Types) -> TaskVariables {
+        tasks::variables(finder)
     }
 
     fn possible_slides(&self) -> Vec<u64> {

@@ -27,16 +27,18 @@ pub struct Kvm<'a> {
 
 impl<'a> Kvm<'a> {
     pub fn new(plan: &Plan, vm: &'a Arc<Vm>, speed: Speed, inline: Option<InlineEngine>) -> Result<Self, Error> {
-        let mut placement = None;
+        let (mut placement, mut kernel_space) = (None, KernelSpace::default());
         match &plan.tracing {
             Some(_) if plan.is_linux() => vm.watch_kernel_start(true)?,
             // Any other kernel stays where it was loaded.
             Some(TracingPlan { kernel, .. }) => {
-                placement = Some(Placement { slide: 0, text: PhysAddr(kernel.text_physical()) })
+                let loaded = placement.insert(Placement { slide: 0, text: PhysAddr(kernel.text_physical()) });
+                kernel_space.0 =
+                    kernel.page_tables().map(|root| AddressSpace::before_boot(vm, loaded.physical(kernel, root.start)));
             }
             None => {}
         }
-        Ok(Self { vm, speed, inline, placement, kernel_space: KernelSpace::default(), tripwires: Tripwires::default() })
+        Ok(Self { vm, speed, inline, placement, kernel_space, tripwires: Tripwires::default() })
     }
 }
 

@@ -51,6 +51,7 @@ pub fn run(
     let disks = open_disks(plan)?;
     let machine = build_machine(plan, host.kvm, &disks, std::mem::take(&mut streams.channels.shares))?;
     let vm = &machine.vm().clone();
+    choose_prefaulting(plan, vm, &mut streams.notices);
     let launch = Launch { plan, header: &header, vm: vm.clone(), disks: &disks, sources, launch_source };
     launch.run(Kvm::new(plan, vm, host.speed, inline)?, store, streams, inbox, |session| {
         Ok(match machine.run(session)? {
@@ -59,6 +60,24 @@ pub fn run(
             Stop::Requested => End::Unknown,
         })
     })
+}
+
+/// Has all of a Linux guest's RAM faulted in before it is recorded, unless that would leave the host short. The emulated host's
+/// times say nothing of hardware, and there it would take seconds.
+fn choose_prefaulting(plan: &Plan, vm: &vmm::Vm, notices: &mut dyn Write) {
+    if !plan.is_linux() || !plan.has_probes() || plan.header.host != crate::host::NATIVE {
+        return;
+    }
+    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let available_kib =
+        meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:")?.split_whitespace().next()?.parse().ok());
+    if available_kib.is_none_or(|kib: u64| plan.memory / 1024 <= kib / 2) {
+        vm.prefault_all_ram();
+    } else {
+        let notice = "the guest's memory is more than half of what this machine has free, so it is not faulted in ahead, \
+                      and a call that is the first to touch a page will seem slow";
+        notify(notices, notice);
+    }
 }
 
 /// Tries the inline engine's trampolines on this host, if the plan has that engine and `launch_source` allows it.
@@ -117,7 +136,7 @@ fn build_machine(plan: &Plan, kvm: &Host, images: &[(File, bool)], servers: Vec<
     });
     let machine = Machine::new(kvm, &boot, disks, shares.collect())?;
     if plan.may_branch() {
-        machine.enable_branch_records(kvm);
+        machine.enable_branch_records(kvm)?;
     }
     Ok(machine)
 }

@@ -15,7 +15,7 @@ impl Tripwires {
         let places = if settings.has_init_text {
             vec![(Purpose::Begin, kernel.boot_start())]
         } else {
-            let traces_modules = settings.has_probes && kernel.modules().is_some();
+            let traces_modules = settings.has_probes && kernel.can_trace_modules();
             vec![
                 (Purpose::Begin, kernel.before_init().filter(|_| !plan.has_command())),
                 (Purpose::FirstModule, kernel.before_module().filter(|_| traces_modules)),

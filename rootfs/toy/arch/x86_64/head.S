@@ -8,7 +8,7 @@
 
 /* Linux's 64-bit boot protocol enters here in long mode, with an identity map and with boot_params in %rsi. */
 FUNCTION(startup_64)
-	movl $PHYS(top_page_table), %eax
+	movl $PHYS(init_top_pgt), %eax
 	movq %rax, %cr3
 	movq $secondary_startup_64, %rax
 	jmp *%rax
@@ -103,7 +103,7 @@ trampoline_start:
 	lgdtl %cs:3f - trampoline_start
 	movl $0x20, %eax		/* CR4.PAE */
 	movl %eax, %cr4
-	movl $PHYS(top_page_table), %eax
+	movl $PHYS(init_top_pgt), %eax
 	movl %eax, %cr3
 	movl $0xc0000080, %ecx		/* MSR_EFER */
 	movl $0x100, %eax		/* LME */
@@ -130,7 +130,7 @@ gdt_pointer:
 
 /* These map the first 32 MiB at their own address and at KERNEL_BASE. As in Linux, the last gigabyte has a table. */
 	.balign 4096
-top_page_table:
+init_top_pgt:
 	.quad PHYS(gigabytes) + 3
 	.fill 510, 8, 0
 	.quad PHYS(gigabytes) + 3

@@ -280,7 +280,7 @@ impl Guest {
             };
             self.module_functions.insert(name.into(), function);
         }
-        self.call_hooked(HookKind::ApplyReturns, &[module.return_table.start, module.return_table.end]).ret();
+        self.call_hooked(HookKind::ModuleFinalize, &[module.headers[0], module.headers[1], module.address]).ret();
         self.call_hooked(HookKind::ModuleInit, &[module.address]).ret();
         module
     }

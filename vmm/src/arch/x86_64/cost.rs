@@ -94,8 +94,13 @@ fn program() -> Result<Vec<u8>, IcedError> {
 
 fn prepare_machine(host: &Host) -> Result<ScratchMachine, Error> {
     let machine = ScratchMachine::new(host, &program().expect("these instructions exist"))?;
-    let per_cpu =
-        PerCpu { cpu_number: PER_CPU, sample: PER_CPU, context_key: PER_CPU, context: Vec::new(), set_up_late: None };
+    let per_cpu = PerCpu {
+        cpu_number: Some(PER_CPU),
+        sample: PER_CPU,
+        context_key: PER_CPU,
+        context: Vec::new(),
+        set_up_late: None,
+    };
     let install = |address: u64, point: Point, recipe: &Recipe, runtime: Option<&Runtime>| {
         let trampoline = Trampoline { runtime, ..Trampoline::plain(RINGS, &per_cpu, point, recipe) };
         machine.ram.write(PhysAddr(address), &trampoline.assemble(address));

@@ -11,6 +11,8 @@ use crate::{Error, Paused, Vm};
 pub(super) const NANOS_PER_MILLI: u64 = 1_000_000;
 /// The conversion gets a new origin once the host's clock has drifted this many nanoseconds from it.
 const MAX_DRIFT: u64 = 1000;
+/// A vCPU's counter has to keep its distance from the host's for this long, before its times are trusted.
+const STEADY_FOR: Duration = Duration::from_millis(1);
 /// The fractional bits of [`Conversion::scale`].
 const SCALE_BITS: u32 = 32;
 
@@ -44,6 +46,24 @@ impl<T> Sample<T> {
 
     fn midpoint(&self) -> u64 {
         self.before + self.span / 2
+    }
+}
+
+impl Sample<u64> {
+    fn of_vcpu(paused: &Paused<'_>, cpu: usize) -> Result<Self, Error> {
+        let Sample { before, span, value } =
+            paused.with_vcpu(cpu, |fd| Sample::best_of(8, || read_msrs(fd, [MSR_TSC])));
+        Ok(Self { before, span, value: value?[0] })
+    }
+
+    /// How far the counter that was read is ahead of the host's.
+    fn offset(&self) -> u64 {
+        self.value.wrapping_sub(self.midpoint())
+    }
+
+    /// Whether the two counters are the same distance ahead, as far as the samples can tell.
+    fn agrees_with(&self, other: &Self) -> bool {
+        self.offset().wrapping_sub(other.offset()).cast_signed().unsigned_abs() <= self.span + other.span
     }
 }
 
@@ -81,41 +101,43 @@ pub struct CounterClock {
     conversion: Conversion,
     /// How far each vCPU's counter is ahead of the host's.
     pub offsets: Vec<u64>,
-}
-
-fn measure_offsets(vm: &Vm, paused: &Paused<'_>) -> Result<Vec<u64>, Error> {
-    let mut offsets = Vec::<u64>::new();
-    let mut first_span = 0;
-    for cpu in 0..usize::from(vm.cpus) {
-        let sample = paused.with_vcpu(cpu, |fd| Sample::best_of(8, || read_msrs(fd, [MSR_TSC])));
-        let (midpoint, span) = (sample.midpoint(), sample.span);
-        let [guest_tsc] = sample.value?;
-        let mut offset = guest_tsc.wrapping_sub(midpoint);
-        match offsets.first() {
-            None => first_span = span,
-            // KVM gives all vCPUs the same offset where it can. The order of their events must then not depend on the
-            // error of this measurement.
-            Some(&first) if first.wrapping_sub(offset).cast_signed().unsigned_abs() <= span + first_span => {
-                offset = first;
-            }
-            Some(_) => {}
-        }
-        offsets.push(offset);
-    }
-    Ok(offsets)
+    /// The readings that those come from.
+    samples: Vec<Sample<u64>>,
 }
 
 impl CounterClock {
+    /// Fails with [`Error::NoInline`] if the vCPUs' counters do not keep step with the host's.
     pub fn new(vm: &Vm, paused: &Paused<'_>, epoch: Instant) -> Result<Self, Error> {
-        let khz = paused.with_vcpu(0, guest_tsc_khz)?;
-        Ok(Self::with_frequency(khz, measure_offsets(vm, paused)?, epoch))
+        let samples = (0..vm.cpus.into()).map(|cpu| Sample::of_vcpu(paused, cpu)).collect::<Result<Vec<_>, _>>()?;
+        // KVM gives all vCPUs the same offset where it can. The order of their events must then not depend on the error of
+        // this measurement.
+        let offset =
+            |sample: &Sample<u64>| if sample.agrees_with(&samples[0]) { samples[0].offset() } else { sample.offset() };
+        let offsets = samples.iter().map(offset).collect();
+        let clock = Self { samples, ..Self::with_frequency(paused.with_vcpu(0, guest_tsc_khz)?, offsets, epoch) };
+        std::thread::sleep(STEADY_FOR);
+        clock.check(paused)?;
+        Ok(clock)
+    }
+
+    /// Checks that each vCPU's counter is as far ahead as it was. Where Linux has found the TSC to be unstable, KVM stops a
+    /// vCPU's counter whenever that vCPU is not running.
+    pub fn check(&self, paused: &Paused<'_>) -> Result<(), Error> {
+        for (cpu, first) in self.samples.iter().enumerate() {
+            if !first.agrees_with(&Sample::of_vcpu(paused, cpu)?) {
+                let reason =
+                    "the guest's TSC does not keep step with this machine's, as when Linux has marked that unstable";
+                return Err(Error::NoInline(reason.into()));
+            }
+        }
+        Ok(())
     }
 
     /// Makes a clock for counters that run at `khz`, and are these `offsets` ahead of the host's.
     pub fn with_frequency(khz: u32, offsets: Vec<u64>, epoch: Instant) -> Self {
         let scale = (NANOS_PER_MILLI << SCALE_BITS).cast_signed() / i64::from(khz.max(1));
         let conversion = Conversion { scale, origin_ticks: 0, origin_nanos: 0 };
-        let mut clock = Self { epoch, conversion, offsets };
+        let mut clock = Self { epoch, conversion, offsets, samples: Vec::new() };
         // This sets the origin.
         clock.now();
         clock

@@ -32,10 +32,14 @@ pub const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that Intel's KVM needs for running real mode.
 pub const KVM_TSS: usize = 0xfffb_d000;
 
-/// Memory of the inline engine, which the guest is not told about.
+/// Linux has its own text and its modules' in the last two gigabytes.
+pub const KERNEL_TEXT_AREA: u64 = (2 * GIGABYTE_PAGE).wrapping_neg();
+pub const LAST_GIGABYTE: u64 = GIGABYTE_PAGE.wrapping_neg();
+
+/// Memory for probes, which the guest is not told about.
 #[derive(Clone, Copy)]
 pub struct Area {
-    /// The virtual address. It is within a call's reach of Linux's text and modules, in a hole beside the fixmap.
+    /// The virtual address. It is within a call's reach of Linux's text and modules, beside the fixmap.
     pub start: u64,
     pub physical: u64,
     pub len: u64,
@@ -50,6 +54,8 @@ impl Area {
 pub const INLINE_CODE: Area = Area { start: 0xffff_ffff_ff00_0000, physical: 0xd000_0000, len: LARGE_PAGE };
 /// This area stops short of the last large page, since a dereferenced error pointer has to fault.
 pub const INLINE_RINGS: Area = Area { start: 0xffff_ffff_ff80_0000, physical: 0xd020_0000, len: 3 * LARGE_PAGE };
+/// As much of this is mapped as is needed, from its end. That is the end of Linux's area for modules, which it fills from the start.
+pub const DETOURS: Area = Area { start: INLINE_CODE.start - (64 << 20), physical: 0xd080_0000, len: 64 << 20 };
 
 /// The virtual addresses that are free for the inline engine's window onto RAM. They are in the hole that Linux leaves in
 /// its last top-level entry, below the addresses that it keeps for EFI.

@@ -29,6 +29,9 @@ pub fn watch_kernel_start(vm: &VmFd, on: bool) -> Result<(), Error> {
 }
 
 /// Tells the guest, through kvmclock, that the vCPU was stopped. A guest without kvmclock is not told.
-pub fn notify_of_pause(vcpu: &VcpuFd) {
-    _ = vcpu.kvmclock_ctrl();
+pub fn notify_of_pause(vcpu: &VcpuFd) -> Result<(), Error> {
+    match vcpu.kvmclock_ctrl() {
+        Err(error) if error.errno() != libc::EINVAL => Err(Error::system("tell the guest that it was stopped")(error)),
+        _ => Ok(()),
+    }
 }

@@ -72,6 +72,10 @@ impl PageTables {
         Self { root: cr3 & FRAME, levels }
     }
 
+    pub fn with_four_levels(root: PhysAddr) -> Self {
+        Self::new(root.0, 0, EFER_LMA)
+    }
+
     /// Returns tables of the same depth that have another root.
     pub fn with_root(self, root: PhysAddr) -> Self {
         Self { root: root.0 & FRAME, ..self }

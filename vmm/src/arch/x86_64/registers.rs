@@ -137,18 +137,24 @@ impl Registers {
     }
 
     /// Hands any changes to KVM, which loads them at the next entry.
-    pub fn store(&self, fd: &mut VcpuFd) {
+    pub fn store(&self, fd: &mut VcpuFd) -> Result<(), Error> {
         if !self.changed {
-            return;
+            return Ok(());
         }
         // KVM steps over a port write on the next entry if `%rip` is still on it. To run that address again, we let
         // KVM finish the instruction first, with an entry that exits at once.
         if self.jumped && fd.sync_regs_mut().regs.rip == self.general.rip {
             fd.set_kvm_immediate_exit(1);
-            _ = fd.run();
+            match fd.run() {
+                Err(error) if error.errno() != libc::EINTR => {
+                    return Err(Error::system("finish an instruction")(error));
+                }
+                _ => {}
+            }
         }
         fd.sync_regs_mut().regs = self.general;
         fd.set_sync_dirty_reg(SyncReg::Register);
+        Ok(())
     }
 }
 

@@ -3,7 +3,8 @@
 use kvm_ioctls::{VcpuExit, VcpuFd};
 
 use super::{boot, cpuid, layout};
-use crate::memory::{MemorySlots, Ram};
+use crate::memory::Ram;
+use crate::slots::MemorySlots;
 use crate::{Error, Host, PhysAddr};
 
 pub struct ScratchMachine {
@@ -21,7 +22,7 @@ impl ScratchMachine {
     pub fn new(host: &Host, program: &[u8]) -> Result<Self, Error> {
         let vm = host.kvm.create_vm().map_err(Error::system("create a VM"))?;
         let ram = Ram::new(layout::HIGH_MEMORY)?;
-        let slots = MemorySlots::new(&vm, &ram)?;
+        let slots = MemorySlots::new(&vm, &ram, host.kvm.get_nr_memslots())?;
         let vcpu = vm.create_vcpu(0).map_err(Error::system("create a vCPU"))?;
         cpuid::configure(&host.kvm, &vcpu, 0, 1)?;
         ram.write(PhysAddr(Self::ENTRY), program);

@@ -147,10 +147,17 @@ impl Emitter<'_> {
         rax + (self.trampoline.rings.start + HEADER_SIZE + field as u64).cast_signed()
     }
 
+    /// One of the variables that [`PerCpu`] names.
+    fn variable(&self, offset: i32) -> AsmMemoryOperand {
+        if self.trampoline.per_cpu.cpu_number.is_some() { per_cpu(offset) } else { ptr(i64::from(offset)) }
+    }
+
     /// Puts the offset of this CPU's ring in `%rdx`.
     fn find_ring(&mut self) -> Result<(), IcedError> {
-        let cpu_number = dword_ptr(per_cpu(self.trampoline.per_cpu.cpu_number));
-        self.code.imul_3(edx, cpu_number, self.trampoline.rings.stride)
+        match self.trampoline.per_cpu.cpu_number {
+            Some(offset) => self.code.imul_3(edx, dword_ptr(per_cpu(offset)), self.trampoline.rings.stride),
+            None => self.code.xor(edx, edx),
+        }
     }
 
     /// Reserves a unit in the ring whose offset is in `%rdx`, and puts the unit's offset within that ring in `%rax`.
@@ -187,7 +194,7 @@ impl Emitter<'_> {
                 self.code.mov(rdx, rsp + SAVED_TSC_BYTES + SAVED_BYTES)?;
                 self.code.sub(rdx, SITE_LEN as i32)?;
             }
-            Base::PerCpu(offset) => self.code.mov(rdx, per_cpu(offset))?,
+            Base::PerCpu(offset) => self.code.mov(rdx, self.variable(offset))?,
         }
         if fetch.offsets.is_empty() {
             return Ok(());
@@ -288,13 +295,13 @@ impl Emitter<'_> {
     /// meanwhile, it stays clear.
     fn record_context(&mut self) -> Result<(), IcedError> {
         let key = qword_ptr(self.header(LAST_KEY_OFFSET));
-        self.code.mov(rax, per_cpu(self.trampoline.per_cpu.context_key))?;
+        self.code.mov(rax, self.variable(self.trampoline.per_cpu.context_key))?;
         self.code.or(rax, KEY_PENDING)?;
         self.code.xchg(key, rax)?;
         self.record_words(&self.trampoline.per_cpu.context, COMMIT_CONTEXT)?;
         let mut done = self.code.create_label();
         if let Some(offset) = self.trampoline.per_cpu.set_up_late {
-            self.code.cmp(qword_ptr(per_cpu(offset)), 0)?;
+            self.code.cmp(qword_ptr(self.variable(offset)), 0)?;
             self.code.je(done)?;
         }
         self.code.lock().and(key, !KEY_PENDING)?;
@@ -336,7 +343,7 @@ impl Emitter<'_> {
                 Point::EntryAfterPrologue => rbp + AFTER_PROLOGUE_SLOT_OFFSET as i32,
                 _ => rsp + ENTRY_SLOT_OFFSET as i32,
             };
-            self.copy_to_unit(SAMPLE, per_cpu(self.trampoline.per_cpu.sample))?;
+            self.copy_to_unit(SAMPLE, self.variable(self.trampoline.per_cpu.sample))?;
             self.copy_to_unit(SITE_END, rsp + SAVED_BYTES)?;
             self.copy_to_unit(RETURN_ADDRESS, slot)?;
         }
@@ -400,7 +407,7 @@ impl Emitter<'_> {
 
         let checks_key = point != Point::Exit && !recipe.renews_context;
         if checks_key {
-            self.code.mov(rax, per_cpu(self.trampoline.per_cpu.context_key))?;
+            self.code.mov(rax, self.variable(self.trampoline.per_cpu.context_key))?;
             self.code.cmp(rax, self.header(LAST_KEY_OFFSET))?;
             self.code.jne(key_changed)?;
             self.code.set_label(&mut context_recorded)?;

@@ -20,8 +20,9 @@ pub type SiteBytes = [u8; SITE_LEN as usize];
 const OUT: u8 = 0xe6;
 const CALL: u8 = 0xe8;
 const JMP: u8 = 0xe9;
-const RET: u8 = 0xc3;
-const SHORT_JMP: u8 = 0xeb;
+pub(super) const RET: u8 = 0xc3;
+pub(super) const SHORT_JMP: u8 = 0xeb;
+pub(super) const NOP: SiteBytes = [0x0f, 0x1f, 0x44, 0, 0];
 pub const INT3: u8 = 0xcc;
 const ZERO_FLAG: u64 = 1 << 6;
 const CS_PREFIX: u8 = 0x2e;
@@ -41,9 +42,13 @@ pub fn encode_trap(bytes: &mut [u8], address: VirtAddr, is_hook: bool) {
 
 /// Encodes a call or a jump from `site` to `target`. Returns `None` if the target is out of reach.
 pub fn encode_branch(site: VirtAddr, target: VirtAddr, is_call: bool) -> Option<SiteBytes> {
-    let distance = i32::try_from(target.0.wrapping_sub((site + SITE_LEN).0).cast_signed()).ok()?;
-    let [a, b, c, d] = distance.to_le_bytes();
+    let [a, b, c, d] = distance(site + SITE_LEN, target)?;
     Some([if is_call { CALL } else { JMP }, a, b, c, d])
+}
+
+/// Encodes the distance to `target` for an instruction that ends at `next`. Returns `None` if it is out of reach.
+pub(super) fn distance(next: VirtAddr, target: VirtAddr) -> Option<[u8; 4]> {
+    Some(i32::try_from(target.0.wrapping_sub(next.0).cast_signed()).ok()?.to_le_bytes())
 }
 
 /// The target of a relative branch that ends at `next`.
@@ -114,6 +119,15 @@ impl Displaced {
             [CALL, a, b, c, d] => Some(Self::Call(i32::from_le_bytes([a, b, c, d]))),
             [JMP, a, b, c, d] => Some(Self::Jump(i32::from_le_bytes([a, b, c, d]))),
             _ => None,
+        }
+    }
+
+    /// Decodes the instructions that an exit site may hold, given its bytes and the one after them. Until the kernel has
+    /// patched it, clang's jump to a return thunk has a prefix.
+    pub fn decode_exit(bytes: [u8; SITE_LEN as usize + 1]) -> Option<Self> {
+        match bytes {
+            [CS_PREFIX, JMP, distance @ ..] => Some(Self::Jump(i32::from_le_bytes(distance).checked_add(1)?)),
+            [site @ .., _] => Self::decode_site(&site).filter(|found| matches!(found, Self::Return | Self::Jump(_))),
         }
     }
 

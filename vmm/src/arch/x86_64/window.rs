@@ -12,7 +12,7 @@ use iced_x86::code_asm::*;
 
 use super::layout::{GIGABYTE_PAGE, MMIO_GAP, PAGE, WINDOW};
 use super::paging::{self, ENTRIES_PER_TABLE, FRAME, LARGE_PAGE, LEVEL_1_GIB, PRESENT, covered_bits};
-use crate::inline::NewMapping;
+use crate::area::NewMapping;
 use crate::{PhysAddr, Vcpu, VirtAddr};
 
 /// The sizes that a load can have.

@@ -256,8 +256,10 @@ impl SlowClock {
         self.load = Load::since(now);
         self.lacks_kvmclock = self.cpus.iter().all(|cpu| cpu.record.is_none());
         if self.lacks_kvmclock {
-            // A host that cannot watch this could not slow the clock either, so a failure loses nothing.
-            _ = msr::watch_writes(&vm.fd, &[MSR_SYSTEM_TIME]);
+            // A host that cannot watch this could not slow the clock either, so the run goes on without that.
+            if let Err(error) = msr::watch_writes(&vm.fd, &[MSR_SYSTEM_TIME]) {
+                tracing::debug!("the guest's clock will not be slowed: {error}");
+            }
         } else {
             self.withheld = self.withheld();
             self.shift_changed = now;
