@@ -74,6 +74,14 @@ pub(crate) const IRQ_TEXT: &[Bounds] = &[
     Bounds { start: "__softirqentry_text_start", end: "__softirqentry_text_end" },
 ];
 
+/// The functions that begin and end an interrupt or an exception.
+pub(crate) const IRQ_ENTER_AND_EXIT: [&str; 2] = ["irqentry_enter", "irqentry_exit"];
+
+/// Whether those call this function to tell lockdep or RCU of it, or to preempt the kernel. They may also do a task's own work.
+pub(crate) fn is_irq_bookkeeping(name: &str) -> bool {
+    ["_hardirqs_", "rcu_irq_", "irqentry_exit_cond_resched"].iter().any(|part| name.contains(part))
+}
+
 /// The first task's stack, under its current name and under its older one.
 pub(crate) const INIT_STACK: &[Bounds] = &[
     Bounds { start: "__start_init_stack", end: "__end_init_stack" },

@@ -55,6 +55,7 @@ fn host_kernel_that_cannot_prevent_double_interrupts_is_used_with_a_warning() {
 
 /// The machine's own QEMU, which the other tests use, is 7.2 on Debian 12.
 #[test]
+#[ignore = "slow: scripts/test --slow runs it"]
 fn emulated_host_works_with_a_new_qemu() {
     let desk = Desk::new();
     let unpacked = format!("{}qemu/usr/bin/qemu-system-x86_64", cached(""));

@@ -20,6 +20,9 @@ pub const ROUNDS: usize = 21;
 /// runs, the kernel does the same in both.
 pub const COMMON_OPTIONS: &str = "--append trace_event=sched:sched_switch";
 
+/// An interrupt leaves this call for its own end, or for the context switch that it causes.
+const DEFERRED_REARMING: &str = "__hrtimer_rearm_deferred";
+
 /// One call in a tree.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Node {
@@ -34,7 +37,7 @@ pub type Tree = Vec<Node>;
 pub fn is_interrupt(name: &str) -> bool {
     name.starts_with("__sysvec_")
         || name.ends_with("irqentry_exit_cond_resched")
-        || matches!(name, "irq_enter_rcu" | "irq_exit_rcu" | "__common_interrupt" | "__hrtimer_rearm_deferred")
+        || matches!(name, "irq_enter_rcu" | "irq_exit_rcu" | "__common_interrupt" | DEFERRED_REARMING)
 }
 
 /// Parses the workload's trees from function_graph text, and leaves out each subtree whose root `is_removed`.
@@ -174,7 +177,7 @@ fn assert_agrees(desk: &Desk, theirs: &[Tree]) {
     assert_eq!([&info["inferred"], &info["open"], &info["overruns"]], [0; 3]);
 
     // The calls that guestgraph flags as interrupts must be the same as those that `is_interrupt` picks by name.
-    let by_flag = parse_trees(&desk.run("replay --no-irqs").exits(0).stdout, |_| false);
+    let by_flag = parse_trees(&desk.run("replay --no-irqs").exits(0).stdout, |name| name == DEFERRED_REARMING);
     assert!(by_flag == parse_trees(&desk.run("replay").exits(0).stdout, is_interrupt));
     assert_trees_agree(&by_flag, theirs, &SYSCALLS);
 }

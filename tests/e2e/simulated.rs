@@ -145,6 +145,16 @@ fn simulated_host_sources_are_labelled_and_go_under_the_call_that_exited() {
 }
 
 #[test]
+fn simulated_source_that_opens_but_records_nothing_is_refused() {
+    let pmu = SimulatedPmu::new();
+    pmu.desk.write("blind", "");
+    let with_pmu = |words| run(pmu.desk.command(words).env("LD_PRELOAD", pmu.desk.path("fake_pmu.so")));
+    with_pmu("record -k builtin:pattern --cpus 1 --host native --branches bts")
+        .exits(125)
+        .says("gave 0 of 100 known calls");
+}
+
+#[test]
 fn simulated_pmu_is_picked_by_auto() {
     let pmu = SimulatedPmu::new();
     pmu.run("record -k builtin:pattern --cpus 1 --host native -g zigzag --branches auto").says("auto picked pt");

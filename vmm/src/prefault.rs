@@ -12,6 +12,7 @@ use kvm_ioctls::VcpuFd;
 use vmm_sys_util::ioctl::ioctl_with_mut_ref;
 use vmm_sys_util::ioctl_iowr_nr;
 
+use crate::arch::registers::unload_mmu;
 use crate::{Error, Paused, Vm};
 
 ioctl_iowr_nr!(KVM_PRE_FAULT_MEMORY, KVMIO, 0xd5, kvm_pre_fault_memory);
@@ -27,16 +28,17 @@ impl Vm {
     pub(crate) fn prefault(&self, paused: &Paused<'_>) -> Result<(), Error> {
         let can_map = self.fd.check_extension_raw(KVM_CAP_PRE_FAULT_MEMORY.into()) > 0;
         let ranges = self.memory_slots().populate(self.prefaults_ram.load(Ordering::Relaxed))?;
-        for range in ranges.into_iter().filter(|_| can_map) {
-            paused
-                .with_vcpu(0, |vcpu| map(vcpu, range))
-                .map_err(Error::system("map the guest's memory ahead of time"))?;
+        if can_map {
+            // Deleting a slot makes a vCPU's tables obsolete. Before Linux 6.15, KVM would try forever to map into those.
+            paused.with_vcpu(0, unload_mmu).map_err(Error::system("reset a vCPU's MMU"))?;
+            let map_all = |vcpu: &VcpuFd| ranges.iter().try_for_each(|range| map(vcpu, range));
+            paused.with_vcpu(0, map_all).map_err(Error::system("map the guest's memory ahead of time"))?;
         }
         Ok(())
     }
 }
 
-fn map(vcpu: &VcpuFd, range: Range<u64>) -> io::Result<()> {
+fn map(vcpu: &VcpuFd, range: &Range<u64>) -> io::Result<()> {
     let mut rest = kvm_pre_fault_memory { gpa: range.start, size: range.end - range.start, ..Default::default() };
     while rest.size > 0 {
         // SAFETY: the request takes this structure, and KVM only moves its range on.

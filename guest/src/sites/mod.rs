@@ -165,6 +165,7 @@ impl SiteFinder<'_> {
     pub fn irq_text(&self) -> Vec<Range<u64>> {
         let mut ranges: Vec<_> = self.irq_entries().map(|entry| self.functions[entry].extent()).collect();
         ranges.extend(linux::IRQ_TEXT.iter().filter_map(|&bounds| self.symbols.range(bounds)));
+        ranges.extend(self.returns_from_irq_bookkeeping().into_iter().map(|address| address..address + 1));
         ranges.sort_by_key(|range| range.start);
         let mut merged: Vec<Range<u64>> = Vec::new();
         for range in ranges {
@@ -174,6 +175,22 @@ impl SiteFinder<'_> {
             }
         }
         merged
+    }
+
+    /// Interrupts and exceptions enter and leave through the same code, so its return addresses do not say which it is. Interrupts
+    /// are by far the more frequent in the kernel, so its bookkeeping counts as theirs.
+    fn returns_from_irq_bookkeeping(&self) -> Vec<u64> {
+        let is_bookkeeping =
+            |target| self.functions.at(target).is_some_and(|id| linux::is_irq_bookkeeping(self.functions[id].name()));
+        let mut addresses = Vec::new();
+        for function in linux::IRQ_ENTER_AND_EXIT.iter().filter_map(|name| self.functions.named(name)) {
+            self.arch.for_each_transfer(self.code(function), &mut |address, transfer| {
+                if matches!(transfer, Transfer::Call(target) if is_bookkeeping(target)) {
+                    addresses.push(address + self.arch.site_len());
+                }
+            });
+        }
+        addresses
     }
 
     /// The text that no probe may be in. `first_site` is the lowest mcount site.

@@ -84,9 +84,11 @@ static int prepare(void)
 static int wait_until_alone(void)
 {
 	for (int quiet = 0, running; quiet < 10; quiet = running == 1 ? quiet + 1 : 0) {
-		FILE *load = fopen("/proc/loadavg", "r");
+		char text[64] = "";
+		int load = open("/proc/loadavg", O_RDONLY);
 
-		if (!load || fscanf(load, "%*s %*s %*s %d", &running) != 1 || fclose(load) || pause_for(&two_ticks))
+		if (read(load, text, sizeof(text) - 1) < 0 || close(load) || sscanf(text, "%*s %*s %*s %d", &running) != 1 ||
+		    pause_for(&two_ticks))
 			return 1;
 	}
 	return 0;

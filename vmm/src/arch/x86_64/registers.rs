@@ -1,8 +1,11 @@
 //! A vCPU's registers, and what the calling convention keeps in them.
 
-use kvm_bindings::{kvm_regs, kvm_sregs};
+use std::sync::LazyLock;
+
+use kvm_bindings::{kvm_regs, kvm_segment, kvm_sregs};
 use kvm_ioctls::{SyncReg, VcpuFd};
 
+use super::cpuid::host_has_svm;
 use super::paging::PageTables;
 use super::{ARGUMENT_REGISTERS, EXCEPTION_STACKS, RegisterWrite, msr};
 use crate::{Error, VcpuState, VirtAddr};
@@ -17,6 +20,28 @@ pub(super) const SELECTOR_RPL: u16 = 3;
 pub(super) const TSS_IST_OFFSET: u64 = 36;
 /// The size of a return address, and of anything else that is pushed.
 pub(super) const STACK_WORD: u64 = 8;
+
+/// KVM on AMD reports the task register as busy, though the CPU does not keep it so. With that written back, QEMU's
+/// emulated CPU refuses user mode its ports. Intel's CPUs insist on the bit.
+fn added_busy_bit() -> u8 {
+    const BUSY: u8 = 2;
+    static IS_SVM: LazyLock<bool> = LazyLock::new(host_has_svm);
+    if *IS_SVM { BUSY } else { 0 }
+}
+
+/// Writes back system registers that were read from KVM, with no effect but that of the changes made to them.
+pub(super) fn set_system_registers(fd: &VcpuFd, sregs: kvm_sregs) -> Result<(), kvm_ioctls::Error> {
+    let tr = kvm_segment { type_: sregs.tr.type_ & !added_busy_bit(), ..sregs.tr };
+    // The bitmap would queue an interrupt.
+    fd.set_sregs(&kvm_sregs { interrupt_bitmap: [0; 4], tr, ..sregs })
+}
+
+/// Has KVM let go of the page tables that it maps the guest's memory with for this vCPU, as it does whenever `%cr3` is set.
+pub fn unload_mmu(fd: &VcpuFd) -> Result<(), kvm_ioctls::Error> {
+    let sregs = fd.get_sregs()?;
+    set_system_registers(fd, kvm_sregs { cr3: sregs.cr3 ^ super::layout::PAGE, ..sregs })?;
+    set_system_registers(fd, sregs)
+}
 
 /// A copy of the registers as they were at an exit, with the changes that have been made since.
 pub struct Registers {

@@ -5,6 +5,9 @@
  *
  * The guest must have one vCPU, and run the instructions in the file `path`. At each probe hit, what lies between the
  * last hit and this one goes into whatever is recording.
+ *
+ * The first event of a host-side source is the recorder's check of it. For that the thread is single-stepped, and its
+ * indirect calls are recorded, unless there is a file named `blind`.
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -12,6 +15,7 @@
 #include <inttypes.h>
 #include <linux/kvm.h>
 #include <linux/perf_event.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -25,6 +29,8 @@
 #define REAL(name) ((long (*)(long, ...))dlsym(RTLD_NEXT, name))
 #define PROBE_PORT 0xe4
 #define PAGE 4096
+#define TRAP_FLAG 0x100
+#define MAX_STEPPED_CALLS 300
 #define MAX_EVENTS 16
 #define EVENT_FILE_SIZE (1 << 30)
 
@@ -57,7 +63,10 @@ static struct {
 /* Files for events are made beforehand: the recorder's seccomp filter allows none later. */
 static int spare_files[MAX_EVENTS], spares;
 static int kvm_fd, hits;
+static int steps_next_event;
 static FILE *log_file;
+
+static void stepped(int signal, siginfo_t *info, void *context);
 
 __attribute__((constructor)) static void start(void)
 {
@@ -65,6 +74,8 @@ __attribute__((constructor)) static void start(void)
 
 	while (fscanf(file, "%" SCNx64 " %c", &path[path_length].ip, &path[path_length].kind) == 2)
 		path_length++;
+	steps_next_event = access("blind", F_OK);
+	sigaction(SIGTRAP, &(struct sigaction){ .sa_sigaction = stepped, .sa_flags = SA_SIGINFO }, NULL);
 	log_file = fopen("pmu.log", "w");
 	setlinebuf(log_file);
 	for (; spares < MAX_EVENTS; spares++) {
@@ -171,6 +182,33 @@ static void enable(void)
 	event.size = 0;
 	start_encoder(event.pending, sizeof(event.pending));
 	put_sync(HOST_CODE, 0, __rdtsc());
+	if (event.type != PT_PMU && steps_next_event) {
+		steps_next_event = 0;
+		__writeeflags(__readeflags() | TRAP_FLAG);
+	}
+}
+
+static void stepped(int signal, siginfo_t *info, void *context)
+{
+	static const uint8_t *last;
+	static int calls;
+	greg_t *registers = ((ucontext_t *)context)->uc_mcontext.gregs;
+	const uint8_t *opcode = last && (*last & 0xf0) == 0x40 ? last + 1 : last;
+	uint64_t sample[] = { 1, (uint64_t)last, registers[REG_RIP], 0 };
+
+	(void)signal, (void)info;
+	last = (const uint8_t *)registers[REG_RIP];
+	if (!event.enabled || calls == MAX_STEPPED_CALLS) {
+		registers[REG_EFL] &= ~TRAP_FLAG;
+	} else if (opcode && opcode[0] == 0xff && (opcode[1] >> 3 & 7) == 2) {
+		calls++;
+		if (event.type == BTS_PMU) {
+			memcpy(event.pending + event.size, sample + 1, 24);
+			event.size += 24;
+		} else {
+			put_record(PERF_RECORD_SAMPLE, sample, 4);
+		}
+	}
 }
 
 static uint64_t *lbr_register(uint32_t index)

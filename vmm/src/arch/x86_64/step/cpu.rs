@@ -1,12 +1,9 @@
 //! A stepped vCPU's registers, between two steps.
 
-use std::sync::LazyLock;
-
 use iced_x86::{Instruction, Mnemonic, Register};
-use kvm_bindings::{kvm_regs, kvm_segment, kvm_sregs};
+use kvm_bindings::{kvm_regs, kvm_sregs};
 
-use crate::arch::x86_64::cpuid::host_has_svm;
-use crate::arch::x86_64::registers::{EFER_LMA, STACK_WORD, is_user_mode};
+use crate::arch::x86_64::registers::{EFER_LMA, STACK_WORD, is_user_mode, set_system_registers};
 use crate::runner::Runner;
 use crate::{Error, Vcpu, VirtAddr};
 
@@ -15,14 +12,6 @@ pub const INTERRUPT_FLAG: u64 = 1 << 9;
 
 /// How far above the stack pointer a handler's frame is looked for.
 const FRAME_SEARCH_BYTES: u64 = 16 << 10;
-
-/// KVM on AMD reports the task register as busy, though the CPU does not keep it so. With that written back, QEMU's
-/// emulated CPU refuses user mode its ports. Intel's CPUs insist on the bit.
-fn added_busy_bit() -> u8 {
-    const BUSY: u8 = 2;
-    static IS_SVM: LazyLock<bool> = LazyLock::new(host_has_svm);
-    if *IS_SVM { BUSY } else { 0 }
-}
 
 pub struct Cpu<'a> {
     pub vcpu: Vcpu<'a>,
@@ -60,9 +49,7 @@ impl<'a> Cpu<'a> {
         let fd = self.vcpu.fd;
         let failed = Error::system("set a stepped vCPU's registers");
         if fd.sync_regs_mut().sregs != self.sregs {
-            // The bitmap would queue an interrupt.
-            let tr = kvm_segment { type_: self.sregs.tr.type_ & !added_busy_bit(), ..self.sregs.tr };
-            fd.set_sregs(&kvm_sregs { interrupt_bitmap: [0; 4], tr, ..self.sregs }).map_err(&failed)?;
+            set_system_registers(fd, self.sregs).map_err(&failed)?;
         }
         let copy = fd.sync_regs_mut();
         copy.regs = self.regs;
