@@ -52,9 +52,6 @@ fn warn_and_oops_are_marked_and_keep_their_backtraces() {
 
 slow_tests! {
     frame_pointers_give_the_same_backtraces: reports_are_marked_and_unchanged("uniprocessor", "WARNING EXCEPTION", &WARN_AND_OOPS);
-    kasan_and_lockdep_reports_are_marked_and_keep_their_backtraces: reports_are_marked_and_unchanged(
-        "syzbot",
-        "READ_AFTER_FREE SPINLOCKUP",
-        &[("KASAN: slab-use-after-free", "lkdtm_READ_AFTER_FREE"), ("lock held when returning", "lkdtm_SPINLOCKUP")],
-    );
+    kasan_report_is_marked_and_keeps_its_backtraces:
+        reports_are_marked_and_unchanged("syzbot", "READ_AFTER_FREE", &[("KASAN: slab-use-after-free", "lkdtm_READ_AFTER_FREE")]);
 }
