@@ -29,7 +29,8 @@ fn check_values(calls: &[Value]) {
     }
     assert_eq!(writes[2]["buf"], "at");
     assert_eq!(values("vfs_mkdir")[0]["dentry"], "/tmp/d");
-    let opens = values("do_filp_open");
+    // Newer releases have renamed this function.
+    let opens = [values("do_filp_open"), values("do_file_open")].concat();
     let created = opens.iter().find(|open| open["pathname"] == "a \"file\"").unwrap();
     assert_eq!(created["retval->f_inode->i_mode"], 0o100_640);
     assert_eq!(opens.iter().find(|open| open["pathname"] == "/etc/x").unwrap()["retval->f_inode->i_mode"], Value::Null);
@@ -44,8 +45,8 @@ fn check_values(calls: &[Value]) {
 fn system_calls_equal_straces(series: &str, engine: &str) {
     let (desk, kernel) = (Desk::new(), debian(series));
     desk.compile("many_syscalls", "many_syscalls", "-static");
-    let options = "--args -l __x64_sys_*,vfs_write,vfs_mkdir,do_filp_open,inet_bind --append iomem=relaxed \
-                   --fetch vfs_write:file->f_inode->i_size,current->comm --fetch do_filp_open:retval->f_inode->i_mode";
+    let options = "--args -l __x64_sys_*,vfs_write,vfs_mkdir,do_fil?_open,inet_bind --append iomem=relaxed \
+                   --fetch vfs_write:file->f_inode->i_size,current->comm --fetch do_fil?_open:retval->f_inode->i_mode";
     let finished = desk
         .record(&kernel, &format!("--engine {engine} {options} --copy many_syscalls -- strace ./many_syscalls"))
         .exits(0);
