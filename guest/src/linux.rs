@@ -122,6 +122,15 @@ pub(crate) const NEEDLESS_REGISTRATIONS: &[&str] = &["syscall_regfunc", "trace_m
 pub(crate) const SYSCALL_EXIT_WORK: &str = "syscall_exit_work";
 /// The functions that it is then inlined in, innermost first.
 pub(crate) const SYSCALL_EXIT: &[&str] = &["syscall_exit_to_user_mode_prepare", "syscall_exit_to_user_mode"];
+/// Where those are inlined too, this is still called from each copy, to fire the kernel's own tracepoint.
+pub(crate) const SYSCALL_EXIT_TRACE: &str = "trace_syscall_exit";
+
+/// Whether `mask` is `SYSCALL_WORK_EXIT`. Of the first five `SYSCALL_WORK_*` bits, it has the tracepoint's, ptrace's and audit's. The
+/// mask for the start of a system call has those of seccomp and of emulation too.
+pub(crate) fn is_syscall_exit_work(mask: u64) -> bool {
+    mask & 0b11111 == 0b10110
+}
+
 /// The system call that stands for every number which has none.
 pub(crate) const UNKNOWN_SYSCALL: &str = "ni_syscall";
 /// The kernel's own tables of the names of `gfp_t` and of `vm_flags_t`.

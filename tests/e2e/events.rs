@@ -54,12 +54,20 @@ pub fn assert_texts_equal(events: &[Value], theirs: &str, names: &str) {
     let mut faults = Vec::new();
     for name in names.split(' ') {
         let heading = format!(" {}: ", name.split_once(':').unwrap().1);
-        let theirs = theirs.lines().filter_map(|line| Some(&line[line.find(&heading)? + 1..]));
-        // Linux 6.16 gave `sched_process_exit` a further field.
-        let theirs = Vec::from_iter(theirs.map(|text| text.split(" group_dead=").next().unwrap()));
-        let ours = events.iter().filter(|event| event["event"] == name).map(|event| event["text"].as_str().unwrap());
-        assert!(!theirs.is_empty(), "{name}");
-        faults.extend(first_difference(&Vec::from_iter(ours), &theirs));
+        // A task can be preempted between our probe for a system call and the guest's, so only each task's own order is the same.
+        let group = |pid: Option<u64>| pid.filter(|_| name.starts_with("raw_syscalls:"));
+        let mut groups = BTreeMap::<_, Vec<&str>>::new();
+        for (columns, text) in theirs.lines().filter_map(|line| Some(line.split_at(line.find(&heading)? + 1))) {
+            let pid = columns.rsplit_once(" [").and_then(|(task, _)| task.rsplit_once('-')?.1.trim().parse().ok());
+            // Linux 6.16 gave `sched_process_exit` a further field.
+            groups.entry(group(pid)).or_default().push(text.split(" group_dead=").next().unwrap());
+        }
+        assert!(!groups.is_empty(), "{name}");
+        for (pid, theirs) in groups {
+            let ours = events.iter().filter(|event| event["event"] == name && group(event["pid"].as_u64()) == pid);
+            let ours = Vec::from_iter(ours.map(|event| event["text"].as_str().unwrap()));
+            faults.extend(first_difference(&ours, &theirs));
+        }
     }
     assert!(faults.is_empty(), "{faults:#?}");
 }

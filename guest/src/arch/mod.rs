@@ -178,6 +178,16 @@ pub trait Arch: Sync {
         Vec::new()
     }
 
+    /// Does the same for each branch that tests a mask which `is_wanted`, if `function` calls one of `callees` at all.
+    fn guards_by_mask(
+        &self,
+        _function: Code<'_>,
+        _callees: &[u64],
+        _is_wanted: fn(u64) -> bool,
+    ) -> Vec<Option<InnerSite>> {
+        Vec::new()
+    }
+
     /// Finds [`Self::site_len`] bytes of padding after the last instruction of `function`, which nothing ever runs.
     fn dead_padding(&self, _function: Code<'_>) -> Option<u64> {
         None

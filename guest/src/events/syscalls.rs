@@ -301,14 +301,17 @@ pub fn find_exits(finder: &SiteFinder<'_>) -> Result<Vec<InnerSite>, Missing> {
 
 /// Finds where the kernel decides whether a system call needs more work as it ends, such as its own tracepoint.
 fn find_exits_before_work(finder: &SiteFinder<'_>) -> Result<Vec<InnerSite>, Missing> {
-    let work: Vec<u64> =
-        finder.functions_from(linux::SYSCALL_EXIT_WORK).map(|id| finder.functions[id].extent().start).collect();
-    let sites: Option<Vec<InnerSite>> = if work.is_empty() {
+    let starts = |name| Vec::from_iter(finder.functions_from(name).map(|id| finder.functions[id].extent().start));
+    let (work, tracepoint) = (starts(linux::SYSCALL_EXIT_WORK), starts(linux::SYSCALL_EXIT_TRACE));
+    let all_code = finder.functions.iter().map(|(id, _)| finder.code(id));
+    let sites: Option<Vec<InnerSite>> = if !work.is_empty() {
+        all_code.flat_map(|code| finder.arch.guards_of_calls(code, &work)).collect()
+    } else if !tracepoint.is_empty() {
+        all_code.flat_map(|code| finder.arch.guards_by_mask(code, &tracepoint, linux::is_syscall_exit_work)).collect()
+    } else {
         let function = linux::SYSCALL_EXIT.iter().find_map(|name| finder.functions.named(name));
         let function = function.ok_or_else(|| Missing::no_function(linux::SYSCALL_EXIT, None))?;
         finder.arch.first_per_cpu_load(finder.code(function)).map(|site| vec![site])
-    } else {
-        finder.functions.iter().flat_map(|(id, _)| finder.arch.guards_of_calls(finder.code(id), &work)).collect()
     };
     sites.filter(|sites| !sites.is_empty()).ok_or_else(|| {
         Missing::new("the end of a system call has no instruction that a probe can replace", UNKNOWN_RELEASE)

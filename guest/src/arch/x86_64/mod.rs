@@ -238,6 +238,15 @@ impl Arch for X86_64 {
         tracepoints::guards_of_calls(function, callees)
     }
 
+    fn guards_by_mask(
+        &self,
+        function: Code<'_>,
+        callees: &[u64],
+        is_wanted: fn(u64) -> bool,
+    ) -> Vec<Option<InnerSite>> {
+        tracepoints::guards_by_mask(function, callees, is_wanted)
+    }
+
     fn dead_padding(&self, function: Code<'_>) -> Option<u64> {
         code::dead_padding(function)
     }

@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use iced_x86::{Code as Opcode, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Code as Opcode, FlowControl, Instruction, Mnemonic, OpKind, Register, RflagsBits};
 
 use super::code::{JMP, NOP5, SITE_LEN, decode};
 use super::evaluate::callback_arguments;
@@ -131,18 +131,54 @@ pub fn guards_of_calls(function: Code<'_>, callees: &[u64]) -> Vec<Option<InnerS
         let transfer = following.find(|instruction| instruction.flow_control() != FlowControl::Next);
         address >= function.address && transfer.is_some_and(|transfer| callees.contains(&transfer.near_branch_target()))
     };
+    guards(&instructions, |branch, _| leads_to_call(branch.near_branch_target()) || leads_to_call(branch.next_ip()))
+}
+
+/// Does the same for each branch that tests a mask which `is_wanted`, if `function` calls one of `callees` at all.
+pub fn guards_by_mask(function: Code<'_>, callees: &[u64], is_wanted: fn(u64) -> bool) -> Vec<Option<InnerSite>> {
+    if !callees.iter().any(|&callee| may_refer_to(function, &(callee..callee + 1))) {
+        return Vec::new();
+    }
+    let instructions: Vec<Instruction> = decode(function).into_iter().collect();
+    if !instructions.iter().any(|instruction| callees.contains(&instruction.near_branch_target())) {
+        return Vec::new();
+    }
+    guards(&instructions, |_, before| {
+        let sets_flags = |instruction: &&Instruction| instruction.rflags_modified() != RflagsBits::NONE;
+        before.iter().rev().find(sets_flags).is_some_and(|test| {
+            matches!(test.mnemonic(), Mnemonic::Test | Mnemonic::And) && test.try_immediate(1).is_ok_and(is_wanted)
+        })
+    })
+}
+
+/// Gives a site for each `je` or `jne` that `is_guard`, which is shown the straight code before the branch too.
+fn guards(
+    instructions: &[Instruction],
+    is_guard: impl Fn(&Instruction, &[Instruction]) -> bool,
+) -> Vec<Option<InnerSite>> {
     let mut sites = Vec::new();
-    for (index, branch) in instructions.iter().enumerate() {
-        if !matches!(branch.mnemonic(), Mnemonic::Je | Mnemonic::Jne)
-            || !(leads_to_call(branch.near_branch_target()) || leads_to_call(branch.next_ip()))
+    for straight in instructions.split_inclusive(|instruction| instruction.flow_control() != FlowControl::Next) {
+        if let Some((branch, before)) = straight.split_last()
+            && matches!(branch.mnemonic(), Mnemonic::Je | Mnemonic::Jne)
+            && is_guard(branch, before)
         {
-            continue;
+            let load = || before.iter().rev().find(|instruction| is_per_cpu_load(instruction));
+            sites.push(inner_site(branch).or_else(|| inner_site(load()?)));
         }
-        let before = instructions[..index].iter().rev();
-        let mut straight = before.take_while(|instruction| instruction.flow_control() == FlowControl::Next);
-        sites.push(
-            inner_site(branch).or_else(|| inner_site(straight.find(|instruction| is_per_cpu_load(instruction))?)),
-        );
     }
     sites
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guard_is_found_by_its_mask_only_in_a_function_that_makes_the_call() {
+        // These are `test $0x76,%r13b; jne`, then `test $2,%r13b; jne`, and a call of the function's own start.
+        let bytes = b"\x41\xf6\xc5\x76\x0f\x85\0\0\0\0\x41\xf6\xc5\x02\x0f\x85\0\0\0\0\xe8\xe7\xff\xff\xff\xc3";
+        let find = |callee| guards_by_mask(Code { address: 0x1000, bytes }, &[callee], |mask| mask == 0x76);
+        assert_eq!(find(0x1000), [Some(InnerSite { address: 0x1004, len: 6 })]);
+        assert_eq!(find(0x1001), []);
+    }
 }
