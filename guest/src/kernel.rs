@@ -266,11 +266,6 @@ impl Kernel {
         &all[..all.partition_point(|detour| with_init_text || self.text.contains(&detour.moved[0].address))]
     }
 
-    /// The functions that have an entry site, and a return that is no exit site.
-    pub fn with_unseen_returns(&self) -> &[FunctionId] {
-        &self.detours.with_unseen_returns
-    }
-
     /// Says why `function` has no entry site, if it has none.
     pub fn why_unprobed(&self, function: FunctionId) -> Option<Unprobeable> {
         let start = self.functions[function].extent().start;

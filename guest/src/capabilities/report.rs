@@ -130,7 +130,13 @@ impl Capabilities {
                 }
             },
             Capability::ReturnSites => match available(&self.exits)? {
-                Some(exits) => format!("{} exit sites", exits.sites().len()),
+                Some(exits) => match (exits.sites().len(), exits.with_unseen_returns().len()) {
+                    (sites, 0) => format!("{sites} exit sites"),
+                    (sites, unseen) => format!(
+                        "{sites} exit sites; {unseen} functions can also return where there is no room for one, \
+                         which the inline engine has to infer"
+                    ),
+                },
                 None => "QEMU's plugin sees every return".into(),
             },
             Capability::ReturnStub => match available(&self.spare_text)? {

@@ -1,7 +1,8 @@
 //! Chooses which instructions of one function to move, so that each way into them has room for a springboard.
 //!
 //! Moving an instruction frees its bytes. A moved instruction needs a springboard only if one that stays leads to it. So where
-//! a return is hemmed in by jump targets, it helps to move the jumps too.
+//! a return is hemmed in by jump targets, it helps to move the jumps too. A call comes back to its own place whether it is moved or
+//! not, so a lone return after a call has to stay. It is copied as well, for the paths that go round the call.
 
 use std::ops::Range;
 
@@ -60,6 +61,8 @@ struct Facts {
     /// Whether its bytes have to stay as they are, even if they are padding.
     is_fixed: bool,
     is_exit_site: bool,
+    /// Whether it is a return that stays in place although it has a copy.
+    is_duplicated: bool,
     /// Whether it is padding that nothing runs.
     is_dead: bool,
     /// Whether anything but the function's own direct jumps and the instruction before it can lead to it.
@@ -156,6 +159,10 @@ impl<'a> Body<'a> {
         self.facts[index].can_move
     }
 
+    pub fn is_moved(&self, index: usize) -> bool {
+        self.is_moved[index]
+    }
+
     /// Moves what `probe` needs. Returns `false`, and changes nothing, if no way is found.
     pub fn add(&mut self, probe: Probe) -> bool {
         let reaches = match probe {
@@ -174,6 +181,25 @@ impl<'a> Body<'a> {
         }
         self.probes.pop();
         false
+    }
+
+    /// For a return that has no room for a springboard, moves as many of the jumps to it as can be moved, so that they reach a
+    /// copy of it.
+    pub fn duplicate_return(&mut self, index: usize) {
+        self.facts[index].is_duplicated = true;
+        let attempt = |&reach: &Reach| {
+            let mut is_moved = self.is_moved.clone();
+            self.mark(&mut is_moved, index, reach);
+            let springboards = self.settle(&mut is_moved).filter(|_| is_moved[index])?;
+            let jumps =
+                self.facts.iter().zip(&is_moved).filter(|&(facts, &moved)| moved && facts.target == Some(index));
+            Some((jumps.count(), is_moved, springboards))
+        };
+        // Of attempts that are equally good the last is taken, and that should be the one that moves least.
+        match RETURN_REACHES.iter().rev().filter_map(attempt).max_by_key(|&(jumps, ..)| jumps) {
+            Some((1.., is_moved, springboards)) => (self.is_moved, self.springboards) = (is_moved, springboards),
+            _ => self.facts[index].is_duplicated = false,
+        }
     }
 
     /// Marks the instructions within `reach` of the one with this index.
@@ -237,7 +263,7 @@ impl<'a> Body<'a> {
         for (index, instruction) in self.instructions.iter().enumerate() {
             let needs_springboard = is_moved[index] && is_way_in[index];
             match stretches.last_mut() {
-                _ if !is_moved[index] && !self.facts[index].is_dead => {}
+                _ if self.facts[index].is_duplicated || (!is_moved[index] && !self.facts[index].is_dead) => {}
                 Some((free, _)) if free.end == instruction.address && !needs_springboard => {
                     free.end = instruction.end()
                 }

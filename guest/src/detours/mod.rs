@@ -104,9 +104,9 @@ struct Planned {
     pub detour: Option<Detour>,
     /// Why the entry has no probe, if it was to have one.
     pub obstacle: Option<Unprobeable>,
-    /// The addresses of the returns that are moved.
+    /// The addresses of the returns that have a copy.
     pub returns: Vec<u64>,
-    /// Whether every other return is an exit site as it is.
+    /// Whether every path out of the function passes an exit site.
     pub has_all_returns: bool,
 }
 
@@ -137,15 +137,14 @@ fn plan(arch: &dyn Arch, function: Code<'_>, landmarks: &Landmarks<'_>, wanted: 
 
     let is_wanted =
         |instruction: &Instruction| instruction.flow == Flow::Return && !landmarks.is_exit_site(instruction.address);
-    let mut returns = Vec::new();
-    for (index, instruction) in instructions.iter().enumerate().filter(|(_, instruction)| is_wanted(instruction)) {
-        body.add(Probe::Return(index));
-        returns.push(instruction.address);
-    }
+    let returns = Vec::from_iter((0..instructions.len()).filter(|&index| is_wanted(&instructions[index])));
+    returns.iter().for_each(|&index| _ = body.add(Probe::Return(index)));
+    let stuck = Vec::from_iter(returns.iter().copied().filter(|&index| !body.is_moved(index)));
+    stuck.iter().for_each(|&index| body.duplicate_return(index));
+    let has_all_returns = stuck.is_empty();
+    let copied = returns.into_iter().filter(|&index| body.is_moved(index));
+    let returns = copied.map(|index| instructions[index].address).collect();
     let (moved, springboards) = body.finish();
-    let count = returns.len();
-    returns.retain(|address| moved.binary_search_by_key(address, |instruction| instruction.address).is_ok());
-    let has_all_returns = returns.len() == count;
     let detour = Detour { moved, springboards, has_entry, has_hook: has_entry && wanted.hook };
     Planned { detour: (!detour.moved.is_empty()).then_some(detour), obstacle, returns, has_all_returns }
 }

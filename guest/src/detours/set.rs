@@ -35,7 +35,7 @@ pub struct DetourSet {
     pub returns: Vec<Site>,
     /// The functions whose entries were to be probed, and cannot be.
     pub obstacles: Vec<(FunctionId, Unprobeable)>,
-    /// The functions that have an mcount site, and a return that no probe sees.
+    /// The functions that can return without passing an exit site.
     pub with_unseen_returns: Vec<FunctionId>,
 }
 
@@ -72,7 +72,7 @@ impl DetourSet {
                     set.obstacles.push((id, Unprobeable::NotAFunction));
                 }
                 let has_all_returns = set.add(text, &landmarks, id, needs_entry && !labels.contains(&start));
-                set.with_unseen_returns.extend((!has_all_returns && has_site.contains(&id)).then_some(id));
+                set.with_unseen_returns.extend((!has_all_returns).then_some(id));
             }
         }
         set

@@ -91,8 +91,8 @@ impl Function {
     }
 
     /// Follows every path as a CPU would with the detour installed. It must never run bytes that a springboard has overwritten,
-    /// nor a probed instruction in its old place.
-    fn check_paths(&self, detour: &Detour, padding: usize) {
+    /// nor a moved instruction in its old place, unless that is a return. Gives the returns that it does run in their old places.
+    fn check_paths(&self, detour: &Detour, padding: usize) -> BTreeSet<usize> {
         let moved = BTreeSet::from_iter(self.moved(detour));
         let mut overwritten = BTreeMap::new();
         for springboard in &detour.springboards {
@@ -112,11 +112,14 @@ impl Function {
         let is_root = |&index: &usize| index == 0 || matches!(self.pieces[index], Fixup(_));
         let mut waiting = Vec::from_iter((0..self.pieces.len()).filter(is_root).map(|index| (index, false)));
         let mut seen = BTreeSet::new();
+        let mut unseen_returns = BTreeSet::new();
         let mut may_be_entered = true;
         waiting.reverse();
         while let Some((index, is_from_copy)) = waiting.pop() {
             let (address, is_moved) = (self.addresses[index], moved.contains(&index));
-            if is_moved && !is_from_copy {
+            if self.pieces[index] == Return && !(is_moved && is_from_copy) && !overwritten.contains_key(&address) {
+                unseen_returns.insert(index);
+            } else if is_moved && !is_from_copy {
                 assert_eq!(overwritten.get(&address).map(|springboard| springboard.address), Some(address));
                 assert!(index > 0 || !detour.has_entry || may_be_entered, "a loop passes the entry's site");
             } else if !is_moved {
@@ -134,6 +137,7 @@ impl Function {
                 }
             }
         }
+        unseen_returns
     }
 }
 
@@ -142,7 +146,7 @@ fn moved_by(pieces: &[Piece], padding: usize) -> Vec<usize> {
     let planned = function.plan(padding);
     assert_eq!((planned.obstacle, planned.has_all_returns), (None, true));
     let detour = planned.detour.unwrap();
-    function.check_paths(&detour, padding);
+    assert_eq!(function.check_paths(&detour, padding), [].into());
     function.moved(&detour)
 }
 
@@ -158,6 +162,15 @@ fn jump_to_a_hemmed_in_return_moves_with_it() {
     let pieces = [Plain(5), Plain(5), Plain(3), Branch(6), Plain(5), Plain(5), Return];
     let moved = moved_by(&pieces, 0);
     assert!(moved.contains(&3) && moved.contains(&6), "{moved:?}");
+}
+
+#[test]
+fn jump_round_a_last_call_reaches_a_copy_of_the_return() {
+    let function = Function::new(&[Plain(5), Patched(5), Plain(2), Branch(5), Call, Return]);
+    let Planned { detour, returns, has_all_returns, .. } = function.plan(0);
+    assert_eq!((returns, has_all_returns), (vec![function.addresses[5]], false));
+    assert_eq!(function.moved(detour.as_ref().unwrap()), [0, 2, 3, 4, 5]);
+    assert_eq!(function.check_paths(&detour.unwrap(), 0), [5].into());
 }
 
 #[test]
@@ -198,9 +211,9 @@ proptest! {
         let function = Function::new(&pieces);
         let planned = function.plan(padding);
         let moved = planned.detour.as_ref().map_or(Vec::new(), |detour| function.moved(detour));
-        planned.detour.iter().for_each(|detour| function.check_paths(detour, padding));
+        let unseen_returns = planned.detour.iter().flat_map(|detour| function.check_paths(detour, padding)).count();
         prop_assert!(planned.obstacle.is_some() || moved.first() == Some(&0));
         let mut returns = (0..pieces.len()).filter(|&index| pieces[index] == Return);
-        prop_assert_eq!(planned.has_all_returns, returns.all(|index| moved.contains(&index)));
+        prop_assert!(!planned.has_all_returns || (unseen_returns == 0 && returns.all(|index| moved.contains(&index))));
     }
 }

@@ -215,7 +215,7 @@ impl Module {
         &self.detours.detours
     }
 
-    /// The functions that have an entry site, and a return that is no exit site.
+    /// The functions that can return without passing an exit site.
     pub fn with_unseen_returns(&self) -> &[FunctionId] {
         &self.detours.with_unseen_returns
     }

@@ -1,12 +1,13 @@
 //! The sites through which calls leave their functions.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Site, SiteFinder};
 use crate::arch::Transfer;
+use crate::detours::DetourSet;
 use crate::{FunctionId, SpecialCode, linux};
 
 /// A kernel's exit sites, and the tail calls that decide which of them a call can leave through.
@@ -17,6 +18,7 @@ pub struct Exits {
     final_jumps: Vec<u64>,
     /// These are sorted too.
     tail_calls: Vec<TailCall>,
+    with_unseen_returns: Vec<FunctionId>,
 }
 
 /// A jump from one function into another.
@@ -36,6 +38,11 @@ impl Exits {
     /// Whether the site at `address` is a return, so that the function's result is in its register there.
     pub fn is_return(&self, address: u64) -> bool {
         self.final_jumps.binary_search(&address).is_err()
+    }
+
+    /// The functions that can return without passing an exit site, by themselves or after a direct tail call.
+    pub fn with_unseen_returns(&self) -> &[FunctionId] {
+        &self.with_unseen_returns
     }
 
     /// The sites that calls of `functions` can leave through: their own, and those of all that they can tail-call.
@@ -69,6 +76,20 @@ impl Exits {
     }
 }
 
+/// Returns `functions` in order, with all those from which direct jumps lead to one of them.
+fn with_tail_callers(functions: &[FunctionId], tail_calls: &[TailCall]) -> Vec<FunctionId> {
+    let mut reached = BTreeSet::from_iter(functions.iter().copied());
+    loop {
+        let is_new =
+            |call: &&TailCall| call.to.is_some_and(|to| reached.contains(&to) && !reached.contains(&call.from));
+        let callers = Vec::from_iter(tail_calls.iter().filter(is_new).map(|call| call.from));
+        if callers.is_empty() {
+            return Vec::from_iter(reached);
+        }
+        reached.extend(callers);
+    }
+}
+
 /// What a jump to a function means.
 #[derive(Clone, Copy, PartialEq)]
 enum JumpTarget {
@@ -92,8 +113,8 @@ impl SiteFinder<'_> {
         }
     }
 
-    /// Finds the exit sites, besides the returns that detours have `moved`. Returns `None` if no return is a site.
-    pub fn exits(&self, never_probed: &[Range<u64>], moved: &[Site]) -> Option<Exits> {
+    /// Finds the exit sites, and adds the returns in `detours`. Returns `None` if no return is a site.
+    pub fn exits(&self, never_probed: &[Range<u64>], detours: &DetourSet) -> Option<Exits> {
         let targets: Vec<_> = self.functions.iter().map(|(id, _)| self.jump_target(id, never_probed)).collect();
         let is_ordinary = |function: FunctionId| targets[function.index()] == JumpTarget::Ordinary;
         let mut returns = self.listed_returns();
@@ -122,17 +143,18 @@ impl SiteFinder<'_> {
                 }
             });
         }
-        if returns.is_empty() && moved.is_empty() {
+        if returns.is_empty() && detours.returns.is_empty() {
             return None;
         }
         returns.extend(&final_jumps);
         let mut sites = self.sites_at(returns);
         sites.retain(|site| is_ordinary(site.function));
-        sites.extend(moved);
+        sites.extend(&detours.returns);
         sites.sort_by_key(|site| site.address);
         tail_calls.sort_unstable();
         tail_calls.dedup();
-        Some(Exits { sites, final_jumps, tail_calls })
+        let with_unseen_returns = with_tail_callers(&detours.with_unseen_returns, &tail_calls);
+        Some(Exits { sites, final_jumps, tail_calls, with_unseen_returns })
     }
 
     fn listed_returns(&self) -> Vec<u64> {

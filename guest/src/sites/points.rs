@@ -85,7 +85,7 @@ impl ProbePoints {
         let can_map_detours = finder.symbols.address(finder.arch.conventions().page_tables).is_some();
         if self.added == AddedSites::None || !can_map_detours {
             self.added = AddedSites::None;
-            self.exits = finder.exits(&self.never_probed, &[]);
+            self.exits = finder.exits(&self.never_probed, &self.detours);
             if self.exits.is_none() && can_map_detours {
                 self.added = AddedSites::Returns;
             }
@@ -97,7 +97,7 @@ impl ProbePoints {
         if self.added != AddedSites::None {
             let stub = self.spare_text.map(|address| address..address + finder.arch.site_len());
             self.detours = self.plan_detours(finder, taken().into_iter().chain(stub));
-            self.exits = finder.exits(&self.never_probed, &self.detours.returns);
+            self.exits = finder.exits(&self.never_probed, &self.detours);
         }
     }
 

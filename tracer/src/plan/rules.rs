@@ -43,7 +43,7 @@ pub struct Rule {
     pub is_standalone: bool,
     /// Whether a probe sees the call. Otherwise only a branch record can.
     pub is_probed: bool,
-    /// Whether one of the function's returns is no exit site. A trap then swaps its return address. An inline probe cannot, so
+    /// Whether a call can end without passing an exit site. A trap then swaps its return address. An inline probe cannot, so
     /// there the end of the call may be inferred.
     pub has_unseen_return: bool,
     /// Whether only interrupts call the function.
@@ -160,7 +160,9 @@ impl KernelRules {
                 };
             }
         }
-        kernel.with_unseen_returns().iter().for_each(|function| rules[function.index()].has_unseen_return = true);
+        for function in kernel.exits().into_iter().flat_map(|exits| exits.with_unseen_returns()) {
+            rules[function.index()].has_unseen_return = true;
+        }
         Ok(Self { rules, is_focused })
     }
 }
