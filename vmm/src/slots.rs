@@ -32,7 +32,8 @@ pub struct MemorySlots {
 }
 
 /// Splits the guest's RAM into the `guarded` ranges, which are read-only, and the writable ranges between them.
-fn split_regions(ram: &Ram, mut guarded: Vec<Range<u64>>) -> Vec<Region> {
+/// Fails if they do not fit in `limit` slots.
+fn split_regions(ram: &Ram, mut guarded: Vec<Range<u64>>, limit: usize) -> Result<Vec<Region>, Error> {
     guarded.sort_by_key(|range| range.start);
     let mut regions = Vec::new();
     for Range { mut start, end } in ram.guest_ranges() {
@@ -45,7 +46,7 @@ fn split_regions(ram: &Ram, mut guarded: Vec<Range<u64>>) -> Vec<Region> {
         regions.push(Region { range: start..end, read_only: false });
     }
     regions.retain(|region| !region.range.is_empty());
-    regions
+    if regions.len() + SLOTS_FOR_PROBES > limit { Err(Error::TooManySlots(limit)) } else { Ok(regions) }
 }
 
 impl MemorySlots {
@@ -62,12 +63,9 @@ impl MemorySlots {
     }
 
     /// Maps `shadow` read-only in the `guarded` ranges, and the guest's `ram` everywhere else. If there are too few slots
-    /// for that, nothing changes.
-    pub fn remap(&mut self, vm: &VmFd, ram: &Ram, shadow: &Ram, guarded: Vec<Range<u64>>) -> Result<(), Error> {
-        let mut missing = split_regions(ram, guarded);
-        if missing.len() + SLOTS_FOR_PROBES > self.limit {
-            return Err(Error::TooManySlots(self.limit));
-        }
+    /// for that, nothing changes. Returns whether any slot has changed.
+    pub fn remap(&mut self, vm: &VmFd, ram: &Ram, shadow: &Ram, guarded: Vec<Range<u64>>) -> Result<bool, Error> {
+        let mut missing = split_regions(ram, guarded, self.limit)?;
         for (number, entry) in self.by_number.iter_mut().enumerate() {
             let Some(slot) = entry else { continue };
             if !ram.is_guest_ram(PhysAddr(slot.region.range.start)) {
@@ -83,11 +81,13 @@ impl MemorySlots {
             unsafe { vm.set_user_memory_region(deletion) }.map_err(Error::system("unmap guest memory"))?;
             *entry = None;
         }
+        // The regions cover all RAM, so a slot is never deleted without another taking its place.
+        let has_changed = !missing.is_empty();
         for region in missing {
             let source = if region.read_only { shadow } else { ram };
             self.add(vm, region, source)?;
         }
-        Ok(())
+        Ok(has_changed)
     }
 
     pub fn map_area(&mut self, vm: &VmFd, ram: &Ram, area: Area, read_only: bool) -> Result<(), Error> {
@@ -132,8 +132,9 @@ mod tests {
     #[test]
     fn scattered_text_takes_two_slots_for_each_piece() {
         let ram = Ram::new(1 << 20).unwrap();
-        let regions = split_regions(&ram, vec![0x5000..0x6000, 0x1000..0x3000]);
-        let regions: Vec<_> = regions.into_iter().map(|region| (region.range, region.read_only)).collect();
+        let split = |limit| split_regions(&ram, vec![0x5000..0x6000, 0x1000..0x3000], limit);
+        assert!(matches!(split(7), Err(Error::TooManySlots(7))));
+        let regions: Vec<_> = split(8).unwrap().into_iter().map(|region| (region.range, region.read_only)).collect();
         let expected = [
             (0..0x1000, false),
             (0x1000..0x3000, true),

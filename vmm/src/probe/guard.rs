@@ -83,7 +83,7 @@ impl Guard {
 
     /// Lets the guest run and write the original text, until [`Self::resume`].
     pub fn suspend(&self, vm: &Vm, _: &Paused<'_>) -> Result<(), Error> {
-        vm.memory_slots().remap(&vm.fd, &vm.ram, &self.shadow, Vec::new())
+        vm.memory_slots().remap(&vm.fd, &vm.ram, &self.shadow, Vec::new()).map(drop)
     }
 
     /// Guards the text again, with a new copy of it as the shadow.
@@ -96,8 +96,8 @@ impl Guard {
 
     fn remap(&self, vm: &Vm, paused: &Paused<'_>) -> Result<(), Error> {
         let ranges = self.extents.iter().map(|extent| extent.physical.0..extent.physical.0 + extent.len);
-        vm.memory_slots().remap(&vm.fd, &vm.ram, &self.shadow, ranges.collect())?;
-        vm.prefault(paused)
+        let has_changed = vm.memory_slots().remap(&vm.fd, &vm.ram, &self.shadow, ranges.collect())?;
+        if has_changed { vm.prefault(paused) } else { Ok(()) }
     }
 
     fn copy_to_shadow(&self, extent: Extent) {
