@@ -102,6 +102,8 @@ fn damaged_btf_differs_from_no_btf() {
     for name in ["btf", "task_identity"] {
         damaged[name].assert_is_off("BTF is damaged", "fetch the kernel again");
     }
+    // Events need no BTF, so they are off for their own reason.
+    damaged["event:sched:sched_switch"].assert_is_off("no table of events", "CONFIG_EVENT_TRACING=y");
 }
 
 #[test]

@@ -116,6 +116,8 @@ fn files_that_cannot_be_traced() {
         refuses(&desk, desk.command("list -k").arg(file), 125, &[cause, fix]);
     }
     refuses(&desk, &mut desk.recorder("arm-elf", ""), 125, &["QEMU can boot only Linux"]);
+    // QEMU's plugin needs no sites.
+    assert!(desk.run("list -k arm-elf").exits(0).stdout.lines().any(|name| name == "scenario_pattern"));
 }
 
 #[test]

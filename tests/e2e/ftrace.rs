@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use crate::graph::named;
 use crate::harness::{Desk, run, source};
-use crate::kernels::{ENGINES, built, debian};
+use crate::kernels::{ENGINES, built, debian, slow_tests};
 
 pub const SYSCALLS: [&str; 7] = [
     "__x64_sys_nanosleep",
@@ -106,7 +106,19 @@ fn assert_comparison_notices_each_change(ours: &[Tree], theirs: &[Tree], root: &
     }
 }
 
-fn graph_equals_function_graph(kernel: &str) {
+/// What is known of a kernel beforehand.
+struct Expected {
+    /// It has more sites than this.
+    sites: usize,
+    /// Its `stat` makes more calls than this.
+    calls_in_stat: usize,
+    /// Whether it lists the site of an overridden weak function under a name that says so.
+    marks_weak_sites: bool,
+}
+
+const DEBIAN: Expected = Expected { sites: 30_000, calls_in_stat: 200, marks_weak_sites: true };
+
+fn graph_equals_function_graph(kernel: &str, expected: Expected) {
     let (desk, kernel, roots) = (Desk::new(), kernel.to_owned(), SYSCALLS.join(","));
     desk.compile("syscalls", "syscalls", "-static");
     std::fs::copy(source("tests/e2e/programs/ftrace.sh"), desk.path("ftrace.sh")).unwrap();
@@ -120,24 +132,29 @@ fn graph_equals_function_graph(kernel: &str) {
         most_frequent(&theirs, SYSCALLS[0]).iter().any(|node| node.name.starts_with("finish_task_switch")),
         "it sleeps"
     );
-    assert!(most_frequent(&theirs, "__x64_sys_newstat").len() > 50);
+    let calls_in_stat = most_frequent(&theirs, "__x64_sys_newstat").len();
+    assert!(calls_in_stat > expected.calls_in_stat, "stat makes {calls_in_stat} calls");
 
     // The kernel lists the site of an overridden weak function under this name, and refuses to trace it.
-    let marks_weak_sites = !kernel.contains("/5.10/");
     let mut available: Vec<&str> =
         available.lines().filter(|name| !name.starts_with("__ftrace_invalid_address__")).collect();
     let listed = run(desk.command("list -k").arg(&kernel)).exits(0).stdout;
     let mut listed: Vec<&str> = listed.lines().collect();
     available.sort_unstable();
     listed.sort_unstable();
-    if !marks_weak_sites {
+    if !expected.marks_weak_sites {
         // An older kernel lists them under the name of the function before them.
         let mut ours = listed.iter().peekable();
         let count = available.len();
         available.retain(|name| ours.next_if_eq(&name).is_some());
         assert!(available.len() * 50 > count * 49);
     }
-    assert!(listed.len() > 5_000 && listed == available, "{} listed, and {} available", listed.len(), available.len());
+    assert!(
+        listed.len() > expected.sites && listed == available,
+        "{} listed, and {} available",
+        listed.len(),
+        available.len()
+    );
 
     // The newest kernels no longer let ftrace be disabled.
     let is_off = "{ grep -q 0 /proc/sys/kernel/ftrace_enabled || dmesg | grep -q 'no longer disables ftrace'; }";
@@ -161,14 +178,6 @@ fn interrupts_are_marked_under_a_filter(series: &str) {
             assert_eq!(marks, [is_in_interrupt].into(), "{series}, {engine}: {name}");
         }
     }
-}
-
-#[test]
-#[ignore = "slow: scripts/test --slow runs it"]
-fn each_release_has_its_interrupts_marked_under_a_filter() {
-    ["releases/5.10", "6.1", "6.12", "releases/6.18", "releases/newest"]
-        .into_iter()
-        .for_each(interrupts_are_marked_under_a_filter);
 }
 
 /// Compares `guestgraph.trace` with the trees from the guest's own ftrace.
@@ -201,39 +210,21 @@ pub fn assert_trees_agree(ours: &[Tree], theirs: &[Tree], roots: &[impl AsRef<st
     }
 }
 
-#[test]
-#[ignore = "slow: scripts/test --slow runs it"]
-fn linux_6_1_graph_equals_its_own_function_graph() {
-    graph_equals_function_graph(&debian("6.1"));
-}
-
-#[test]
-#[ignore = "slow: scripts/test --slow runs it"]
-fn linux_5_10_graph_equals_its_own_function_graph() {
-    graph_equals_function_graph(&debian("releases/5.10"));
-}
-
-#[test]
-#[ignore = "slow: scripts/test --slow runs it"]
-fn linux_6_18_graph_equals_its_own_function_graph() {
-    graph_equals_function_graph(&debian("releases/6.18"));
-}
-
-#[test]
-#[ignore = "slow: scripts/test --slow runs it"]
-fn newest_linux_graph_equals_its_own_function_graph() {
-    graph_equals_function_graph(&debian("releases/newest"));
-}
-
-#[test]
-#[ignore = "slow: scripts/test --slow runs it"]
-fn clang_kernels_graph_equals_its_own_function_graph() {
-    graph_equals_function_graph(&built("clang"));
+slow_tests! {
+    linux_5_10_graph_equals_its_own_function_graph:
+        graph_equals_function_graph(&debian("releases/5.10"), Expected { marks_weak_sites: false, ..DEBIAN });
+    linux_6_1_graph_equals_its_own_function_graph: graph_equals_function_graph(&debian("6.1"), DEBIAN);
+    linux_6_18_graph_equals_its_own_function_graph: graph_equals_function_graph(&debian("releases/6.18"), DEBIAN);
+    newest_linux_graph_equals_its_own_function_graph: graph_equals_function_graph(&debian("releases/newest"), DEBIAN);
+    clang_kernels_graph_equals_its_own_function_graph:
+        graph_equals_function_graph(&built("clang"), Expected { sites: 5_000, calls_in_stat: 50, marks_weak_sites: true });
+    each_release_has_its_interrupts_marked_under_a_filter:
+        ["releases/5.10", "6.1", "6.12", "releases/6.18", "releases/newest"].into_iter().for_each(interrupts_are_marked_under_a_filter);
 }
 
 #[test]
 fn linux_6_12_graph_equals_its_own_function_graph() {
-    graph_equals_function_graph(&debian("6.12"));
+    graph_equals_function_graph(&debian("6.12"), DEBIAN);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A kernel's reports about itself, which LKDTM provokes. The trace marks them, and probes do not change them.
 
-use crate::harness::Desk;
+use crate::harness::{Desk, source};
 use crate::kernels::{built, log, slow_tests};
 
 /// Provokes each of `faults` in a task of its own. An oops kills only that task.
@@ -43,6 +43,21 @@ fn reports_are_marked_and_unchanged(kernel: &str, faults: &str, reports: &[(&str
     desk.run("replay --before-warning=9").exits(125).says("the last warning in this trace is number");
 }
 
+/// Lockdep's report has the stack that it saved when the locks were first taken, as well as the current one.
+fn lockdep_report_is_unchanged() {
+    let (desk, tree) = (Desk::new(), built("lockdep"));
+    std::fs::copy(source("tests/e2e/programs/deadlock.c"), desk.path("deadlock.c")).unwrap();
+    desk.shell(&format!("echo 'obj-m := deadlock.o' >Kbuild; make -s -C '{tree}' M=$PWD modules"));
+    let [untraced, traced] = ["none", "inline"].map(|engine| {
+        desk.record(&tree, &format!("--engine {engine} --copy deadlock.ko -- insmod deadlock.ko")).exits(0);
+        desk.ended("exit")
+    });
+    assert!(backtraces(&untraced).iter().filter(|frame| frame.contains(" do_one_initcall+")).count() >= 3);
+    assert_eq!(backtraces(&traced), backtraces(&untraced));
+    let text = desk.run("replay --last 2000 --no-irqs --before-warning").exits(0).stdout;
+    assert!(text.contains("take_both") && text.lines().last().unwrap().contains("circular locking"), "{text}");
+}
+
 const WARN_AND_OOPS: [(&str, &str); 2] = [("WARNING: CPU: ", "direct_entry"), ("NULL pointer", "direct_entry")];
 
 #[test]
@@ -51,6 +66,7 @@ fn warn_and_oops_are_marked_and_keep_their_backtraces() {
 }
 
 slow_tests! {
+    lockdep_report_is_marked_and_keeps_its_backtraces: lockdep_report_is_unchanged();
     frame_pointers_give_the_same_backtraces: reports_are_marked_and_unchanged("uniprocessor", "WARNING EXCEPTION", &WARN_AND_OOPS);
     kasan_report_is_marked_and_keeps_its_backtraces:
         reports_are_marked_and_unchanged("syzbot", "READ_AFTER_FREE", &[("KASAN: slab-use-after-free", "lkdtm_READ_AFTER_FREE")]);

@@ -108,7 +108,7 @@ fn modules_are_traced_as_they_come_and_go(guest: &Guest) {
     assert_eq!(named(&calls, "dummy_dev_init")[0].module.as_deref(), Some("dummy"));
     assert_eq!(named(&calls, "dummy_init_module")[0].calling_function(), "do_one_initcall");
 }
-on_every_guest!(modules_are_traced_as_they_come_and_go, with BTF);
+on_every_guest!(modules_are_traced_as_they_come_and_go);
 
 fn control_changes_the_filter_and_attaches_tracers(guest: &Guest) {
     let desk = guest.desk();
