@@ -215,7 +215,8 @@ slow_tests! {
         graph_equals_function_graph(&debian("releases/5.10"), Expected { marks_weak_sites: false, ..DEBIAN });
     linux_6_1_graph_equals_its_own_function_graph: graph_equals_function_graph(&debian("6.1"), DEBIAN);
     linux_6_18_graph_equals_its_own_function_graph: graph_equals_function_graph(&debian("releases/6.18"), DEBIAN);
-    newest_linux_graph_equals_its_own_function_graph: graph_equals_function_graph(&debian("releases/newest"), DEBIAN);
+    newest_linux_graph_equals_its_own_function_graph:
+        graph_equals_function_graph(&debian("releases/newest"), Expected { calls_in_stat: 180, ..DEBIAN });
     clang_kernels_graph_equals_its_own_function_graph:
         graph_equals_function_graph(&built("clang"), Expected { sites: 5_000, calls_in_stat: 50, marks_weak_sites: true });
     each_release_has_its_interrupts_marked_under_a_filter:
