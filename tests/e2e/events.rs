@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use crate::harness::{Desk, run, source};
-use crate::kernels::{assert_healthy, debian, fetch_modules, slow_tests};
+use crate::kernels::{assert_healthy, built, debian, fetch_modules, slow_tests};
 
 /// The events whose text is that of the kernel's own.
 const WITH_OWN_FIELDS: &str = "sched:sched_switch sched:sched_waking sched:sched_wakeup sched:sched_process_fork \
@@ -99,6 +99,24 @@ fn events_equal_the_guests_tracepoints(series: &str, engine: &str) {
     desk.record(&kernel, "-e sched:sched_swich -- true").exits(2).says("did you mean sched:sched_switch?");
 }
 
+/// Fields that are neither an argument nor a task's pid or name are unknown, and must not pass for 0.
+fn untyped_events_have_their_pids_and_names() {
+    const WHOLE: &str = "sched:sched_process_fork irq:irq_handler_exit irq:softirq_entry raw_syscalls:sys_exit";
+    let (desk, events) = (Desk::new(), format!("{WHOLE} sched:sched_switch sched:sched_waking"));
+    let script = std::fs::read_to_string(source("tests/e2e/programs/events.sh")).unwrap();
+    desk.script("events.sh", &script.replace("insmod dummy.ko", ""));
+    let options = format!("--engine inline -n * -e {} -- ./events.sh {events}", events.replace(' ', ","));
+    let theirs = desk.record(&built("defconfig"), &options).exits(0).stdout;
+
+    let is_unknown = |name: &str| ["prev_prio", "prev_state", "next_prio", "prio", "target_cpu"].contains(&name);
+    let mask = |word: &str| match word.split_once('=') {
+        Some((name, _)) if is_unknown(name) => format!("{name}=?"),
+        _ => word.into(),
+    };
+    let masked = Vec::from_iter(theirs.lines().map(|line| Vec::from_iter(line.split(' ').map(mask)).join(" ")));
+    assert_texts_equal(&events_in_order(&desk), &masked.join("\n"), &events);
+}
+
 /// Returns the name without its system of the event on a line of tracefs's text.
 fn name_in_tracefs(line: &str) -> Option<String> {
     let (columns, event) = line.split_once(": ").filter(|(columns, _)| columns.contains(" [000] "))?;
@@ -155,6 +173,7 @@ fn linux_6_12_events_equal_its_tracepoints() {
 }
 
 slow_tests! {
+    defconfigs_events_have_their_pids_and_names: untyped_events_have_their_pids_and_names();
     linux_5_10_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("releases/5.10", "inline");
     linux_6_1_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("6.1", "breakpoint");
     linux_6_18_events_equal_its_tracepoints: events_equal_the_guests_tracepoints("releases/6.18", "inline");

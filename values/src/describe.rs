@@ -356,7 +356,7 @@ impl<'a, 'r> Describer<'a, 'r> {
         self.scalar(term, kind)
     }
 
-    fn array(&mut self, term: &Term, element: &CType, len: u32, budget: &mut u32) -> Described {
+    pub fn array(&mut self, term: &Term, element: &CType, len: u32, budget: &mut u32) -> Described {
         if let (Form::Char, Place::Memory(address)) = (self.types.form(element), &term.place) {
             if len == 0 || len > MAX_WORD_ARRAY_LEN || !len.is_multiple_of(WORD.into()) {
                 let limit = if len == 0 { MAX_STRING_LEN } else { len.min(MAX_FILE_NAME_LEN) };

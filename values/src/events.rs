@@ -6,6 +6,7 @@
 use guestgraph_fetch::Operand;
 use guestgraph_graph::value::{Column, ReadAt, Schema, Type, Value};
 use guestgraph_guest::events::{Syscall, SyscallEntry};
+use guestgraph_guest::tasks::{COMM_LEN, Layout};
 
 use crate::describe::{Described, Describer};
 use crate::expression::{CType, Term, parse};
@@ -240,7 +241,9 @@ impl Scope<'_> {
         let describer = &mut Describer::new(*self, reads);
         if let Some((_, format, fields)) = OWN_FIELDS.iter().find(|(names, ..)| names.contains(&name)) {
             schema.format = (*format).into();
-            fields.iter().for_each(|field| add(&mut schema.fields, field.name, own_field(describer, field, &locals)));
+            for field in *fields {
+                add(&mut schema.fields, field.name, own_field(describer, self.kernel.tasks(), field, &locals));
+            }
         }
         let parameters = match source {
             EventSource::SyscallEntry(syscall) => {
@@ -266,15 +269,37 @@ fn parameter(describer: &mut Describer<'_, '_>, parameters: &[Term], index: usiz
     describer.parameter(term, parameters.get(index + 1)).unwrap_or_else(|| describer.plain(term, &mut { MAX_MEMBERS }))
 }
 
-fn own_field(describer: &mut Describer<'_, '_>, field: &Field, locals: &Locals) -> Described {
+/// Reads what needs no types of a field's `input`: an argument that is an `int`, and the pid and the name of a task.
+fn untyped_input(describer: &mut Describer<'_, '_>, tasks: &Layout, input: &str, locals: &Locals) -> Option<Described> {
+    const INT: CType = CType::Integer { size: 4, is_signed: true };
+    let (argument, member) = input.split_once("->").unwrap_or((input, ""));
+    let word = describer.types.operand(locals.find(argument)?)?;
+    let offsets = tasks.identity_offsets();
+    Some(match member {
+        "" => describer.value(&Term::word(argument, INT, word)),
+        "pid" => describer.value(&Term::in_memory(member, INT, word.plus(offsets?.0))),
+        "comm" => {
+            let name = Term::in_memory(member, CType::Char, word.plus(offsets?.1));
+            describer.array(&name, &CType::Char, COMM_LEN as u32, &mut { MAX_MEMBERS })
+        }
+        _ => return None,
+    })
+}
+
+fn own_field(describer: &mut Describer<'_, '_>, tasks: &Layout, field: &Field, locals: &Locals) -> Described {
     let types = describer.types;
     let evaluate = |text: &str| {
         let expression = parse(text).expect("the expression is well formed");
         types.evaluate(&expression, expression.root().map_or(Some(&Term::NOTHING), |name| locals.find(name))?).ok()
     };
-    let mut inputs = field.inputs.iter().map(|alternatives| match alternatives.split('|').find_map(evaluate) {
-        Some(term) => describer.value(&term),
-        None => (Type::Unreadable, Node::Unknown),
+    let is_untyped = locals.parameters.iter().any(|parameter| parameter.ty == CType::Raw);
+    let mut inputs = field.inputs.iter().map(|input| {
+        let described = if is_untyped {
+            untyped_input(describer, tasks, input, locals)
+        } else {
+            input.split('|').find_map(evaluate).map(|term| describer.value(&term))
+        };
+        described.unwrap_or((Type::Unreadable, Node::Unknown))
     });
     match field.derive {
         Some(derive) => (Type::String, Node::Derived(derive, inputs.map(|(_, node)| node).collect())),

@@ -362,6 +362,11 @@ impl Layout {
         self.task.is_ok()
     }
 
+    /// The offsets of the pid and of the name in a task.
+    pub fn identity_offsets(&self) -> Option<(u64, u64)> {
+        self.task.as_ref().ok().map(|task| (task.pid, task.comm))
+    }
+
     pub(crate) fn why_no_identities(&self) -> Option<&Missing> {
         self.task.as_ref().err()
     }
