@@ -80,14 +80,18 @@ static int prepare(void)
 #endif
 }
 
-/* A kernel goes on with some work after its boot, and a task that sleeps meanwhile takes another path through the scheduler. */
+/*
+ * A kernel goes on with some work after its boot, and a task that sleeps meanwhile takes another path through the scheduler.
+ * The file stays open, because closing it makes work for RCU, which a slow guest would never be done with.
+ */
 static int wait_until_alone(void)
 {
+	int load = open("/proc/loadavg", O_RDONLY);
+
 	for (int quiet = 0, running; quiet < 10; quiet = running == 1 ? quiet + 1 : 0) {
 		char text[64] = "";
-		int load = open("/proc/loadavg", O_RDONLY);
 
-		if (read(load, text, sizeof(text) - 1) < 0 || close(load) || sscanf(text, "%*s %*s %*s %d", &running) != 1 ||
+		if (pread(load, text, sizeof(text) - 1, 0) < 0 || sscanf(text, "%*s %*s %*s %d", &running) != 1 ||
 		    pause_for(&two_ticks))
 			return 1;
 	}
