@@ -230,6 +230,18 @@ impl Cpu {
         powerpc::is_taken(self.integer(bytes) as u32, registers)
     }
 
+    /// Whether an exception may have led to `to`, and not a branch of this `flow` whose target is in no register. `next` follows the
+    /// branch. Only the stack can tell, and only on x86-64.
+    pub fn may_be_exception(
+        self,
+        flow: Flow,
+        [next, to]: [u64; 2],
+        stack_pointer: u64,
+        read_word: impl Fn(u64) -> Option<u64>,
+    ) -> bool {
+        self == Self::X86_64 && !x86_64::has_just_branched(flow, next, to, stack_pointer, read_word)
+    }
+
     /// Says where a vCPU was, given that it is at the start of an exception's handler. On x86-64 this returns `None` if it is
     /// not, since its stack then holds no exception frame.
     pub fn interrupted(

@@ -60,6 +60,22 @@ pub fn interrupted(stack_pointer: u64, read_word: impl Fn(u64) -> Option<u64>) -
     is_frame.then_some(Interrupted { address: address?, stack_pointer: stack_pointer? })
 }
 
+/// Whether the stack shows that a return, or a call that is followed by `next`, is the last thing to have happened on the way to
+/// `to`. A function's unwritten variables can hold the frame of an earlier interrupt, which [`interrupted`] would take for a new one.
+pub fn has_just_branched(
+    flow: Flow,
+    next: u64,
+    to: u64,
+    stack_pointer: u64,
+    read_word: impl Fn(u64) -> Option<u64>,
+) -> bool {
+    match flow {
+        Flow::Return => read_word(stack_pointer.wrapping_sub(8)) == Some(to),
+        Flow::Call => read_word(stack_pointer) == Some(next),
+        _ => false,
+    }
+}
+
 pub fn translate(ram: &Ram, root: u64, control: u64, address: u64) -> Option<u64> {
     let mut bits = if control & CR4_LA57 == 0 { 48 } else { 57 };
     if sign_extend(address, bits) != address {
@@ -75,5 +91,22 @@ pub fn translate(ram: &Ram, root: u64, control: u64, address: u64) -> Option<u64
         if bits == 12 || entry & LARGE_PAGE != 0 {
             return Some((entry & ADDRESS_BITS) >> bits << bits | low_bits(address, bits));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn return_onto_an_old_interrupt_frame_is_told_from_an_interrupt() {
+        let (caller, handler, stack_pointer) = (0xa000, 0xb000, 8);
+        let stack = [caller, 0xc000, CODE_SEGMENTS[0], 0x246, 0x30];
+        let read_word = |address: u64| stack.get(address as usize / 8).copied();
+        assert!(interrupted(stack_pointer, read_word).is_some());
+        assert!(has_just_branched(Flow::Return, 0, caller, stack_pointer, read_word));
+        assert!(!has_just_branched(Flow::Return, 0, handler, stack_pointer, read_word));
+        assert!(has_just_branched(Flow::Call, 0xc000, 0xd000, stack_pointer, read_word));
+        assert!(!has_just_branched(Flow::Call, 0xd000, handler, stack_pointer, read_word));
     }
 }

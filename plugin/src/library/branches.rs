@@ -4,9 +4,9 @@ use guestgraph_fetch::Machine;
 
 use super::translate::Decoded;
 use super::vcpu::Vcpu;
+use crate::Registers;
 use crate::arch::{Branch, Flow, Interrupted, Target};
 use crate::ring::{Header, Kind, Record};
-use crate::{Cpu, Registers};
 
 impl Vcpu {
     /// The vCPU is about to run the block at `to`, and `last` is the last instruction that it has begun.
@@ -20,7 +20,7 @@ impl Vcpu {
         self.wait_at_gate(to);
 
         let stack_pointer = self.registers.get(self.cpu.stack_pointer());
-        let Some(interrupted) = self.exception_after(last.branch, to) else {
+        let Some(interrupted) = self.exception_after(last.branch, next, to) else {
             let flow = last.branch.map_or(Flow::Interrupt, |branch| branch.flow);
             return self.push_branch(last.address, to, flow, last.bytes().len(), stack_pointer);
         };
@@ -33,8 +33,9 @@ impl Vcpu {
         self.push_branch(interrupted.address, to, Flow::Interrupt, 0, stack_pointer);
     }
 
-    /// If it is an exception and not `branch` that has led to `to`, says where that came.
-    fn exception_after(&self, branch: Option<Branch>, to: u64) -> Option<Interrupted> {
+    /// If it is an exception and not `branch` that has led to `to`, says where that came. `next` follows the branch.
+    fn exception_after(&self, branch: Option<Branch>, next: u64, to: u64) -> Option<Interrupted> {
+        let read_word = |address| self.probed(to, 0).load(address, self.cpu.word_size());
         let is_exception = match branch {
             None => true,
             Some(Branch { flow: Flow::Interrupt, .. }) => false,
@@ -42,13 +43,13 @@ impl Vcpu {
             Some(Branch { target: Target::Register(number), .. }) => {
                 self.cpu.without_signature(self.registers.get(number)) != to
             }
-            // Only the stack can tell, and only on x86-64.
-            Some(Branch { target: Target::Unknown, .. }) => {
-                self.cpu == Cpu::X86_64 && to >= self.plugin.config.kernel_start
+            Some(Branch { target: Target::Unknown, flow, .. }) => {
+                let stack_pointer = self.registers.get(self.cpu.stack_pointer());
+                to >= self.plugin.config.kernel_start
+                    && self.cpu.may_be_exception(flow, [next, to], stack_pointer, read_word)
             }
         };
-        let probed = is_exception.then(|| self.probed(to, 0))?;
-        self.cpu.interrupted(&self.registers, |address| probed.load(address, self.cpu.word_size()))
+        is_exception.then(|| self.cpu.interrupted(&self.registers, read_word))?
     }
 
     fn push_branch(&mut self, from: u64, to: u64, flow: Flow, len: usize, stack_pointer: u64) {
