@@ -79,8 +79,8 @@ pub mod bts {
 pub mod graph {
     pub use guestgraph_graph::{
         Architecture, Branch, Call, Close, Comm, Damage, End, Ending, Error, Event, FORMAT_VERSION, Field, Header,
-        Identity, Location, Moment, Nanos, Note, Origin, Patch, Selection, Summary, Symbol, SymbolId, Symbols, TaskId,
-        Trace, Visitor, Whereabouts, branch, branch_list, export, info, jsonl, lines, pattern, replay, report, stacks,
-        text, tree, value, walk, warnings,
+        Identity, Location, Moment, Nanos, Note, Origin, Patch, ReadProgress, Selection, Summary, Symbol, SymbolId,
+        Symbols, TaskId, Trace, Visitor, Whereabouts, branch, branch_list, export, info, jsonl, lines, pattern, replay,
+        report, stacks, text, tree, value, walk, warnings,
     };
 }

@@ -5,12 +5,12 @@ use std::fs::File;
 use serde::Deserialize;
 
 use crate::samples::{Samples, print_row};
-use crate::workdir::{REPOSITORY, Workdir};
+use crate::workdir::{REPOSITORY, TraceInfo, Workdir};
 
 /// The loops of programs/load.c, in the order in which it prints their times.
 pub const LOOPS: [&str; 3] = ["syscall loop", "pipe ping-pong", "fork/exec loop"];
 /// How many iterations each of those loops makes in a round.
-const ITERATIONS: &str = "6000 3000 15";
+pub const ITERATIONS: &str = "6000 3000 15";
 pub const RECORD: &str = "record -k vmlinuz --timeout 30m --copy load";
 /// None of the workloads calls this function.
 const NEVER_CALLED: &str = "-g __x64_sys_swapon";
@@ -78,7 +78,23 @@ pub fn overhead(workdir: &Workdir) {
     }
     let info = workdir.info(FULL_TRACE);
     println!("| VM exits for 10,000 calls, inline | {:.3} | | |", info.vm_exits / info.calls * 1e4);
-    println!("| trace size, of {:.1} M calls | {:.2} bytes a call | | |", info.calls / 1e6, info.bytes / info.calls);
+}
+
+/// Measures the size of traces, with their symbols and their index.
+pub fn bytes_per_call(workdir: &Workdir) {
+    let loops = format!("./load 4 {ITERATIONS}");
+    let cases = [
+        ("the three loops", 1, loops.clone()),
+        ("the three loops on each of two vCPUs", 2, format!("sh -c '{loops} & {loops}; wait'")),
+        ("1,000 forks and execs", 1, "./load 1 0 0 1000".into()),
+    ];
+    for host in ["emulated", "qemu"] {
+        for (name, cpus, command) in &cases {
+            workdir.shell(&format!("$G {RECORD} --host {host} --cpus {cpus} -o size.trace -- {command}"));
+            let TraceInfo { calls, bytes, .. } = workdir.info("size.trace");
+            println!("| {name}, `--host {host}` | {:.2} bytes a call | {:.1} M calls | |", bytes / calls, calls / 1e6);
+        }
+    }
 }
 
 /// Compares a hit of the breakpoint engine with a VM exit that does nothing.
@@ -103,7 +119,9 @@ pub fn breakpoint_hit(workdir: &Workdir) {
             // The first round is a warm-up.
             loop_ticks.skip(1).map(|ticks| ticks / EXITS_PER_LOOP).collect()
         };
-        print_row(&measure, "ticks", &ticks_per_exit("probed: "), "a bare exit", &ticks_per_exit("bare: "));
+        for (peer, label) in [("a bare exit", "bare: "), ("one with the call's own instructions", "called: ")] {
+            print_row(&measure, "ticks", &ticks_per_exit("probed: "), peer, &ticks_per_exit(label));
+        }
     }
 }
 

@@ -1,7 +1,9 @@
 //! Measures the figures in docs/performance.md, and prints a row of a table for each. `scripts/bench [PART..]` runs this.
 
+mod drain;
 mod environment;
 mod guests;
+mod large;
 mod qemu;
 mod samples;
 mod views;
@@ -15,11 +17,13 @@ struct Part {
     measure: fn(&Workdir),
 }
 
-const PARTS: [Part; 11] = [
+const PARTS: [Part; 13] = [
+    Part { name: "drain", measure: drain::against_release },
     Part { name: "overhead", measure: guests::overhead },
     Part { name: "views", measure: views::against_uftrace },
     Part { name: "hit", measure: guests::breakpoint_hit },
-    Part { name: "rebuild", measure: views::rebuild },
+    Part { name: "size", measure: guests::bytes_per_call },
+    Part { name: "large", measure: large::views },
     Part { name: "bochs", measure: guests::instructions_per_call },
     Part { name: "no-sites", measure: guests::instructions_without_sites },
     Part { name: "events", measure: guests::instructions_per_event },
@@ -30,13 +34,16 @@ const PARTS: [Part; 11] = [
 ];
 
 fn main() {
+    drain::capture_if_in_emulated_host();
+    guestgraph::serve_emulated_host();
+
     let mut arguments: Vec<String> = std::env::args().skip(1).collect();
-    if let [command, calls] = &arguments[..]
-        && command == views::BUILD_COMMAND
-    {
-        views::build_trace(calls.parse().unwrap());
-        return;
+    match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
+        [drain::CAPTURE_COMMAND] => return drain::capture(),
+        [drain::DRAIN_COMMAND, cpus] => return drain::drain(cpus.parse().unwrap()),
+        _ => {}
     }
+
     // `cargo bench` passes this flag, and `cargo test --all-targets` does not.
     if !arguments.iter().any(|argument| argument == "--bench") {
         return;

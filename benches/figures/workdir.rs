@@ -23,6 +23,9 @@ pub struct TraceInfo {
     pub calls: f64,
     pub vm_exits: f64,
     pub bytes: f64,
+    pub tasks: u64,
+    pub recording_began_ns: u64,
+    pub end_ns: u64,
     lost: u64,
     truncated: bool,
 }

@@ -10,7 +10,9 @@ use guestgraph_graph::export::{self, perfetto, trace_dat};
 use guestgraph_graph::info::Info;
 use guestgraph_graph::pattern::Pattern;
 use guestgraph_graph::stacks::Stacks;
-use guestgraph_graph::{Chunk, FileStore, Nanos, Selection, Store, Trace, branch_list, jsonl, misses, replay, report};
+use guestgraph_graph::{
+    Chunk, FileStore, Nanos, Selection, Spacing, Store, Trace, branch_list, jsonl, misses, replay, report,
+};
 
 // docs/trace-format.md describes these.
 const FILE_HEADER_BYTES: usize = 12;
@@ -38,7 +40,9 @@ fn unpack(file: &[u8]) -> Vec<u8> {
     while let Some(header) = rest.split_off(..CHUNK_HEADER_BYTES) {
         let kind = header[CHUNK_KIND_OFFSET];
         let length = u32::from_le_bytes(*header[CHUNK_LENGTH_OFFSET..].first_chunk().unwrap());
-        let body = zstd::decode_all(rest.split_off(..length as usize).unwrap()).unwrap();
+        let stored = rest.split_off(..length as usize).unwrap();
+        // Some kinds of chunk are stored as they are.
+        let body = zstd::decode_all(stored).unwrap_or_else(|_| stored.into());
         // postcard encodes this pair as it does a `Chunk`, whose fields are private.
         chunks.push((kind, body));
     }
@@ -49,7 +53,7 @@ fn unpack(file: &[u8]) -> Vec<u8> {
 pub fn read_chunks(bytes: &[u8]) -> bool {
     let chunks: Vec<Chunk> = postcard::from_bytes(bytes).unwrap_or_default();
     let mut file = Vec::new();
-    let mut store = FileStore::new(&mut file);
+    let mut store = FileStore::with_spacing(&mut file, Spacing { records: 1, size_ratio: 0 });
     for chunk in chunks {
         store.put(chunk).ok();
     }
@@ -90,6 +94,7 @@ fn run_views(trace: &Trace) {
 
     let tables = [
         report::functions(trace, &everything, report::Sort::P99, true),
+        report::functions(trace, &everything, report::Sort::Total, false),
         report::callers(trace, &everything, &Pattern::new("*a*")),
         report::diff(trace, trace, &by_time),
         report::patches(trace, &everything),
@@ -99,6 +104,7 @@ fn run_views(trace: &Trace) {
     }
     let named = Selection { comms: vec!["a-name-of-more-than-15-bytes".into()], ..by_time };
     misses::find(trace, &named, &[Pattern::new("a#2[m]")], &["sched:*".into()]).ok();
+    Info::from_index(trace, true).ok();
     if let Ok(stacks) = Stacks::of(trace) {
         std::hint::black_box(stacks.to_string());
     }

@@ -15,6 +15,10 @@ struct JsonWriter<'a, W> {
 }
 
 impl<W: Write> Visitor for JsonWriter<'_, W> {
+    fn allows_skipping(&self) -> bool {
+        true
+    }
+
     fn branch(&mut self, branch: &Branch, _: Option<&Call>) -> io::Result<()> {
         let Self { symbols, out } = self;
         let address = |location| format!("{:#x}", symbols.address(location));
@@ -72,6 +76,10 @@ struct TailCollector {
 }
 
 impl Visitor for TailCollector {
+    fn allows_skipping(&self) -> bool {
+        true
+    }
+
     fn branch(&mut self, branch: &Branch, _: Option<&Call>) -> io::Result<()> {
         let tail = self.tails.entry(branch.cpu).or_default();
         if is_gap(branch) {

@@ -35,6 +35,7 @@ mod record;
 pub mod replay;
 pub mod report;
 mod selection;
+mod spill;
 pub mod stacks;
 mod symbols;
 pub mod text;
@@ -50,7 +51,7 @@ pub use record::{Comm, Ending, Event, Field, Identity, Kind, Nanos, Origin, Patc
 pub use selection::Selection;
 pub use symbols::{Location, Symbol, SymbolId, Symbols};
 pub use trace::{
-    Annotator, Chunk, Damage, End, FORMAT_VERSION, FileStore, Header, MemoryFile, Replace, Resolver, Store, Summary,
-    Trace, Whereabouts, Window, Writer,
+    Annotator, Chunk, Damage, End, FORMAT_VERSION, FileStore, Handover, Header, MemoryFile, ReadProgress, Replace,
+    Resolver, Spacing, Store, Summary, Trace, Whereabouts, Window, Writer,
 };
 pub use walk::{Branch, Call, Close, Live, Moment, Note, Outcome, Trail, Visitor, walk};

@@ -128,6 +128,10 @@ impl<'a> Search<'a> {
 }
 
 impl Visitor for Search<'_> {
+    fn allows_skipping(&self) -> bool {
+        true
+    }
+
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         if !self.errors_only {
             self.see_call(call);
@@ -174,6 +178,10 @@ pub fn find(trace: &Trace, selection: &Selection, functions: &[Pattern], events:
     let everything = Selection::everything();
     let filters_calls = selection.filters_calls() || selection.filters_tasks_or_cpus() || selection.range.is_some();
     let mut each_filter = Search { wants_call: filters_calls, ..Search::new(trace.symbols(), selection) };
+    if selection.range.is_some() {
+        // The index leads straight to the range, where most of what is wanted is likely to be.
+        each_filter.run(trace, &Selection { range: selection.range.clone(), ..Selection::everything() })?;
+    }
     each_filter.run(trace, &everything)?;
     let mut misses: Vec<Miss> = each_filter.misses().collect();
 

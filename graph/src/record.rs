@@ -1,6 +1,7 @@
 //! The records that a trace consists of, and the values in them.
 
 use std::borrow::Cow;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,8 +39,22 @@ impl From<Duration> for Nanos {
 pub struct TaskId(pub u32);
 
 /// A task's name as the guest holds it, which can be any bytes but NUL.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Eq)]
 pub struct Comm([u8; Self::FULL_LEN]);
+
+impl PartialEq for Comm {
+    /// Views compare names at every call. Most are short, and then have only NULs past their first bytes.
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.0[..Self::LEN] == other.0[..Self::LEN] && (self.0[Self::LEN - 1] == 0 || self.0 == other.0)
+    }
+}
+
+impl Hash for Comm {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash(state);
+    }
+}
 
 impl Default for Comm {
     fn default() -> Self {

@@ -38,7 +38,8 @@ pub struct Selection {
     /// [`Close::repeats`](crate::Close::repeats).
     pub fold: bool,
     /// Keep this many of the last calls that pass the other filters, and earlier calls that enclose them or that end
-    /// after the first of them begins.
+    /// after the first of them begins. Unless there is a [`Self::range`], [`Self::fold`] then leaves out only a call that ends within
+    /// 16,384 calls of the entry of the one that it repeats.
     pub last: Option<usize>,
     /// Leave the tracer's own cost in the times.
     pub raw_time: bool,

@@ -9,7 +9,8 @@ use serde::Serialize;
 
 use crate::lines::Site;
 use crate::text::{printable, short_time};
-use crate::{Architecture, Call, Close, Ending, Error, Selection, Symbols, TaskId, Trace, Visitor, Whereabouts, walk};
+use crate::walk::walk_from_last_checkpoint;
+use crate::{Architecture, Call, Close, Ending, Error, Selection, Symbols, TaskId, Trace, Visitor, Whereabouts};
 
 /// A call that had not returned.
 #[derive(Clone, Debug, Serialize)]
@@ -85,10 +86,10 @@ impl Visitor for OpenCallCollector<'_> {
 }
 
 impl Stacks {
-    /// Reads all of `trace`, and returns the calls that were open at its end.
+    /// Returns the calls that were open at the end of `trace`, which is read from its last checkpoint on.
     pub fn of(trace: &Trace) -> Result<Self, Error> {
         let mut collector = OpenCallCollector { symbols: trace.symbols(), stacks: BTreeMap::new() };
-        walk(trace, &Selection::everything(), &mut collector)?;
+        walk_from_last_checkpoint(trace, &Selection::everything(), &mut collector)?;
 
         let vcpus = trace.summary().map_or(&[][..], |summary| &summary.vcpus);
         let Self(mut stacks) = Self::of_vcpus(vcpus, trace.architecture());

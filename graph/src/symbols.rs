@@ -9,9 +9,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::Architecture;
 use crate::lines::{Lines, LinesBody};
+use crate::trace::CallSite;
 use crate::value::{Column, Schema, SchemaId, Signature, Syscall};
 
 const PAGE_SIZE: u64 = 4096;
+
+/// The function of a call site that was in a damaged chunk, while the trace is being opened.
+const LOST: SymbolId = SymbolId(u32::MAX);
 
 /// An index into a trace's [`Symbols`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -89,6 +93,7 @@ pub struct Location {
 pub struct Symbols {
     list: Arc<Vec<Symbol>>,
     schemas: Arc<Vec<Schema>>,
+    call_sites: Arc<Vec<CallSite>>,
     lines: Option<Arc<Lines>>,
     /// For each full name that has a sympos: that number, or `None` if the list has more than one of those functions.
     sole_sympos: Arc<FxHashMap<String, Option<u32>>>,
@@ -111,6 +116,32 @@ impl Symbols {
         let all = Arc::make_mut(&mut self.schemas);
         all.resize_with(first, Schema::lost);
         all.extend(schemas);
+    }
+
+    /// Does the same for call sites, and for any symbols that those refer to and that were in a damaged chunk. The placeholders have a
+    /// symbol only after [`Self::name_lost_call_sites`].
+    pub(crate) fn define_call_sites_from(&mut self, first: usize, sites: Vec<CallSite>) {
+        let needed = sites.iter().map(CallSite::symbols_needed).max().unwrap_or(0);
+        if needed > self.len() {
+            self.define_from(needed, Vec::new());
+        }
+        let all = Arc::make_mut(&mut self.call_sites);
+        all.resize(first, CallSite { function: LOST, caller: Location { symbol: None, offset: 0 } });
+        all.extend(sites);
+    }
+
+    /// Gives the placeholders among the call sites a symbol, once no more symbols will be defined.
+    pub(crate) fn name_lost_call_sites(&mut self) {
+        if self.call_sites.iter().any(|site| site.function == LOST) {
+            let placeholder = SymbolId(self.len() as u32);
+            self.define_from(self.len() + 1, Vec::new());
+            let lost = Arc::make_mut(&mut self.call_sites).iter_mut().filter(|site| site.function == LOST);
+            lost.for_each(|site| site.function = placeholder);
+        }
+    }
+
+    pub(crate) fn call_sites(&self) -> &Arc<Vec<CallSite>> {
+        &self.call_sites
     }
 
     /// Returns the schema of each event that the trace holds, indexed by [`SchemaId`].

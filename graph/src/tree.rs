@@ -142,6 +142,10 @@ impl<F> TreeBuilder<F> {
 }
 
 impl<F: Fn(&Call) -> String> Visitor for TreeBuilder<F> {
+    fn allows_skipping(&self) -> bool {
+        true
+    }
+
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         let parent = match self.innermost.get(&call.task) {
             Some(&node) if call.depth > 0 => node,

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::pattern::{glob, source_name};
+use crate::walk::walk_spans_with_log;
 use crate::{Call, Close, Error, Nanos, Note, Selection, Symbols, TaskId, Trace, Visitor, walk};
 
 /// The functions that make a report, or print a part of one.
@@ -53,8 +54,12 @@ pub struct Warning {
 }
 
 impl Warning {
-    /// Reads all of `trace`, and returns its warnings in order.
+    /// Returns the warnings of `trace` in order.
     pub fn all(trace: &Trace) -> Result<Vec<Self>, Error> {
+        let mut finder = Finder::default();
+        if walk_spans_with_log(trace, &mut finder, Finder::forget_open_calls)? {
+            return Ok(finder.found);
+        }
         let mut finder = Finder::default();
         walk(trace, &Selection::everything(), &mut finder)?;
         Ok(finder.found)
@@ -92,10 +97,17 @@ pub(crate) struct Finder {
     is_inside_report: bool,
 }
 
+impl Finder {
+    pub fn forget_open_calls(&mut self) {
+        self.reporting.clear();
+    }
+}
+
 impl Visitor for Finder {
     fn symbols(&mut self, symbols: &Symbols) {
         let is_reporter = |name: &str| REPORTERS.iter().any(|pattern| glob(pattern, source_name(name)));
-        self.is_reporter = symbols.iter().map(|symbol| is_reporter(&symbol.name)).collect();
+        let added = symbols.iter().skip(self.is_reporter.len());
+        self.is_reporter.extend(added.map(|symbol| is_reporter(&symbol.name)));
     }
 
     #[inline]

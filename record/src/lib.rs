@@ -39,6 +39,11 @@ mod terminal;
 mod trace_file;
 mod trial;
 
+/// The way from the inline engine's rings to a tracer, which tests and benchmarks take without a machine.
+pub mod rings {
+    pub use crate::kvm::{ProbedGuest, Rings, TaskContext, translate_recipe};
+}
+
 pub use disk::Disk;
 pub use emulated::parts as emulated_host_parts;
 pub use emulated::serve_emulated_host;

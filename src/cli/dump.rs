@@ -11,6 +11,7 @@ use guestgraph::graph::export::{self, perfetto, trace_dat};
 use guestgraph::graph::{Error, Trace, branch_list, jsonl};
 
 use super::misses::{self, Sought};
+use super::progress::ViewOutput;
 use super::say;
 use super::source::TraceArgs;
 
@@ -54,7 +55,7 @@ fn open_output(args: &Args) -> anyhow::Result<Box<dyn Write>> {
         if matches!(args.format, Format::Perfetto | Format::TraceDat) && io::stdout().is_terminal() {
             bail!(Usage("that format is not text; give -o FILE".into()));
         }
-        return Ok(Box::new(io::stdout().lock()));
+        return Ok(Box::new(ViewOutput::new(io::stdout().lock())));
     };
     if is_trace(path) {
         let path = path.display();

@@ -5,6 +5,8 @@ use std::process::{Child, Command, Stdio};
 
 use clap::ColorChoice;
 
+use super::progress::ViewOutput;
+
 /// Returns whether to colour standard output.
 pub fn colour(choice: ColorChoice) -> bool {
     let variable = |name| std::env::var_os(name).unwrap_or_default();
@@ -23,12 +25,12 @@ pub fn with_output<T>(wants_pager: bool, write: impl FnOnce(&mut dyn Write) -> T
         && io::stdout().is_terminal()
         && let Some(mut pager) = start_pager()
     {
-        let result = write(pager.stdin.as_mut().expect("the pager's input is a pipe"));
+        let result = write(&mut ViewOutput::new(pager.stdin.as_mut().expect("the pager's input is a pipe")));
         // This closes the pipe, and waits until the user quits. How the pager ended does not matter.
         let _ = pager.wait();
         return result;
     }
-    write(&mut io::stdout().lock())
+    write(&mut ViewOutput::new(io::stdout().lock()))
 }
 
 fn start_pager() -> Option<Child> {

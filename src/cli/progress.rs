@@ -1,4 +1,4 @@
-//! The progress line: one line on the terminal that says how a run is going.
+//! The progress line: one line on the terminal that says how a run is going, or how much of a trace has been read.
 
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,7 +7,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use guestgraph::graph::Trace;
 use guestgraph::{Progress, Stage};
+use rustix::fs::FileType;
 
 use super::outlet::Stream;
 use super::terminal;
@@ -28,7 +30,7 @@ enum CurrentLine {
 
 static CURRENT_LINE: Mutex<CurrentLine> = Mutex::new(CurrentLine::Empty);
 
-/// Whether a command in the guest has the terminal, so that nothing may be drawn on it.
+/// Whether a command in the guest has the terminal, or a view's output, so that nothing may be drawn on it.
 static IS_YIELDED: AtomicBool = AtomicBool::new(false);
 /// Whether the terminal is in raw mode, in which a newline does not return the cursor.
 static IS_RAW: AtomicBool = AtomicBool::new(false);
@@ -73,6 +75,34 @@ impl Write for SharedTerminal {
     }
 }
 
+/// A view's standard output, or its pager. Its first bytes end the progress line, if they may reach the terminal.
+pub struct ViewOutput<W> {
+    out: W,
+    ends_line: bool,
+}
+
+impl<W> ViewOutput<W> {
+    pub fn new(out: W) -> Self {
+        let is_pipe = rustix::fs::fstat(io::stdout())
+            .is_ok_and(|status| FileType::from_raw_mode(status.st_mode) == FileType::Fifo);
+        Self { out, ends_line: is_pipe || io::stdout().is_terminal() }
+    }
+}
+
+impl<W: Write> Write for ViewOutput<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if std::mem::take(&mut self.ends_line) {
+            yield_terminal(false);
+            drop(erase());
+        }
+        self.out.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
+    }
+}
+
 /// Keeps the progress line up to date, until it is dropped.
 pub struct ProgressLine {
     stop: Sender<()>,
@@ -81,14 +111,23 @@ pub struct ProgressLine {
 }
 
 impl ProgressLine {
+    pub fn of_run(progress: Arc<Progress>) -> Option<Self> {
+        Self::show(describe_run(progress))
+    }
+
+    pub fn of_reading(trace: &Trace) -> Option<Self> {
+        let (progress, bytes) = (trace.progress(), trace.bytes().max(1));
+        Self::show(move || format!("reading: {}% of {} KiB", 100 * progress.bytes_in_pass() / bytes, bytes >> 10))
+    }
+
     /// Returns `None` unless stderr is a terminal that can erase a line, and this process is in its foreground.
-    pub fn show(progress: Arc<Progress>) -> Option<Self> {
+    fn show(describe: impl FnMut() -> String + Send + 'static) -> Option<Self> {
         let is_foreground = terminal::is_in_foreground(io::stderr()) == Some(true);
         if !is_foreground || std::env::var_os("TERM").is_some_and(|term| term == "dumb") {
             return None;
         }
         let (stop, stopped) = channel();
-        Some(Self { stop, thread: Some(thread::spawn(move || redraw_until_stopped(&progress, &stopped))) })
+        Some(Self { stop, thread: Some(thread::spawn(move || redraw_until_stopped(describe, &stopped))) })
     }
 }
 
@@ -103,26 +142,33 @@ impl Drop for ProgressLine {
     }
 }
 
-fn redraw_until_stopped(progress: &Progress, stopped: &Receiver<()>) {
-    let started = Instant::now();
-    let mut sampled_at = started;
+fn describe_run(progress: Arc<Progress>) -> impl FnMut() -> String {
+    let mut sampled_at = Instant::now();
     let mut sampled_calls = 0;
     let mut calls_per_second = 0.0;
-    while stopped.recv_timeout(REDRAW_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+
+    move || {
         let calls = progress.calls();
         if sampled_at.elapsed() >= RATE_INTERVAL || sampled_calls == 0 {
             calls_per_second = (calls - sampled_calls) as f64 / sampled_at.elapsed().as_secs_f64();
             sampled_at = Instant::now();
             sampled_calls = calls;
         }
-        let text = match progress.stage() {
+        match progress.stage() {
             Stage::Starting => "starting the host".into(),
             Stage::Booting => "booting the guest".into(),
             _ => format!(
                 "recording: {calls} calls, {calls_per_second:.0} calls/s, {} KiB written",
                 progress.bytes() >> 10
             ),
-        };
+        }
+    }
+}
+
+fn redraw_until_stopped(mut describe: impl FnMut() -> String, stopped: &Receiver<()>) {
+    let started = Instant::now();
+    while stopped.recv_timeout(REDRAW_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+        let text = describe();
         let mut line = erase();
         if *line == CurrentLine::Empty && !IS_YIELDED.load(Ordering::Relaxed) {
             _ = Stream::Stderr.send(format!("{} s: {text}", started.elapsed().as_secs()).as_bytes());

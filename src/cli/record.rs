@@ -120,7 +120,7 @@ pub fn run_adjusted(args: Args, adjust: impl FnOnce(&mut Options)) -> anyhow::Re
     Stream::Stderr.bound_by(recording.progress());
 
     let interrupt = streams.interrupt.clone();
-    let progress_line = ProgressLine::show(recording.progress());
+    let progress_line = ProgressLine::of_run(recording.progress());
     let result = recording.run(streams);
     drop(progress_line);
     drop(raw_mode);

@@ -13,6 +13,7 @@ use guestgraph::graph::{self, Selection, Trace, branch_list, replay};
 use guestgraph::script::Script;
 
 use super::misses::{self, Sought};
+use super::progress::ViewOutput;
 use super::source::TraceArgs;
 use super::{pager, say};
 
@@ -62,7 +63,7 @@ pub struct Args {
 }
 
 fn run_script(path: &Path, trace: &Trace, selection: &Selection) -> anyhow::Result<()> {
-    let mut script = Script::load(path, BufWriter::new(io::stdout()))?;
+    let mut script = Script::load(path, BufWriter::new(ViewOutput::new(io::stdout())))?;
     let mut sought = Sought::default();
     for topic in script.topics() {
         match topic {

@@ -9,6 +9,7 @@ use guestgraph::Error::Usage;
 use guestgraph::graph::pattern::Pattern;
 use guestgraph::graph::{self, Damage, Nanos, Selection, Trace};
 
+use super::progress::ProgressLine;
 use super::{DEFAULT_TRACE, say, values};
 
 /// A trace, and which of its calls to show.
@@ -63,6 +64,7 @@ pub struct TraceArgs {
 pub struct OpenTrace {
     pub trace: Trace,
     path: PathBuf,
+    _progress: Option<ProgressLine>,
 }
 
 /// Opens a trace. `-` stands for standard input, unless there is a file of that name.
@@ -80,7 +82,7 @@ impl OpenTrace {
             }
             Some(_) => {}
         }
-        Ok(Self { trace, path: path.into() })
+        Ok(Self { _progress: ProgressLine::of_reading(&trace), trace, path: path.into() })
     }
 
     /// Explains why a view of branches will be empty, if no branch tracer was attached.

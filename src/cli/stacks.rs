@@ -1,6 +1,6 @@
 //! `guestgraph stacks`: prints the calls that were open when a trace ended.
 
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 
 use guestgraph::graph::stacks::Stacks;
@@ -20,6 +20,12 @@ pub struct Args {
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let stacks = Stacks::of(&OpenTrace::new(&args.file)?.trace)?;
-    let text = if args.json { serde_json::to_string_pretty(&stacks)? + "\n" } else { stacks.to_string() };
-    Ok(io::stdout().write_all(text.as_bytes())?)
+    let mut out = BufWriter::new(io::stdout().lock());
+    if args.json {
+        serde_json::to_writer_pretty(&mut out, &stacks).map_err(io::Error::from)?;
+        writeln!(out)?;
+    } else {
+        write!(out, "{stacks}")?;
+    }
+    Ok(out.flush()?)
 }

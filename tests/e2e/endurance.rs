@@ -63,7 +63,7 @@ fn thousand_damaged_traces_are_each_reported_or_read_rightly() {
     let recorder =
         desk.controlled(&mut desk.recorder("builtin:forever", "--control socket --args -l hanoi,move_disc,schedule"));
     wait_for("a trace of many chunks", || {
-        (fs::read(desk.path("guestgraph.trace")).unwrap().windows(4).filter(|bytes| bytes == b"GGCR").count() > 8)
+        (fs::read(desk.path("guestgraph.trace")).unwrap().windows(4).filter(|bytes| bytes == b"GGCG").count() > 8)
             .then_some(())
     });
     desk.ctl("stop");

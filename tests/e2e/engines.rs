@@ -48,6 +48,7 @@ fn probes_keep_every_register_and_flag_and_the_guests_return_thunk(host: &str) {
         let returns = if options.contains("inline") { 200 } else { 100 };
         assert_eq!(reported(&console.stdout, "thunked"), returns, "{options}");
         assert_eq!(reported(&console.stdout, "changed"), 0, "{options}");
+        assert!(*options == "inline" || reported(&console.stdout, "scratched") == 0, "{options}");
         assert_eq!(named(&desk.calls(), "do_nothing").len(), if *options == "none" { 0 } else { 100 });
     }
 }

@@ -1,5 +1,8 @@
 //! Trace files from earlier releases, and files that are damaged or truncated.
 
+use guestgraph_graph::{
+    Ending, Header, Kind, Location, MemoryFile, Nanos, Origin, Record, Summary, Symbol, TaskId, Writer,
+};
 use serde_json::Value;
 
 use crate::harness::{BINARY, Desk, source, wait_for};
@@ -13,12 +16,17 @@ fn parse_lines(text: &str) -> Vec<Value> {
 fn traces_of_every_format_open_whole() {
     let desk = Desk::new();
     desk.shell(&format!("cp '{}'/*/* .", source("tests/traces")));
-    for (name, version) in [("branches", 1), ("linux", 1), ("window", 1), ("values", 2)] {
+    for (name, version) in [("branches", 1), ("linux", 1), ("window", 1), ("values", 2), ("streams", 3)] {
         let mut found = vec![desk.json(&format!("info --json -v {name}.trace"))];
         for format in ["jsonl", "branches"] {
             found.extend(parse_lines(&desk.run(&format!("dump --format {format} {name}.trace")).exits(0).stdout));
         }
         found.push(desk.json(&format!("report --patches --format json {name}.trace")));
+        if version >= 3 {
+            // These start from checkpoints.
+            found.extend(parse_lines(&desk.run(&format!("dump -r 900us~950us {name}.trace")).exits(0).stdout));
+            found.push(desk.json(&format!("report --format json {name}.trace")));
+        }
         let expected = parse_lines(&desk.shell(&format!("gzip -dc {name}.jsonl.gz")));
         assert_eq!((found.len(), &found[0]["format_version"]), (expected.len(), &version.into()));
         for (found, expected) in found.iter().zip(&expected) {
@@ -45,6 +53,40 @@ fn damage_and_a_newer_format_are_reported() {
         desk.run(&format!("{view} damaged")).exits(0).says(&format!("the chunk at byte {chunk} fails its checksum"));
         desk.run(&format!("{view} newer")).exits(125).says("newer than this guestgraph");
     }
+}
+
+/// Returns a trace of this many calls, whose times do not compress.
+fn trace_of_calls(calls: u64) -> Vec<u8> {
+    let file = MemoryFile::default();
+    let mut writer = Writer::new(file.clone(), &Header::default()).unwrap();
+    let function = writer.define(Symbol { name: "f".into(), ..Symbol::default() });
+    let caller = Location { symbol: Some(function), offset: 0 };
+    let mut time = Nanos(0);
+    for number in 0..calls {
+        for kind in [Kind::Enter { function, caller, irq: false, origin: Origin::Probe }, Kind::Leave(Ending::Returned)]
+        {
+            time.0 += (time.0 ^ number).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 50;
+            writer.push(Record { time, cost: Nanos(0), cpu: 0, task: TaskId(1), kind });
+        }
+    }
+    writer.finish(&Summary { end_ns: time.0, ..Summary::default() }).unwrap();
+    file.to_vec()
+}
+
+#[test]
+fn info_on_a_large_trace_says_that_it_has_not_looked_for_damage() {
+    let desk = Desk::new();
+    let mut bytes = trace_of_calls(1_500_000);
+    let segment = (bytes.len() / 2..).find(|&at| bytes[at..].starts_with(b"GGCG")).unwrap();
+    bytes[segment + 25] ^= 0xff;
+    desk.write("guestgraph.trace", bytes);
+
+    let quick = desk.info();
+    assert!(quick["unverified"] == true && quick["calls"] == 1_500_000, "{quick}");
+    assert!(desk.run("info").exits(0).stdout.contains("have not been checked for damage"));
+    let verified = desk.json("info --json --verify");
+    assert!(verified["unverified"].is_null() && verified["damaged"][0]["offset"] == segment, "{verified}");
+    assert!(verified["calls"].as_u64().unwrap() < 1_500_000, "{verified}");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{Winsize, tcgetattr, tcsetwinsize};
 
-use crate::harness::{Desk, Running, on_both_hosts, run, wait_for};
+use crate::harness::{BINARY, Desk, Running, on_both_hosts, run, source, wait_for};
 
 pub struct Terminal {
     master: File,
@@ -139,6 +139,20 @@ fn long_run_shows_its_progress_on_a_terminal() {
         terminal.await_text(text);
     }
     drop(running);
+}
+
+#[test]
+fn long_read_shows_its_progress_on_a_terminal_and_then_erases_it() {
+    let (desk, mut terminal) = (Desk::new(), Terminal::new());
+    // The view cannot go on while nothing reads its output.
+    desk.shell("mkfifo pipe");
+    let line = format!("'{BINARY}' dump -o pipe '{}' 2>&1; echo ended", source("tests/traces/v1/linux.trace"));
+    let running =
+        terminal.start(Command::new("sh").current_dir(desk.path("")).env("TERM", "xterm").args(["-c", &line]));
+    terminal.await_text(" s: reading: 0% of ");
+    desk.shell("cat pipe >/dev/null");
+    terminal.await_text("\r\x1b[Kended");
+    running.finish().exits(0);
 }
 
 #[test]

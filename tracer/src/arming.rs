@@ -227,8 +227,9 @@ pub fn prepare_entry<T: Target>(
     let pause = core.pause();
     if core.arming.mode == Mode::InlinePending {
         match core.target.enable_inline_probes(&pause, vcpu)? {
-            InlineSupport::Enabled => {
-                tracing::debug!("probes are inline from here on");
+            InlineSupport::Enabled { time_unit } => {
+                tracing::debug!("probes are inline from here on, with a clock that has steps of {time_unit} ns");
+                core.recorder.output().writer().set_time_unit(time_unit);
                 core.arming.mode = Mode::Inline;
             }
             InlineSupport::Unavailable(reason) => fall_back_to_traps(core, reason),

@@ -4,18 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use guestgraph_graph::pattern::Pattern;
-use guestgraph_graph::value::Value;
 use guestgraph_guest::FunctionId;
 use guestgraph_guest::btf::TypeId;
-use guestgraph_values::{CallValues, Data, Problem, ReadId, Reader, Reads, Request, Scope, SyscallReturns};
+use guestgraph_values::{CallValues, Problem, ReadId, Reads, Request, Scope, SyscallReturns};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::code::{Code, RunningFunction};
 use crate::order::Core;
 use crate::plan::TaskMark;
 use crate::plan::matching::{names_event, names_function};
-use crate::recipes::{ExitKind, Fetch, Needs, Recipes, ValueCapture};
-use crate::target::{Hit, Target};
+use crate::recipes::{ExitKind, Fetch, Needs, ValueCapture};
+use crate::target::Target;
 
 /// What is fetched for the calls of one function.
 #[derive(Default)]
@@ -32,8 +31,6 @@ pub struct Capture<'k> {
     pub settings: ValueCapture,
     requests: Vec<(Pattern, &'k Request)>,
     pub reads: Reads,
-    /// What the latest hit has read, if that was worth parsing.
-    pub data: Data,
     /// Indexed by [`FunctionId`]. A function has a plan from the time that it is first traced.
     plans: Vec<Option<Arc<CallPlan>>>,
     /// This is set once a system call's arguments are recorded.
@@ -53,7 +50,6 @@ impl<'k> Capture<'k> {
             settings,
             requests: requests.iter().map(|request| (Pattern::new(&request.pattern), request)).collect(),
             reads,
-            data: Data::default(),
             plans: Vec::new(),
             syscall_returns: None,
             return_reads: Vec::new(),
@@ -98,17 +94,6 @@ impl<'k> Capture<'k> {
                 format!("'{text}' was never fetched: {}", self.problems.get(text).cloned().unwrap_or_else(unmatched))
             })
         })
-    }
-
-    /// Parses what a hit has read.
-    #[inline]
-    pub fn parse(&mut self, recipes: &Recipes, hit: &Hit<'_>) {
-        self.reads.parse(&recipes.get(hit.recipe).reads, hit.emitted, &mut self.data);
-    }
-
-    /// Returns the values of the hit that was parsed last.
-    pub fn values<T: FromIterator<Value>>(&self, code: &Code<'_>, readers: &[Reader]) -> T {
-        readers.iter().map(|reader| reader.value(&self.data, &|address| code.symbol_at(address))).collect()
     }
 
     fn make_plan(&mut self, code: &Code<'k>, found: &RunningFunction<'_>, shared: &mut SharedPlans) -> Arc<CallPlan> {
@@ -182,7 +167,7 @@ impl<'k> Capture<'k> {
 /// the recipes of exits too, so that all of those have to be armed again.
 pub fn prepare_calls<T: Target>(core: &mut Core<'_, T>, functions: Range<u32>) -> bool {
     let Core { target, table, recorder, .. } = core;
-    let (code, capture) = recorder.graph.sink.code_and_capture();
+    let (code, capture, events) = recorder.plans_mut();
     let mut shared = SharedPlans::default();
     // Functions that share a plan share a recipe, which is slow to look up.
     let mut recipes = FxHashMap::default();
@@ -209,7 +194,7 @@ pub fn prepare_calls<T: Target>(core: &mut Core<'_, T>, functions: Range<u32>) -
                 needs.fetches.clone_from(&plan.arguments);
                 plan.values.at_entry.iter().for_each(|reader| reader.add_reads(&mut needs.reads));
             }
-            recorder.events.add_reads_at_entry(id, &mut needs.reads);
+            events.add_reads_at_entry(id, &mut needs.reads);
             table.recipes_mut().add(target, &mut capture.reads, needs)
         });
         table.policy_mut().rules[id.index()].recipe = recipe;

@@ -1,8 +1,8 @@
 //! The guest's functions as it runs: those of the kernel, and those of the modules that are loaded now.
 
-use std::cell::OnceCell;
 use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
+use std::sync::OnceLock;
 
 use guestgraph_graph::Symbol;
 use guestgraph_graph::value::{Signature, Type};
@@ -23,7 +23,7 @@ pub struct LoadedModule {
     /// Its BTF section, if it has one and the run can have values.
     pub btf: Option<Vec<u8>>,
     /// This is made from that section when it is first needed.
-    pub types: OnceCell<Option<TypeIndex>>,
+    pub types: OnceLock<Option<TypeIndex>>,
 }
 
 impl LoadedModule {
@@ -52,7 +52,7 @@ pub struct Code<'k> {
     /// Oldest first.
     pub modules: Vec<LoadedModule>,
     /// The kernel's types, which are indexed when they are first needed.
-    types: OnceCell<Option<Arc<TypeIndex>>>,
+    types: OnceLock<Option<Arc<TypeIndex>>>,
     /// These two spans of link addresses rule out most return addresses without a search.
     interrupt_text_span: Range<u64>,
     return_hook_span: RangeInclusive<u64>,
@@ -65,7 +65,7 @@ impl<'k> Code<'k> {
             kernel,
             slide,
             modules: Vec::new(),
-            types: OnceCell::new(),
+            types: OnceLock::new(),
             interrupt_text_span: kernel.irq_span(),
             return_hook_span: hooks.clone().min().unwrap_or(u64::MAX)..=hooks.max().unwrap_or(0),
         }

@@ -71,7 +71,7 @@ fn wanted_tracepoints<T>(core: &Core<'_, T>) -> Vec<Wanted> {
 pub fn prepare_kernel<T: Target>(core: &mut Core<'_, T>, patterns: &[String], init_text: Option<Range<u64>>) {
     core.events.patterns = patterns.to_vec();
     core.events.by_address.values().for_each(|&id| core.table.set_arm_when(id, ArmWhen::Never));
-    core.recorder.events.clear();
+    core.recorder.events_mut().clear();
     if patterns.is_empty() {
         return;
     }
@@ -163,7 +163,7 @@ fn add_inner<T: Target>(core: &mut Core<'_, T>, site: InnerSite, readings: Inner
     let capture = core.recorder.graph.sink.capture_mut();
     let recipe = core.table.recipes_mut().add(&mut core.target, &mut capture.reads, needs);
     let id = add(core, site.address, Role::Event { len: site.len, recipe });
-    core.recorder.events.set_at_probe(id, readings);
+    core.recorder.events_mut().set_at_probe(id, readings);
     id
 }
 
@@ -185,7 +185,7 @@ fn add_syscall_entries<T: Target>(core: &mut Core<'_, T>, syscalls: &Syscalls) {
         }
         if !readings.is_empty() {
             core.table.policy_mut().rules[entry.function.index()].has_events = true;
-            core.recorder.events.set_at_entry(entry.function, readings);
+            core.recorder.events_mut().set_at_entry(entry.function, readings);
         }
     }
     let has_events =
@@ -230,5 +230,5 @@ fn plan_reading<T>(core: &mut Core<'_, T>, name: &str, module: Option<usize>, so
     let requests = capture.requests_for_event(name, loaded.map(|loaded| loaded.module.name.as_str()));
     let values = code.scope(loaded).event_values(name, source, &requests, &mut capture.reads);
     capture.note_outcome(name, &requests, &values.problems);
-    Reading { schema: core.recorder.events.add_schema(values.schema), readers: values.readers }
+    Reading { schema: core.recorder.events_mut().add_schema(values.schema), readers: values.readers }
 }

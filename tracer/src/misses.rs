@@ -22,7 +22,7 @@ pub struct Selected {
     /// Indexed by [`FunctionId`].
     was_called: Vec<bool>,
     /// Their names are kept, because a module may be gone by the end of the run.
-    functions: Vec<Symbol>,
+    functions: Vec<(FunctionId, Symbol)>,
     pub events: FxHashSet<String>,
     /// For each pid whose recording has been paused, whether such a task was seen while it was.
     pub paused_pids: BTreeMap<u32, bool>,
@@ -38,16 +38,28 @@ impl Selected {
 
     #[cold]
     fn note_first_call(&mut self, function: FunctionId, code: &Code<'_>) {
+        self.add_function(function, code.untyped_symbol(function));
+    }
+
+    fn add_function(&mut self, function: FunctionId, symbol: Symbol) {
         self.was_called.resize(self.was_called.len().max(function.index() + 1), false);
-        self.was_called[function.index()] = true;
-        self.functions.push(code.untyped_symbol(function));
+        if !std::mem::replace(&mut self.was_called[function.index()], true) {
+            self.functions.push((function, symbol));
+        }
+    }
+
+    /// Takes what a lane has selected since the last such call.
+    pub fn take_from(&mut self, lane: &mut Self) {
+        lane.functions.drain(..).for_each(|(function, symbol)| self.add_function(function, symbol));
+        self.events.extend(lane.events.drain());
+        self.paused_pids.extend(lane.paused_pids.iter().filter(|&(_, &was_seen)| was_seen));
     }
 
     /// Returns those of `patterns` that match no function which was called.
     fn uncalled<'a>(&self, patterns: impl Iterator<Item = &'a String>) -> Vec<&'a String> {
         // There can be thousands of plain names, which must not each take a pass over every function.
         let mut by_source_name = FxHashMap::<&str, Vec<&Symbol>>::default();
-        for symbol in &self.functions {
+        for (_, symbol) in &self.functions {
             for name in symbol.names() {
                 by_source_name.entry(source_name(name)).or_default().push(symbol);
             }
@@ -58,7 +70,7 @@ impl Selected {
                 Some(name) => {
                     by_source_name.get(source_name(name)).into_iter().flatten().any(|symbol| pattern.names(symbol))
                 }
-                None => self.functions.iter().any(|symbol| pattern.names(symbol)),
+                None => self.functions.iter().any(|(_, symbol)| pattern.names(symbol)),
             }
         };
         patterns.filter(|text| !was_called(text)).collect()

@@ -1,8 +1,8 @@
 //! Traces modules from just before their init runs until their text is freed.
 
-use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use guestgraph_graph::pattern::Pattern;
 use guestgraph_guest::FunctionId;
@@ -130,7 +130,7 @@ impl Modules {
             first_function,
             tracepoints,
             btf: loading.btf,
-            types: OnceCell::new(),
+            types: OnceLock::new(),
         });
         let index = modules.len() - 1;
         if core.arming.standby.is_none() {

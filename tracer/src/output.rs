@@ -25,6 +25,19 @@ pub struct Counts {
     pub branch_gaps: u64,
 }
 
+impl Counts {
+    fn add(&mut self, other: Self) {
+        let Self { calls, events, gaps, lost, overruns, branches, branch_gaps } = other;
+        self.calls += calls;
+        self.events += events;
+        self.gaps += gaps;
+        self.lost += lost;
+        self.overruns += overruns;
+        self.branches += branches;
+        self.branch_gaps += branch_gaps;
+    }
+}
+
 /// Writes records, counts them, and gives each the cost that tracing has had since the one before.
 pub struct Output {
     writer: Writer,
@@ -64,6 +77,21 @@ impl Output {
     /// Ends the trace, and waits until all of it is stored.
     pub fn finish(self, summary: &Summary) -> io::Result<()> {
         self.writer.finish(summary)
+    }
+
+    /// Returns an output for each vCPU. Those must be given to [`Self::join`] before this one is used again.
+    pub(crate) fn fork(&mut self) -> Vec<Self> {
+        let (epoch, costs) = (self.epoch, &self.pending_costs);
+        let lane = |writer| Self { writer, epoch, pending_costs: costs.clone(), counts: Counts::default() };
+        self.writer.fork(costs.len()).into_iter().map(lane).collect()
+    }
+
+    pub(crate) fn join(&mut self, lanes: Vec<Self>) {
+        for (cpu, lane) in lanes.iter().enumerate() {
+            self.pending_costs[cpu] = lane.pending_costs[cpu];
+            self.counts.add(lane.counts);
+        }
+        self.writer.join(lanes.into_iter().map(|lane| lane.writer).collect());
     }
 
     #[inline(always)]

@@ -1,19 +1,21 @@
 //! Turns addresses and functions into the trace's symbols. The trace gets only the symbols that it uses.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use guestgraph_graph::builder::{Position, Sink};
 use guestgraph_graph::value::Value;
 use guestgraph_graph::{Kind, Location, Record, Symbol, SymbolId};
 use guestgraph_guest::FunctionId;
 use guestgraph_guest::btf::{Parameter, Prototype, Type};
+use guestgraph_values::{Data, Reader};
 use rustc_hash::FxHashMap;
 
 use crate::capture::Capture;
 use crate::code::{Code, stored_signature};
 use crate::output::Output;
-use crate::target::HostSymbols;
+use crate::recipes::Recipes;
+use crate::target::{Hit, HostSymbols};
 
 /// A kernel has fewer call sites than this, so further return addresses are a guest's inventions.
 const MAX_CACHED_CALLERS: usize = 1 << 20;
@@ -22,23 +24,34 @@ const MAX_CACHED_CALLERS: usize = 1 << 20;
 #[derive(Clone, Copy)]
 pub struct ExitExtras {
     pub site: Option<u64>,
-    /// Whether the [`Capture`] holds what it has read.
+    /// Whether [`Symbolizer::data`] holds what it has read.
     pub has_data: bool,
+}
+
+/// What one thread has looked up so far.
+#[derive(Default)]
+pub struct Lookups {
+    /// The symbol of each function, indexed by [`FunctionId`].
+    function_symbols: Vec<Option<SymbolId>>,
+    /// The [`argument_order`] of each function that needs one.
+    argument_orders: FxHashMap<FunctionId, Vec<Range<usize>>>,
+    /// The location of each return address.
+    callers: FxHashMap<u64, Location>,
 }
 
 /// An [`Output`] that can name the guest's code and knows each call's values, as the graph's builder needs it to.
 pub struct Symbolizer<'k> {
     pub output: Output,
-    code: Code<'k>,
-    capture: Capture<'k>,
+    /// These three are shared with forks, for as long as there are any.
+    code: Arc<Code<'k>>,
+    capture: Arc<Capture<'k>>,
+    /// The symbol of each function that has one in the trace.
+    defined: Arc<Mutex<FxHashMap<FunctionId, SymbolId>>>,
+    /// What the latest hit has read, if that was worth parsing.
+    pub data: Data,
     /// This is set while the builder handles an exit that has fetched more than a result.
     pub exit_extras: Option<ExitExtras>,
-    /// The symbol of each function that has one in the trace, indexed by [`FunctionId`].
-    function_symbols: Vec<Option<SymbolId>>,
-    /// The [`argument_order`] of each function that needs one.
-    argument_orders: FxHashMap<FunctionId, Vec<Range<usize>>>,
-    /// The location of each return address that has been looked up.
-    callers: FxHashMap<u64, Location>,
+    lookups: Lookups,
     host: Option<Box<dyn HostSymbols>>,
     /// The symbol of each host function that has one in the trace, by the function's start.
     host_function_symbols: FxHashMap<u64, SymbolId>,
@@ -63,19 +76,43 @@ fn argument_order(prototype: &Prototype) -> Option<Vec<Range<usize>>> {
     (!order.iter().cloned().eq((0..order.len()).map(single))).then_some(order)
 }
 
+/// Gives access to what the main recorder shares with its lanes.
+pub fn unshared<T>(shared: &mut Arc<T>) -> &mut T {
+    Arc::get_mut(shared).expect("no lane outlives its drain")
+}
+
 impl<'k> Symbolizer<'k> {
     pub fn new(output: Output, code: Code<'k>, capture: Capture<'k>) -> Self {
         Self {
-            capture,
-            exit_extras: None,
             output,
-            code,
-            function_symbols: Vec::new(),
-            argument_orders: FxHashMap::default(),
-            callers: FxHashMap::default(),
+            code: code.into(),
+            capture: capture.into(),
+            defined: Arc::default(),
+            data: Data::default(),
+            exit_extras: None,
+            lookups: Lookups::default(),
             host: None,
             host_function_symbols: FxHashMap::default(),
         }
+    }
+
+    /// Returns a symbolizer for another thread. Nothing that the two share may change until that has been taken apart.
+    pub fn fork(&self, output: Output, lookups: Lookups) -> Self {
+        Self {
+            output,
+            code: self.code.clone(),
+            capture: self.capture.clone(),
+            defined: self.defined.clone(),
+            data: Data::default(),
+            exit_extras: None,
+            lookups,
+            host: None,
+            host_function_symbols: FxHashMap::default(),
+        }
+    }
+
+    pub fn into_parts(self) -> (Output, Lookups) {
+        (self.output, self.lookups)
     }
 
     #[inline(always)]
@@ -83,25 +120,33 @@ impl<'k> Symbolizer<'k> {
         &self.code
     }
 
-    #[inline(always)]
     pub fn capture(&self) -> &Capture<'k> {
         &self.capture
     }
 
-    #[inline(always)]
     pub fn capture_mut(&mut self) -> &mut Capture<'k> {
-        &mut self.capture
+        self.code_and_capture().1
     }
 
-    #[inline(always)]
     pub fn code_and_capture(&mut self) -> (&Code<'k>, &mut Capture<'k>) {
-        (&self.code, &mut self.capture)
+        (&self.code, unshared(&mut self.capture))
     }
 
     /// Lets modules be added or removed, after which an address may mean another function.
     pub fn code_mut(&mut self) -> &mut Code<'k> {
-        self.callers.clear();
-        &mut self.code
+        self.lookups.callers.clear();
+        unshared(&mut self.code)
+    }
+
+    /// Parses what a hit has read.
+    #[inline]
+    pub fn parse(&mut self, recipes: &Recipes, hit: &Hit<'_>) {
+        self.capture.reads.parse(&recipes.get(hit.recipe).reads, hit.emitted, &mut self.data);
+    }
+
+    /// Returns the values of the hit that was parsed last.
+    pub fn read_values<T: FromIterator<Value>>(&self, readers: &[Reader]) -> T {
+        readers.iter().map(|reader| reader.value(&self.data, &|address| self.code.symbol_at(address))).collect()
     }
 
     /// Makes [`Self::locate_in_host`] give names. The symbols are read only once.
@@ -146,18 +191,23 @@ impl<'k> Symbolizer<'k> {
         let settings = self.capture.settings;
         let prototype = if settings.arguments || settings.results { self.code.prototype(function) } else { None };
         if let Some(order) = prototype.as_ref().and_then(argument_order) {
-            self.argument_orders.insert(function, order);
+            self.lookups.argument_orders.insert(function, order);
         }
-        let mut symbol = Symbol { signature: prototype.map(stored_signature), ..self.code.untyped_symbol(function) };
-        if let Some(plan) = self.capture.plan(function) {
-            symbol.values.clone_from(&plan.values.columns);
-            symbol.syscall.clone_from(&plan.values.syscall);
-        }
-        let symbol = self.output.writer().define(symbol);
-        if self.function_symbols.len() <= function.index() {
-            self.function_symbols.resize(function.index() + 1, None);
-        }
-        self.function_symbols[function.index()] = Some(symbol);
+        let define = || {
+            let mut symbol =
+                Symbol { signature: prototype.map(stored_signature), ..self.code.untyped_symbol(function) };
+            if let Some(plan) = self.capture.plan(function) {
+                symbol.values.clone_from(&plan.values.columns);
+                symbol.syscall.clone_from(&plan.values.syscall);
+            }
+            self.output.writer().define(symbol)
+        };
+        let symbol =
+            *self.defined.lock().unwrap_or_else(PoisonError::into_inner).entry(function).or_insert_with(define);
+
+        let symbols = &mut self.lookups.function_symbols;
+        symbols.resize(symbols.len().max(function.index() + 1), None);
+        symbols[function.index()] = Some(symbol);
         symbol
     }
 
@@ -170,22 +220,22 @@ impl<'k> Symbolizer<'k> {
         let capture = &self.capture;
         let Some(plan) = capture.plan(function).filter(|_| extras.has_data) else { return };
         if !plan.values.at_return.is_empty() {
-            self.output.push(at.record(Kind::ReturnValues(capture.values(&self.code, &plan.values.at_return))));
+            self.output.push(at.record(Kind::ReturnValues(self.read_values(&plan.values.at_return))));
         }
         // A system call is shown with its result, whether or not those of other calls are recorded.
         let returns = capture.syscall_returns.filter(|_| plan.values.syscall.is_some() && at.result.is_none());
-        if let Some(result) = returns.and_then(|returns| capture.data.number(returns.result)) {
+        if let Some(result) = returns.and_then(|returns| self.data.number(returns.result)) {
             self.output.push(at.record(Kind::Result(result)));
         }
     }
 
     #[cold]
     fn look_up_caller(&mut self, return_address: u64) -> Location {
-        if self.callers.len() >= MAX_CACHED_CALLERS {
-            self.callers.clear();
+        if self.lookups.callers.len() >= MAX_CACHED_CALLERS {
+            self.lookups.callers.clear();
         }
         let location = self.locate_after_instruction(return_address);
-        self.callers.insert(return_address, location);
+        self.lookups.callers.insert(return_address, location);
         location
     }
 }
@@ -193,7 +243,7 @@ impl<'k> Symbolizer<'k> {
 impl Sink for Symbolizer<'_> {
     #[inline(always)]
     fn function(&mut self, site: u32) -> SymbolId {
-        match self.function_symbols.get(site as usize) {
+        match self.lookups.function_symbols.get(site as usize) {
             Some(&Some(symbol)) => symbol,
             _ => self.define_function(FunctionId(site)),
         }
@@ -201,14 +251,14 @@ impl Sink for Symbolizer<'_> {
 
     #[inline(always)]
     fn caller(&mut self, return_address: u64) -> Location {
-        match self.callers.get(&return_address) {
+        match self.lookups.callers.get(&return_address) {
             Some(&location) => location,
             None => self.look_up_caller(return_address),
         }
     }
 
     fn arguments(&mut self, site: u32, words: &[u64]) -> Arc<[u64]> {
-        match self.argument_orders.get(&FunctionId(site)) {
+        match self.lookups.argument_orders.get(&FunctionId(site)) {
             Some(order) => {
                 let join =
                     |halves: &[u64]| halves.iter().copied().reduce(|high, low| high << 32 | u64::from(low as u32));
@@ -220,7 +270,7 @@ impl Sink for Symbolizer<'_> {
 
     fn values(&mut self, site: u32) -> Option<Arc<[Value]>> {
         let readers = &self.capture.plan(FunctionId(site))?.values.at_entry;
-        (!readers.is_empty()).then(|| self.capture.values(&self.code, readers))
+        (!readers.is_empty()).then(|| self.read_values(readers))
     }
 
     #[inline(always)]

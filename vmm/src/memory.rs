@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::io::Errno;
 use rustix::mm::{Advice, madvise};
 use vm_memory::{
-    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion,
+    GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, GuestRegionMmap, MmapRegion, VolatileMemory,
+    VolatileSlice,
 };
 
 use crate::address::split_by_page;
@@ -30,7 +31,8 @@ pub struct Ram(Arc<Mappings>);
 
 struct Mappings {
     memory: GuestMemoryMmap,
-    _allocations: Vec<Allocation>,
+    /// In the order of their addresses.
+    allocations: Vec<Allocation>,
 }
 
 /// A region of guest memory, and the larger mapping that it lies in.
@@ -78,7 +80,7 @@ impl Ram {
         let mappings = ranges.iter().map(allocate).collect::<io::Result<Vec<_>>>().and_then(|allocations| {
             let regions = allocations.iter().map(|allocation| allocation.region.clone()).collect();
             let memory = GuestMemoryMmap::from_arc_regions(regions).map_err(io::Error::other)?;
-            Ok(Mappings { memory, _allocations: allocations })
+            Ok(Mappings { memory, allocations })
         });
         Ok(Self(Arc::new(mappings.map_err(Error::system("allocate the guest's memory"))?)))
     }
@@ -150,8 +152,16 @@ impl Ram {
         }
     }
 
+    /// A trap makes dozens of accesses, and nearly all are to the first region. So this tries each in turn, and does not search.
+    #[inline(always)]
+    fn slice(&self, address: PhysAddr, len: usize) -> Option<VolatileSlice<'_>> {
+        self.0.allocations.iter().find_map(|Allocation { region, .. }| {
+            region.get_slice(region.to_region_addr(GuestAddress(address.0))?, len).ok()
+        })
+    }
+
     pub(crate) fn host_pointer(&self, address: PhysAddr, len: usize) -> Option<*mut u8> {
-        Some(self.backing().get_slice(GuestAddress(address.0), len).ok()?.ptr_guard_mut().as_ptr())
+        Some(self.slice(address, len)?.ptr_guard_mut().as_ptr())
     }
 
     /// Panics unless the bytes are aligned and lie in one region, so the address must not come from the guest.
@@ -162,12 +172,12 @@ impl Ram {
     }
 
     pub fn read(&self, address: PhysAddr, into: &mut [u8]) -> Option<()> {
-        self.backing().get_slice(GuestAddress(address.0), into.len()).ok()?.copy_to(into);
+        self.slice(address, into.len())?.copy_to(into);
         Some(())
     }
 
     pub fn write(&self, address: PhysAddr, bytes: &[u8]) -> Option<()> {
-        self.backing().get_slice(GuestAddress(address.0), bytes.len()).ok()?.copy_from(bytes);
+        self.slice(address, bytes.len())?.copy_from(bytes);
         Some(())
     }
 
@@ -200,8 +210,9 @@ impl Ram {
     }
 
     /// Reads an aligned word in one access, because a running vCPU may be changing it.
+    #[inline]
     pub fn load(&self, address: PhysAddr) -> Option<u64> {
-        self.backing().get_slice(GuestAddress(address.0), WORD).ok()?.load(0, Ordering::Relaxed).ok()
+        Some(self.slice(address, WORD)?.get_atomic_ref::<AtomicU64>(0).ok()?.load(Ordering::Relaxed))
     }
 }
 
@@ -225,6 +236,8 @@ impl SharedWords {
 
 #[cfg(test)]
 mod tests {
+    use vm_memory::Bytes;
+
     use super::*;
 
     #[test]

@@ -7,6 +7,7 @@ mod target;
 #[path = "../../../tracer/tests/tracer/script/tracers.rs"]
 mod tracers;
 
+use std::num::NonZeroU32;
 use std::sync::{Arc, LazyLock, RwLock};
 use std::time::{Duration, Instant};
 
@@ -20,7 +21,7 @@ use guestgraph_tracer::{
     TraceSpec, Tracer, ValueCapture,
 };
 use guestgraph_vmm::fetch::Base;
-use guestgraph_vmm::inline::testing::FakeRings;
+use guestgraph_vmm::inline::testing::{FakeRings, Shape};
 use guestgraph_vmm::inline::{self, Batch, Drain, Event, PerCpu, Recipe};
 
 use self::target::{BufferedHit, ScriptedTarget, SharedMemory};
@@ -172,7 +173,9 @@ pub fn record(bytes: &[u8]) -> bool {
         ring_bytes: 1 << 10,
         epoch: Instant::now() - Duration::from_secs(5),
     };
-    let (rings, mut reader) = FakeRings::new(CPUS, &setup);
+    // The rings are small, so that they soon wrap. A tick is a nanosecond.
+    let shape = Shape { cpus: CPUS, units: 64, khz: 1_000_000, time_unit: NonZeroU32::MIN };
+    let (rings, mut reader) = FakeRings::new(shape, &setup);
     let mut hits = Hits { tracer, contexts: Default::default(), latest_time: 0 };
 
     for step in bytes.chunks_exact(STEP_BYTES) {

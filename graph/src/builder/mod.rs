@@ -12,13 +12,18 @@ mod task;
 
 use std::sync::Arc;
 
+use self::fast_path::Levels;
 pub use self::fast_path::{EncodedCall, FastPath};
+pub use self::task::ParkedTasks;
 use self::task::{Frame, ReturnSeenBy, Tasks};
 use crate::value::Value;
 use crate::{Ending, Identity, Kind, Location, Nanos, Origin, Record, SymbolId, TaskId};
 
 /// The maximum number of calls that one task can have open. Deeper calls are counted as overruns.
 pub const DEPTH_LIMIT: usize = 256;
+
+/// A fork can close frames that it has not opened, so its count of open frames starts here.
+const FORKED_OPEN_FRAMES: usize = usize::MAX / 2;
 
 /// The stack that a slot lies on. Slots are compared only within one stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,17 +113,44 @@ pub struct Builder {
     max_depth: usize,
     /// The number of frames in all tasks together.
     open_frames: usize,
+    levels: Levels,
 }
 
 impl Builder {
     /// Makes a builder that leaves out calls at `max_depth` and deeper. Those are not counted as overruns.
     pub fn new(max_depth: Option<usize>) -> Self {
-        Self { tasks: Tasks::default(), max_depth: max_depth.unwrap_or(usize::MAX), open_frames: 0 }
+        Self {
+            tasks: Tasks::default(),
+            max_depth: max_depth.unwrap_or(usize::MAX),
+            open_frames: 0,
+            levels: Levels::default(),
+        }
     }
 
     /// Changes the limit that [`Self::new`] was given.
     pub fn set_max_depth(&mut self, max_depth: Option<usize>) {
         self.max_depth = max_depth.unwrap_or(usize::MAX);
+    }
+
+    /// Returns a builder for another thread, which takes `task` with it. It gets other tasks through [`Self::swap_parked`].
+    pub fn fork(&mut self, task: Option<TaskId>) -> Self {
+        Self { tasks: self.tasks.split_off(task), open_frames: FORKED_OPEN_FRAMES, ..Self::new(Some(self.max_depth)) }
+    }
+
+    /// Takes back what a fork holds.
+    pub fn join(&mut self, fork: Self) {
+        self.tasks.extend(fork.tasks);
+        self.open_frames = self.open_frames.wrapping_add(fork.open_frames).wrapping_sub(FORKED_OPEN_FRAMES);
+    }
+
+    /// Parks every task but this one. Otherwise the task of the latest hit is the one that is not parked.
+    pub fn park_all_but(&mut self, task: Option<TaskId>) {
+        self.tasks.park_all_but(task);
+    }
+
+    /// Exchanges the parked tasks for others.
+    pub fn swap_parked(&mut self, parked: &mut ParkedTasks) {
+        self.tasks.swap_parked(parked);
     }
 
     /// Handles an entry. Returns whether it opened a frame, in which case the builder needs to see the exit.

@@ -123,6 +123,10 @@ impl Task {
     }
 }
 
+/// The tasks that a [`Builder`](super::Builder) is not working on.
+#[derive(Default)]
+pub struct ParkedTasks(FxHashMap<TaskId, Task>);
+
 /// A map of tasks. Hits come in runs from one task, so the task that was used last is kept outside the hash map.
 #[derive(Default)]
 pub struct Tasks {
@@ -157,6 +161,26 @@ impl Tasks {
 
     pub fn remove(&mut self, id: TaskId) -> Option<Task> {
         if self.is_cached(id) { self.cached.take().map(|(_, task)| task) } else { self.others.remove(&id) }
+    }
+
+    /// Takes a task out, into a map of its own.
+    pub fn split_off(&mut self, id: Option<TaskId>) -> Self {
+        self.empty_cache();
+        Self { cached: id.and_then(|id| self.others.remove_entry(&id)), others: FxHashMap::default() }
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.others.extend(other.cached.into_iter().chain(other.others));
+    }
+
+    pub fn park_all_but(&mut self, id: Option<TaskId>) {
+        if id.is_none_or(|id| self.get_mut(id).is_none()) {
+            self.empty_cache();
+        }
+    }
+
+    pub fn swap_parked(&mut self, parked: &mut ParkedTasks) {
+        std::mem::swap(&mut self.others, &mut parked.0);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&TaskId, &Task)> {

@@ -11,6 +11,8 @@ use rustc_hash::FxHashSet;
 use serde::Serialize;
 
 use crate::branch::{Seen, Source};
+use crate::trace::index::Totals;
+use crate::walk::walk_spans_with_log;
 use crate::warnings::{self, Warning};
 use crate::{
     Architecture, Branch, Call, Close, Damage, Ending, Error, Header, Nanos, Note, Origin, Selection, Summary, Symbols,
@@ -67,6 +69,30 @@ pub struct Counts {
     pub branch_sources: BTreeSet<Source>,
 }
 
+impl Counts {
+    /// A trace that has overruns has no totals in its index.
+    fn from_totals(totals: &Totals) -> Self {
+        let sources = totals.branch_sources.iter().filter_map(|&number| Source::ALL.get(usize::from(number)));
+        Self {
+            calls: totals.calls,
+            events: totals.calls.saturating_add(totals.returns).saturating_add(totals.events),
+            kernel_events: totals.events,
+            gaps: totals.gaps,
+            irq_calls: totals.irq_calls,
+            inferred: totals.inferred,
+            open: totals.open_calls(),
+            lost: totals.lost,
+            overruns: 0,
+            overruns_by_task: Vec::new(),
+            tasks: totals.tasks,
+            branch_calls: totals.branch_calls,
+            branches: totals.branches,
+            branch_gaps: totals.branch_gaps,
+            branch_sources: sources.copied().collect(),
+        }
+    }
+}
+
 /// Everything that `guestgraph info` shows.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -92,6 +118,9 @@ pub struct Info {
     pub truncated: bool,
     /// The damaged chunks that were skipped.
     pub damaged: Vec<Damage>,
+    /// Whether the totals come from the index, so that there may be damage which has not been found.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub unverified: bool,
     /// The size of the file.
     pub bytes: u64,
     /// The guest's console output, if it was asked for.
@@ -183,11 +212,30 @@ impl Info {
     pub fn of(trace: &Trace, with_log: bool) -> Result<Self, Error> {
         let mut counter = Counter { log: with_log.then(Vec::new), ..Counter::default() };
         walk(trace, &Selection::everything(), &mut counter)?;
+        trace.check_index()?;
+        Ok(Self::new(trace, counter))
+    }
+
+    /// Does the same from the trace's index, and reads only the parts that have the warnings and the log. A trace whose index
+    /// has no totals is read whole.
+    pub fn from_index(trace: &Trace, with_log: bool) -> Result<Self, Error> {
+        let Some(totals) = &trace.index().totals else { return Self::of(trace, with_log) };
+        let mut counter = Counter { log: with_log.then(Vec::new), ..Counter::default() };
+        let needs_log = with_log || totals.warnings > 0;
+        if needs_log && !walk_spans_with_log(trace, &mut counter, |counter| counter.warnings.forget_open_calls())? {
+            return Self::of(trace, with_log);
+        }
+        counter.counts = Counts::from_totals(totals);
+        Ok(Self { unverified: true, ..Self::new(trace, counter) })
+    }
+
+    fn new(trace: &Trace, counter: Counter) -> Self {
         let mut header = trace.header().clone();
         if trace.summary().is_some_and(|summary| summary.engine_fallback.is_some()) {
             header.engine = "breakpoint".into();
         }
-        Ok(Self {
+        Self {
+            unverified: false,
             format_version: trace.format_version(),
             arch: trace.recorded_architecture().cloned(),
             header,
@@ -198,6 +246,6 @@ impl Info {
             truncated: trace.summary().is_none(),
             bytes: trace.bytes(),
             log: counter.log,
-        })
+        }
     }
 }

@@ -127,6 +127,9 @@ impl fmt::Display for Info {
             self.write_recorder_figures(f)?;
         }
         row(f, "file", format!("{} bytes, format {}", self.bytes, self.format_version))?;
+        if self.unverified {
+            row(f, "", "the totals are from its index, and its records have not been checked for damage")?;
+        }
         if let Some(log) = &self.log {
             writeln!(f, "\nkernel log:")?;
             for line in log {

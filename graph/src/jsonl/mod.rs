@@ -1,35 +1,55 @@
 //! JSON Lines: one object for each call and event, with each task's in entry order.
 //!
 //! A call's line needs the call's end, but comes before the lines of its callees, so those must be buffered. To bound
-//! the buffer, a first pass notes the ends of the few calls with very many callees. Their lines can be written at once.
+//! the buffer, a first pass makes the lines of the few calls with very many callees. Those can be written at once.
 
 mod objects;
 
-use std::collections::VecDeque;
 use std::io::{self, BufWriter, Write};
 
 use rustc_hash::FxHashMap;
 
 use self::objects::{write_call, write_event};
+use crate::spill::{Spill, Spilled};
 use crate::value::Occurrence;
 use crate::{Call, Close, Error, Event, Moment, Nanos, Note, Selection, Symbols, TaskId, Trace, Visitor, walk};
 
 /// The maximum number of calls that are buffered for one task. A call with a larger subtree is *large*.
 const MAX_BUFFERED_CALLS: u64 = 4096;
 
+/// Once the buffers of all tasks together have this many bytes, they are set aside.
+const MAX_BUFFERED_BYTES: usize = if cfg!(test) { 1 << 10 } else { 24 << 20 };
+
 /// Writes the selected calls and events of `trace` to `out`.
 pub fn write(trace: &Trace, selection: &Selection, out: &mut dyn Write) -> Result<(), Error> {
-    let mut finder = LargeCallFinder { has_lines: trace.symbols().has_lines(), ..LargeCallFinder::default() };
+    let format = LineFormat { symbols: trace.symbols(), has_values: trace.format_version() > 1 };
+    let mut finder =
+        LargeCallFinder { format, tasks: FxHashMap::default(), lines: FxHashMap::default(), spill: Spill::default() };
     walk(trace, selection, &mut finder)?;
+
     let mut writer = LineWriter {
-        symbols: trace.symbols(),
-        has_values: trace.format_version() > 1,
-        large_calls: finder.large_calls,
+        format,
+        large_calls: finder.lines,
+        spill: finder.spill,
         tasks: FxHashMap::default(),
+        buffered_bytes: 0,
         out: BufWriter::new(out),
     };
     walk(trace, selection, &mut writer)?;
     Ok(writer.out.flush()?)
+}
+
+#[derive(Clone, Copy)]
+struct LineFormat<'a> {
+    symbols: &'a Symbols,
+    /// In a trace of format 1 nothing was read from memory, so `values` would say no more than `args` does.
+    has_values: bool,
+}
+
+impl LineFormat<'_> {
+    fn write(self, out: &mut impl Write, call: &Call, close: &Close) -> io::Result<()> {
+        write_call(out, self.symbols, call, close, self.has_values)
+    }
 }
 
 /// Measures the subtrees of one task's calls.
@@ -52,17 +72,21 @@ impl SubtreeCounter {
     }
 }
 
-#[derive(Default)]
-struct LargeCallFinder {
-    has_lines: bool,
+struct LargeCallFinder<'a> {
+    format: LineFormat<'a>,
     tasks: FxHashMap<TaskId, SubtreeCounter>,
-    /// Each large call as it was at its end, by the call's index.
-    large_calls: FxHashMap<u64, (Call, Close)>,
+    /// The line of each large call, by the call's index.
+    lines: FxHashMap<u64, Spilled>,
+    spill: Spill,
 }
 
-impl Visitor for LargeCallFinder {
+impl Visitor for LargeCallFinder<'_> {
     fn wants_return_sites(&self) -> bool {
-        self.has_lines
+        self.format.symbols.has_lines()
+    }
+
+    fn allows_skipping(&self) -> bool {
+        true
     }
 
     fn enter(&mut self, call: &Call) -> io::Result<()> {
@@ -72,7 +96,9 @@ impl Visitor for LargeCallFinder {
 
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
         if self.tasks.entry(call.task).or_default().leave() > MAX_BUFFERED_CALLS {
-            self.large_calls.insert(call.index, (call.clone(), *close));
+            let mut line = Vec::new();
+            self.format.write(&mut line, call, close)?;
+            self.lines.insert(call.index, self.spill.put(&line)?);
         }
         Ok(())
     }
@@ -85,71 +111,77 @@ impl Visitor for LargeCallFinder {
     }
 }
 
-struct BufferedCall {
-    call: Call,
-    close: Option<Close>,
-    /// The lines of the events between this call's entry and the task's next entry.
-    event_lines: Vec<u8>,
-}
-
+/// The lines that wait for that of an open call: first those that have been set aside, and then the rest.
 #[derive(Default)]
-struct TaskBuffer {
-    subtrees: SubtreeCounter,
-    /// The task's latest calls, starting with the first whose end is not yet known.
-    calls: VecDeque<BufferedCall>,
+struct Buffer {
+    spilled: Vec<Spilled>,
+    lines: Vec<u8>,
 }
 
 struct LineWriter<'a> {
-    symbols: &'a Symbols,
-    /// In a trace of format 1 nothing was read from memory, so `values` would say no more than `args` does.
-    has_values: bool,
-    large_calls: FxHashMap<u64, (Call, Close)>,
-    tasks: FxHashMap<TaskId, TaskBuffer>,
+    format: LineFormat<'a>,
+    large_calls: FxHashMap<u64, Spilled>,
+    spill: Spill,
+    /// For each task that is inside a call which is not large, a buffer for each such call.
+    tasks: FxHashMap<TaskId, Vec<Buffer>>,
+    buffered_bytes: usize,
     out: BufWriter<&'a mut dyn Write>,
+}
+
+impl LineWriter<'_> {
+    /// Lets `write` add lines after all of the task's so far.
+    fn append(&mut self, task: TaskId, write: impl FnOnce(&mut Vec<u8>, &Spill) -> io::Result<()>) -> io::Result<()> {
+        let Some(Buffer { lines, .. }) = self.tasks.get_mut(&task).and_then(|buffers| buffers.last_mut()) else {
+            let mut lines = Vec::new();
+            self.tasks.remove(&task);
+            return write(&mut lines, &self.spill).and_then(|()| self.out.write_all(&lines));
+        };
+        let before = lines.capacity();
+        write(lines, &self.spill)?;
+        self.buffered_bytes += lines.capacity() - before;
+
+        if self.buffered_bytes > MAX_BUFFERED_BYTES {
+            for buffer in self.tasks.values_mut().flatten().filter(|buffer| !buffer.lines.is_empty()) {
+                buffer.spilled.push(self.spill.put(&std::mem::take(&mut buffer.lines))?);
+            }
+            self.buffered_bytes = 0;
+        }
+        Ok(())
+    }
 }
 
 impl Visitor for LineWriter<'_> {
     fn wants_return_sites(&self) -> bool {
-        self.symbols.has_lines()
+        self.format.symbols.has_lines()
+    }
+
+    fn allows_skipping(&self) -> bool {
+        true
     }
 
     fn enter(&mut self, call: &Call) -> io::Result<()> {
-        let task = self.tasks.entry(call.task).or_default();
-        task.subtrees.enter();
         match self.large_calls.remove(&call.index) {
             // Every call around a large call is large too, so nothing is buffered ahead of this one.
-            Some((call, close)) => write_call(&mut self.out, self.symbols, &call, &close, self.has_values)?,
-            None => task.calls.push_back(BufferedCall { call: call.clone(), close: None, event_lines: Vec::new() }),
+            Some(line) => self.out.write_all(&self.spill.get(line)?)?,
+            None => self.tasks.entry(call.task).or_default().push(Buffer::default()),
         }
         Ok(())
     }
 
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
-        let task = self.tasks.entry(call.task).or_default();
-        // The call's subtree is at the back of the buffer, unless the call is large.
-        if let Some(index) = task.calls.len().checked_sub(task.subtrees.leave() as usize) {
-            task.calls[index].close = Some(*close);
-            task.calls[index].call.clone_from(call);
-        }
-        while let Some(BufferedCall { call, close: Some(close), event_lines }) = task.calls.front() {
-            write_call(&mut self.out, self.symbols, call, close, self.has_values)?;
-            self.out.write_all(event_lines)?;
-            task.calls.pop_front();
-        }
-        Ok(())
+        let Some(inside) = self.tasks.get_mut(&call.task).and_then(Vec::pop) else { return Ok(()) };
+        self.buffered_bytes -= inside.lines.capacity();
+        let format = self.format;
+        self.append(call.task, |lines, spill| {
+            format.write(lines, call, close)?;
+            for &spilled in &inside.spilled {
+                lines.extend(spill.get(spilled)?);
+            }
+            lines.write_all(&inside.lines)
+        })
     }
 
     fn event(&mut self, moment: &Moment, event: &Event, occurrence: Option<Occurrence<'_>>) -> io::Result<()> {
-        match self.tasks.entry(moment.task).or_default().calls.back_mut() {
-            Some(latest) => write_event(&mut latest.event_lines, moment, event, occurrence),
-            None => write_event(&mut self.out, moment, event, occurrence),
-        }
-    }
-
-    fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
-        if let Note::TaskExit(task) = note {
-            self.tasks.remove(&task);
-        }
-        Ok(())
+        self.append(moment.task, |lines, _| write_event(lines, moment, event, occurrence))
     }
 }

@@ -254,6 +254,10 @@ impl<W: Write> Visitor for Replay<W> {
         self.style.lines
     }
 
+    fn allows_skipping(&self) -> bool {
+        true
+    }
+
     #[inline]
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         self.print_pending(|cpu, task| cpu == call.cpu || task == call.task)?;

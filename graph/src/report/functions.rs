@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::io;
 
-use rustc_hash::FxHashMap;
-
 use super::Histogram;
-use crate::names::Names;
-use crate::{Call, Close, Error, Identity, Nanos, Selection, Symbols, TaskId, Trace, Visitor, walk};
+use super::by_task::TaskRows;
+use super::totals::{OpenCalls, RowNames, Totals};
+use crate::walk::{Analysis, PlainCalls, analyse};
+use crate::{Call, Close, Error, Identity, Nanos, Selection, SymbolId, TaskId, Trace, Visitor};
 
 /// The field of a [`FunctionRow`] that rows are ordered by. The largest comes first, except with [`Sort::Name`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,163 +81,66 @@ impl FunctionRow {
     }
 }
 
-/// Counts each task's open calls to one function, in order to recognise recursion.
-#[derive(Default)]
-struct OpenCalls {
-    /// The task that entered the function last, and how many calls to it that task has open.
-    latest_task: TaskId,
-    latest_count: u32,
-    /// The task of each other open call.
-    others: Vec<TaskId>,
+/// Orders rows by `sort`, and then by function.
+pub(super) fn sort_rows(rows: &mut [FunctionRow], sort: Sort) {
+    let key = |row: &FunctionRow| Reverse(row.sort_value(sort));
+    rows.sort_unstable_by(|left, right| key(left).cmp(&key(right)).then_with(|| left.label.cmp(&right.label)));
 }
 
-impl OpenCalls {
-    #[inline(always)]
-    fn enter(&mut self, task: TaskId) {
-        if self.latest_task != task {
-            self.switch_to(task);
-        }
-        self.latest_count += 1;
-    }
-
-    #[inline(never)]
-    fn switch_to(&mut self, task: TaskId) {
-        self.others.extend(std::iter::repeat_n(self.latest_task, self.latest_count as usize));
-        self.latest_task = task;
-        self.latest_count = self.others.extract_if(.., |other| *other == task).count() as u32;
-    }
-
-    /// Ends one of the task's calls, and returns whether the task has another open.
-    #[inline(always)]
-    fn leave(&mut self, task: TaskId) -> bool {
-        if self.latest_task != task {
-            return self.leave_other(task);
-        }
-        self.latest_count -= 1;
-        self.latest_count > 0
-    }
-
-    #[inline(never)]
-    fn leave_other(&mut self, task: TaskId) -> bool {
-        if let Some(index) = self.others.iter().rposition(|&other| other == task) {
-            self.others.swap_remove(index);
-        }
-        self.others.contains(&task)
-    }
-}
-
-/// The running totals for one row.
-#[derive(Default)]
-struct Totals {
-    /// The index of the function in [`Collector::names`].
-    name: usize,
-    task: Option<TaskId>,
-    identity: Option<Identity>,
-    /// The number of the pair of task and identity, in the order of their first calls.
-    owner: usize,
-    calls: u64,
-    outermost: Nanos,
-    /// The sum of the durations of the calls that are not recursive.
-    total: Nanos,
-    /// The sum of the durations of all calls.
-    sum: Nanos,
-    self_time: Nanos,
-    max: Nanos,
-    durations: Histogram,
-    open: OpenCalls,
-}
-
-struct Collector {
-    names: Names,
-    by_task: bool,
-    /// These are indexed by name, or in a report by task through `index_by_owner_and_name`.
+struct Collector<'a> {
+    names: &'a RowNames,
+    open: OpenCalls<()>,
+    /// Indexed by name.
     totals: Vec<Totals>,
-    index_by_owner_and_name: FxHashMap<(usize, usize), usize>,
-    owners: FxHashMap<(TaskId, Option<Identity>), usize>,
 }
 
-impl Collector {
-    fn new(names: Names, by_task: bool) -> Self {
-        let initial_rows = if by_task { 0 } else { names.all().len() };
-        Self {
-            names,
-            by_task,
-            totals: (0..initial_rows).map(|name| Totals { name, ..Totals::default() }).collect(),
-            index_by_owner_and_name: FxHashMap::default(),
-            owners: FxHashMap::default(),
-        }
+impl Visitor for Collector<'_> {
+    fn allows_skipping(&self) -> bool {
+        true
     }
 
-    #[inline(always)]
-    fn totals_for(&mut self, call: &Call) -> &mut Totals {
-        let name = self.names.index_of(call.function);
-        let index = if self.by_task { self.index_for_task(call, name) } else { name };
-        &mut self.totals[index]
-    }
-
-    #[inline(never)]
-    fn index_for_task(&mut self, call: &Call, name: usize) -> usize {
-        let next_owner = self.owners.len();
-        let owner = *self.owners.entry((call.task, call.identity)).or_insert(next_owner);
-        *self.index_by_owner_and_name.entry((owner, name)).or_insert_with(|| {
-            self.totals.push(Totals {
-                name,
-                task: Some(call.task),
-                identity: call.identity,
-                owner,
-                ..Totals::default()
-            });
-            self.totals.len() - 1
-        })
-    }
-
-    /// Returns each row with the number of its owner.
-    fn into_rows(self, symbols: &Symbols) -> Vec<(usize, FunctionRow)> {
-        let by_name: FxHashMap<_, _> = symbols.ids().map(|id| (self.names.index_of(id), &symbols[id])).collect();
-        let row = |totals: Totals| FunctionRow {
-            function: by_name[&totals.name].full_name(),
-            sympos: by_name[&totals.name].sympos,
-            label: self.names.all()[totals.name].clone(),
-            task: totals.task,
-            identity: totals.identity,
-            outermost: totals.outermost,
-            calls: totals.calls,
-            total: totals.total,
-            self_time: totals.self_time,
-            average: Nanos(totals.sum.0 / totals.calls),
-            // The middle of the last bucket can lie above the longest call.
-            p50: totals.durations.percentile(50).min(totals.max),
-            p99: totals.durations.percentile(99).min(totals.max),
-            max: totals.max,
-            durations: totals.durations,
-        };
-        self.totals.into_iter().filter(|totals| totals.calls > 0).map(|totals| (totals.owner, row(totals))).collect()
-    }
-}
-
-impl Visitor for Collector {
     #[inline(always)]
     fn enter(&mut self, call: &Call) -> io::Result<()> {
-        self.totals_for(call).open.enter(call.task);
+        self.open.enter(call.task, self.names.index_of(call.function), ());
         Ok(())
     }
 
     #[inline(always)]
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
-        let totals = self.totals_for(call);
-        let is_recursive = totals.open.leave(call.task);
-        if !is_recursive {
-            totals.total = totals.total.plus(close.duration);
+        if let Some((name, (), is_recursive)) = self.open.leave(call.task) {
+            self.totals[name as usize].add(call, close, is_recursive);
         }
-        if call.depth == 0 {
-            totals.outermost = totals.outermost.plus(close.duration);
-        }
-        totals.calls += 1;
-        totals.sum = totals.sum.plus(close.duration);
-        totals.self_time = totals.self_time.plus(close.self_time);
-        totals.max = totals.max.max(close.duration);
-        totals.durations.add(close.duration);
         Ok(())
+    }
+}
+
+impl PlainCalls for Collector<'_> {
+    #[inline(always)]
+    fn open(&mut self, function: SymbolId) -> u32 {
+        let name = self.names.index_of(function);
+        *self.open.count_mut(name) += 1;
+        name
+    }
+
+    #[inline(always)]
+    fn close(&mut self, name: u32, duration: Nanos, self_time: Nanos) {
+        self.withdraw(name);
+        self.totals[name as usize].add_inner(duration, self_time, *self.open.count_mut(name) > 0);
+    }
+
+    #[inline(always)]
+    fn withdraw(&mut self, name: u32) {
+        *self.open.count_mut(name) -= 1;
+    }
+}
+
+impl Analysis for Collector<'_> {
+    fn forget_open_calls(&mut self) {
+        self.open = OpenCalls::new(self.names.len());
+    }
+
+    fn merge(&mut self, other: Self) {
+        self.totals.iter_mut().zip(other.totals).for_each(|(totals, more)| totals.merge(more));
     }
 }
 
@@ -250,10 +153,14 @@ pub fn function_rows(
     sort: Sort,
     by_task: bool,
 ) -> Result<Vec<FunctionRow>, Error> {
-    let mut collector = Collector::new(Names::labels(trace.symbols()), by_task);
-    walk(trace, selection, &mut collector)?;
-    let mut rows = collector.into_rows(trace.symbols());
-    let key = |(owner, row): &(usize, FunctionRow)| (row.task, *owner, Reverse(row.sort_value(sort)));
-    rows.sort_unstable_by(|left, right| key(left).cmp(&key(right)).then_with(|| left.1.label.cmp(&right.1.label)));
-    Ok(rows.into_iter().map(|(_, row)| row).collect())
+    if by_task {
+        return Ok(TaskRows::collect(trace, selection, sort)?.by_task().collect::<io::Result<Vec<_>>>()?.concat());
+    }
+    let names = &RowNames::new(trace.symbols());
+    let collector =
+        || Collector { names, open: OpenCalls::new(names.len()), totals: vec![Totals::default(); names.len()] };
+    let totals = (0..).zip(analyse(trace, selection, collector)?.totals);
+    let mut rows = Vec::from_iter(totals.filter_map(|(name, totals)| names.row(name, totals)));
+    sort_rows(&mut rows, sort);
+    Ok(rows)
 }

@@ -18,6 +18,14 @@ pub struct Histogram {
     counts: Vec<u64>,
 }
 
+/// Lets a report set a histogram aside, which is no part of the type's public interface.
+#[derive(serde::Serialize, serde::Deserialize)]
+#[serde(remote = "Histogram")]
+pub(super) struct HistogramDef {
+    exact: Vec<u64>,
+    counts: Vec<u64>,
+}
+
 /// The calls whose durations fall in one range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -68,6 +76,15 @@ impl Histogram {
             self.counts.resize(self.counts.len().max(index + 1), 0);
             self.counts[index] += 1;
         }
+    }
+
+    /// Takes in the durations of `other`. The result does not depend on how they were divided between the two.
+    pub(super) fn merge(&mut self, mut other: Self) {
+        if other.counts.len() > self.counts.len() {
+            std::mem::swap(self, &mut other);
+        }
+        self.counts.iter_mut().zip(other.counts).for_each(|(count, more)| *count += more);
+        other.exact.into_iter().for_each(|duration| self.add(Nanos(duration)));
     }
 
     /// Returns the buckets that hold any calls, shortest first. While durations are exact, each distinct one is a bucket.

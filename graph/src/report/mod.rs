@@ -25,6 +25,7 @@
 //!
 //! The names in rows come from the guest, and are not escaped. A [`Table`] escapes them.
 
+mod by_task;
 mod callers;
 mod diff;
 mod functions;
@@ -32,6 +33,7 @@ mod histogram;
 mod patches;
 mod render;
 mod table;
+mod totals;
 
 pub use self::callers::{CallerRow, caller_rows, caller_rows_of_any};
 pub use self::diff::{Change, DiffRow, diff_rows};
@@ -42,10 +44,12 @@ pub use self::table::{Format, Table};
 use crate::pattern::Pattern;
 use crate::{Error, Selection, Trace};
 
-/// Returns the table of [`function_rows`].
+/// Returns the table of [`function_rows`]. If there are many rows by task, those wait in a temporary file and not in memory.
 pub fn functions(trace: &Trace, selection: &Selection, sort: Sort, by_task: bool) -> Result<Table, Error> {
-    let rows = function_rows(trace, selection, sort, by_task)?;
-    Ok(render::functions(&rows, by_task))
+    if by_task {
+        return Ok(render::functions_by_task(by_task::TaskRows::collect(trace, selection, sort)?));
+    }
+    Ok(Table::of_functions(&function_rows(trace, selection, sort, false)?))
 }
 
 /// Returns the table of [`caller_rows`].

@@ -36,6 +36,10 @@ fn continues(previous: &Patch, next: &Patch) -> bool {
 }
 
 impl Visitor for PatchCollector {
+    fn allows_skipping(&self) -> bool {
+        true
+    }
+
     fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
         let Note::Patch(moment, patch) = note else { return Ok(()) };
         if let Some((previous_moment, previous)) = self.patches.last_mut()

@@ -1,43 +1,48 @@
 //! The columns of each report.
 
+use super::by_task::TaskRows;
 use super::table::{Cell, Table};
 use super::{CallerRow, DiffRow, FunctionRow, PatchRow};
 use crate::Nanos;
 use crate::text::task_name;
 
-/// Renders functions. The caller decides on the task column, since an empty report by task has one too.
-pub(super) fn functions(rows: &[FunctionRow], has_task_column: bool) -> Table {
+fn function_table(has_task_column: bool, calls: u64, time: Nanos) -> Table {
     let mut columns = vec!["calls", "total_ns", "self_ns", "avg_ns", "p50_ns", "p99_ns", "max_ns"];
     if has_task_column {
         columns.push("task");
     }
     columns.push("fn");
     let mut table = Table::new("functions", &columns);
-
-    let mut all_calls: u64 = 0;
-    let mut all_time = Nanos(0);
-    for row in rows {
-        all_calls = all_calls.saturating_add(row.calls);
-        all_time = all_time.plus(row.outermost);
-        let mut cells = vec![Cell::Count(row.calls)];
-        cells.extend([row.total, row.self_time, row.average, row.p50, row.p99, row.max].map(Cell::Duration));
-        if has_task_column {
-            cells.push(Cell::Text(row.task.map(|task| task_name(task, row.identity)).unwrap_or_default()));
-        }
-        cells.push(Cell::Function { name: row.function.clone(), sympos: row.sympos, label: row.label.clone() });
-        table.push(cells);
-    }
-    // The rows may be only some of a report's, without the outermost calls.
-    let all_time = rows.iter().map(|row| row.total).fold(all_time, Nanos::max);
-    table.totals = vec![("calls", Cell::Count(all_calls)), ("total_ns", Cell::Duration(all_time))];
+    table.totals = vec![("calls", Cell::Count(calls)), ("total_ns", Cell::Duration(time))];
     table
+}
+
+pub(super) fn function_cells(row: &FunctionRow, has_task_column: bool) -> Vec<Cell> {
+    let mut cells = vec![Cell::Count(row.calls)];
+    cells.extend([row.total, row.self_time, row.average, row.p50, row.p99, row.max].map(Cell::Duration));
+    if has_task_column {
+        cells.push(Cell::Text(row.task.map(|task| task_name(task, row.identity)).unwrap_or_default()));
+    }
+    cells.push(Cell::Function { name: row.function.clone(), sympos: row.sympos, label: row.label.clone() });
+    cells
+}
+
+pub(super) fn functions_by_task(rows: TaskRows) -> Table {
+    function_table(true, rows.calls, rows.outermost).with_task_rows(rows)
 }
 
 impl Table {
     /// Renders rows from [`function_rows`](super::function_rows), with the totals of their calls and outermost times.
     /// There is a task column if any row has a task.
     pub fn of_functions(rows: &[FunctionRow]) -> Self {
-        functions(rows, rows.iter().any(|row| row.task.is_some()))
+        let has_task_column = rows.iter().any(|row| row.task.is_some());
+        let calls = rows.iter().map(|row| row.calls).fold(0, u64::saturating_add);
+        let outermost = rows.iter().map(|row| row.outermost).fold(Nanos(0), Nanos::plus);
+        // The rows may be only some of a report's, without the outermost calls.
+        let time = rows.iter().map(|row| row.total).fold(outermost, Nanos::max);
+        let mut table = function_table(has_task_column, calls, time);
+        rows.iter().for_each(|row| table.push(function_cells(row, has_task_column)));
+        table
     }
 
     /// Renders rows from [`caller_rows`](super::caller_rows).

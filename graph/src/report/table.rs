@@ -4,6 +4,8 @@ use std::io::{self, BufWriter, Write};
 
 use serde_json::{Value, json};
 
+use super::by_task::TaskRows;
+use super::render::function_cells;
 use crate::Nanos;
 use crate::text::{printable, seconds, short_time};
 
@@ -88,13 +90,39 @@ pub struct Table {
     /// The names of the columns in CSV and JSON.
     columns: Vec<&'static str>,
     rows: Vec<Vec<Cell>>,
+    /// A report by task has these in place of `rows`, because there can be many millions.
+    task_rows: Option<TaskRows>,
+    max_rows: usize,
     /// Named figures for the whole report, which truncation does not change.
     pub(super) totals: Vec<(&'static str, Cell)>,
 }
 
 impl Table {
     pub(super) fn new(name: &'static str, columns: &[&'static str]) -> Self {
-        Self { name, columns: columns.into(), rows: Vec::new(), totals: Vec::new() }
+        Self {
+            name,
+            columns: columns.into(),
+            rows: Vec::new(),
+            task_rows: None,
+            max_rows: usize::MAX,
+            totals: Vec::new(),
+        }
+    }
+
+    pub(super) fn with_task_rows(self, rows: TaskRows) -> Self {
+        Self { task_rows: Some(rows), ..self }
+    }
+
+    fn for_each_row(&self, mut take: impl FnMut(&[Cell]) -> io::Result<()>) -> io::Result<()> {
+        let mut remaining = self.max_rows;
+        for rows in self.task_rows.iter().flat_map(TaskRows::by_task) {
+            for row in rows? {
+                let Some(fewer) = remaining.checked_sub(1) else { return Ok(()) };
+                remaining = fewer;
+                take(&function_cells(&row, true))?;
+            }
+        }
+        self.rows.iter().take(remaining).try_for_each(|row| take(row))
     }
 
     pub(super) fn push(&mut self, row: Vec<Cell>) {
@@ -103,7 +131,7 @@ impl Table {
 
     /// Keeps only the first `rows` rows.
     pub fn truncate(&mut self, rows: usize) {
-        self.rows.truncate(rows);
+        self.max_rows = self.max_rows.min(rows);
     }
 
     /// Writes the table to `out`.
@@ -119,11 +147,7 @@ impl Table {
 
     fn write_csv(&self, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "{}", self.columns.join(","))?;
-        for row in &self.rows {
-            let cells: Vec<String> = row.iter().map(Cell::csv).collect();
-            writeln!(out, "{}", cells.join(","))?;
-        }
-        Ok(())
+        self.for_each_row(|row| writeln!(out, "{}", Vec::from_iter(row.iter().map(Cell::csv)).join(",")))
     }
 
     fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
@@ -136,11 +160,11 @@ impl Table {
             write!(out, "{},", member(name, cell))?;
         }
         write!(out, "\"{}\":[", self.name)?;
-        for (index, row) in self.rows.iter().enumerate() {
-            let separator = if index > 0 { "," } else { "" };
+        let mut separator = "";
+        self.for_each_row(|row| {
             let members: Vec<String> = self.columns.iter().zip(row).map(|(name, cell)| member(name, cell)).collect();
-            write!(out, "{separator}\n{{{}}}", members.join(","))?;
-        }
+            write!(out, "{}\n{{{}}}", std::mem::replace(&mut separator, ","), members.join(","))
+        })?;
         writeln!(out, "\n]}}")
     }
 
@@ -150,26 +174,34 @@ impl Table {
                 self.totals.iter().map(|(name, cell)| format!("{}: {}", text_label(name), cell.text())).collect();
             writeln!(out, "# {}", totals.join(", "))?;
         }
-        let Some(first_row) = self.rows.first() else { return writeln!(out, "# no {}", self.name) };
 
         let heading: Vec<String> = self.columns.iter().map(|name| text_label(name).to_uppercase()).collect();
-        let mut lines = vec![heading];
-        lines.extend(self.rows.iter().map(|row| row.iter().map(Cell::text).collect()));
-        let longest = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
-        let widths: Vec<usize> = (0..self.columns.len()).map(|column| longest(column).min(MAX_COLUMN_WIDTH)).collect();
-
-        for line in &lines {
-            let mut padded = Vec::with_capacity(line.len());
-            for (column, text) in line.iter().enumerate() {
-                let width = widths[column];
-                padded.push(if first_row[column].is_number() {
-                    format!("{text:>width$}")
-                } else {
-                    format!("{text:<width$}")
-                });
+        let mut widths: Vec<usize> = heading.iter().map(String::len).collect();
+        let mut are_numbers: Option<Vec<bool>> = None;
+        self.for_each_row(|row| {
+            are_numbers.get_or_insert_with(|| row.iter().map(Cell::is_number).collect());
+            for (width, cell) in widths.iter_mut().zip(row) {
+                *width = cell.text().chars().count().clamp(*width, MAX_COLUMN_WIDTH);
             }
-            writeln!(out, "{}", padded.join("  ").trim_end())?;
-        }
-        Ok(())
+            Ok(())
+        })?;
+        let Some(are_numbers) = are_numbers else { return writeln!(out, "# no {}", self.name) };
+
+        let mut line = String::new();
+        let mut write_line = |texts: &mut dyn Iterator<Item = String>| {
+            line.clear();
+            for ((text, &width), &is_number) in texts.zip(&widths).zip(&are_numbers) {
+                let padding = std::iter::repeat_n(' ', width.saturating_sub(text.chars().count()));
+                if is_number {
+                    line.extend(padding.chain(text.chars()));
+                } else {
+                    line.extend(text.chars().chain(padding));
+                }
+                line.push_str("  ");
+            }
+            writeln!(out, "{}", line.trim_end())
+        };
+        write_line(&mut heading.into_iter())?;
+        self.for_each_row(|row| write_line(&mut row.iter().map(Cell::text)))
     }
 }

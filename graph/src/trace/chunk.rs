@@ -1,7 +1,12 @@
 //! The kinds of chunk, and what the body of each holds.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
+use super::codec::{CallSite, MAX_CALL_SITES};
+use super::index::{self, Digest};
+use super::segment::StoredStream;
 use super::{Header, Summary};
 use crate::lines::LinesBody;
 use crate::value::Schema;
@@ -11,7 +16,13 @@ pub const HEADER: u8 = b'H';
 pub const SYMBOLS: u8 = b'S';
 pub const SCHEMAS: u8 = b'V';
 pub const LINES: u8 = b'L';
-pub const RECORDS: u8 = b'R';
+pub const CALL_SITES: u8 = b'K';
+pub const SEGMENT: u8 = b'G';
+/// What formats 1 and 2 have in place of segments.
+pub const OLD_RECORDS: u8 = b'R';
+pub const CHECKPOINT: u8 = b'C';
+pub const INDEX: u8 = b'I';
+pub const TRAILER: u8 = b'T';
 pub const SUMMARY: u8 = b'E';
 /// The number of the next chunk. The file's store puts one before each chunk but the header.
 pub const NUMBER: u8 = b'N';
@@ -20,17 +31,30 @@ pub const PROGRESS: u8 = b'p';
 
 pub const MAX_SYMBOLS_PER_CHUNK: usize = 1024;
 pub const MAX_SCHEMAS_PER_CHUNK: usize = 64;
+pub const MAX_CALL_SITES_PER_CHUNK: usize = 16384;
 /// No kernel has this many events.
 const MAX_SCHEMAS: usize = 1 << 20;
 /// No kernel has this many functions.
 const MAX_SYMBOLS: usize = 1 << 22;
 
-/// A piece of a trace that is being recorded, not yet compressed.
+/// Returns whether a chunk of this kind is read when its trace is opened.
+pub fn is_metadata(kind: u8) -> bool {
+    matches!(kind, HEADER | SYMBOLS | SCHEMAS | LINES | CALL_SITES | SUMMARY)
+}
+
+pub fn has_records(kind: u8) -> bool {
+    matches!(kind, SEGMENT | OLD_RECORDS)
+}
+
+/// A piece of a trace that is being recorded, not yet framed for a file.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Chunk {
     pub(super) kind: u8,
     #[serde(with = "serde_bytes")]
     pub(super) body: Vec<u8>,
+    /// For a segment, the digests of the streams that have one. A store in another process makes them again.
+    #[serde(skip)]
+    pub(super) digests: Vec<Option<Arc<Digest>>>,
 }
 
 /// What a chunk means to a consumer of a live trace.
@@ -68,8 +92,12 @@ struct SchemasBody {
 }
 
 impl Chunk {
+    pub(super) fn new(kind: u8, body: Vec<u8>) -> Self {
+        Self { kind, body, digests: Vec::new() }
+    }
+
     fn json(kind: u8, value: &impl Serialize) -> Self {
-        Self { kind, body: serde_json::to_vec(value).expect("metadata has only string keys") }
+        Self::new(kind, serde_json::to_vec(value).expect("metadata has only string keys"))
     }
 
     pub(super) fn header(header: &Header, architecture: &Architecture) -> Self {
@@ -88,8 +116,18 @@ impl Chunk {
         Self::json(LINES, body)
     }
 
-    pub(super) fn records(body: Vec<u8>) -> Self {
-        Self { kind: RECORDS, body }
+    pub(super) fn call_sites(first: usize, sites: Vec<CallSite>) -> Self {
+        Self::new(CALL_SITES, index::encode(&(first, sites)))
+    }
+
+    /// Returns `None` if there are no streams.
+    pub(super) fn segment(streams: Vec<StoredStream>) -> Option<Self> {
+        let digests = streams.iter().map(|stream| stream.digest.clone()).collect();
+        let body = streams.into_iter().map(|stream| stream.bytes).reduce(|mut body, next| {
+            body.extend(next);
+            body
+        })?;
+        Some(Self { kind: SEGMENT, body, digests })
     }
 
     pub(super) fn summary(summary: &Summary) -> Self {
@@ -97,7 +135,7 @@ impl Chunk {
     }
 
     pub(super) fn progress_report(calls: u64) -> Self {
-        Self { kind: PROGRESS, body: calls.to_le_bytes().into() }
+        Self::new(PROGRESS, calls.to_le_bytes().into())
     }
 
     /// Returns the number of calls recorded so far, if this chunk is a progress report and not a part of the trace.
@@ -110,18 +148,18 @@ impl Chunk {
 
     /// Returns whether the chunk holds records, which no later chunk depends on.
     pub fn has_records(&self) -> bool {
-        self.kind == RECORDS
+        has_records(self.kind)
     }
 
-    /// Returns the size of the chunk before compression.
+    /// Returns the size of the chunk's body.
     pub fn bytes(&self) -> usize {
         self.body.len()
     }
 
     pub(crate) fn content(&self) -> Content<'_> {
         match self.kind {
-            SYMBOLS | SCHEMAS | LINES => Content::Symbols,
-            RECORDS => Content::Records(&self.body),
+            SYMBOLS | SCHEMAS | LINES | CALL_SITES => Content::Symbols,
+            SEGMENT => Content::Records(&self.body),
             SUMMARY => serde_json::from_slice(&self.body).map_or(Content::Other, Content::Summary),
             _ => Content::Other,
         }
@@ -129,7 +167,7 @@ impl Chunk {
 }
 
 impl Symbols {
-    /// Adds the symbols, the schemas or the lines that `chunk` defines, or takes the architecture from it if it is the header. Other
+    /// Adds the symbols, schemas, call sites or lines that `chunk` defines, or takes the architecture from it if it is the header. Other
     /// chunks are ignored. Returns `false` if what the chunk defines is malformed.
     pub fn add(&mut self, chunk: &Chunk) -> bool {
         match chunk.kind {
@@ -142,6 +180,15 @@ impl Symbols {
             SCHEMAS => match serde_json::from_slice::<SchemasBody>(&chunk.body) {
                 Ok(body) if (self.schemas().len()..MAX_SCHEMAS).contains(&body.first) => {
                     self.define_schemas_from(body.first, body.events);
+                }
+                _ => return false,
+            },
+            CALL_SITES => match index::decode::<(usize, Vec<CallSite>)>(&chunk.body) {
+                Some((first, sites))
+                    if (self.call_sites().len()..MAX_CALL_SITES).contains(&first)
+                        && sites.iter().all(|site| site.symbols_needed() <= MAX_SYMBOLS) =>
+                {
+                    self.define_call_sites_from(first, sites);
                 }
                 _ => return false,
             },

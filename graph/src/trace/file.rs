@@ -45,7 +45,7 @@ pub struct Extent {
     pub offset: u64,
     /// This is `None` if the head is damaged. The extent then reaches to the next good head.
     pub head: Option<Head>,
-    end: u64,
+    pub end: u64,
 }
 
 fn is_stream(file: &File) -> io::Result<bool> {
@@ -107,9 +107,8 @@ impl ChunkFile {
         Ok(version)
     }
 
-    /// Iterates over the file up to the end of its last whole chunk.
-    pub fn extents(&self) -> impl Iterator<Item = Result<Extent, Error>> {
-        let mut offset = FIRST_CHUNK_OFFSET;
+    /// Iterates over the file from the chunk at `offset` up to the end of its last whole chunk.
+    pub fn extents(&self, mut offset: u64) -> impl Iterator<Item = Result<Extent, Error>> {
         std::iter::from_fn(move || {
             let extent = self.extent_at(offset).transpose()?;
             offset = extent.as_ref().map_or(self.len, |extent| extent.end);
@@ -119,7 +118,7 @@ impl ChunkFile {
 
     /// Returns `None` if the file ends before the chunk at `offset` does.
     fn extent_at(&self, offset: u64) -> Result<Option<Extent>, Error> {
-        if offset + Head::LEN as u64 > self.len {
+        if offset.saturating_add(Head::LEN as u64) > self.len {
             return Ok(None);
         }
         let mut bytes = [0; Head::LEN];
@@ -154,7 +153,19 @@ impl ChunkFile {
     pub fn body(&self, offset: u64, head: &Head) -> Result<Option<Vec<u8>>, Error> {
         let mut stored = vec![0; head.stored_len as usize];
         self.read(&mut stored, offset + Head::LEN as u64)?;
-        Ok(head.unpack(&stored).inspect_err(|fault| self.note_damage(offset, fault)).ok())
+        Ok(head.unpack(stored).inspect_err(|fault| self.note_damage(offset, fault)).ok())
+    }
+
+    /// Returns the head at `offset`, if a whole chunk starts there.
+    pub fn head_at(&self, offset: u64) -> Option<Head> {
+        let mut bytes = [0; Head::LEN];
+        self.read(&mut bytes, offset).ok()?;
+        Head::parse(&bytes).ok().filter(|head| offset + Head::LEN as u64 + u64::from(head.stored_len) <= self.len)
+    }
+
+    /// Returns the body of the chunk at `offset`, if there is an intact one of this kind.
+    pub fn chunk_at(&self, offset: u64, kind: u8) -> Option<Vec<u8>> {
+        self.body(offset, &self.head_at(offset).filter(|head| head.kind == kind)?).ok()?
     }
 
     fn read(&self, buffer: &mut [u8], offset: u64) -> Result<(), Error> {

@@ -1,12 +1,15 @@
 //! How a chunk is stored in a file: a fixed-size head and a compressed body, each with a checksum.
 
+use std::borrow::Cow;
 use std::io;
+
+use super::chunk;
+use super::compression::{compress, decompress};
 
 /// The first bytes of every chunk.
 const SYNC: [u8; 3] = *b"GGC";
 /// The limit on a body's size, both compressed and not, so that a bad file cannot ask for much memory.
 const MAX_BODY_LEN: u32 = 16 << 20;
-const ZSTD_LEVEL: i32 = 1;
 
 // The offsets of a head's fields.
 const KIND: usize = 3;
@@ -47,17 +50,25 @@ impl Head {
     }
 
     /// Checks and decompresses the body that follows this head.
-    pub fn unpack(&self, stored: &[u8]) -> Result<Vec<u8>, Fault> {
-        if crc32fast::hash(stored) != self.body_crc {
+    pub fn unpack(&self, stored: Vec<u8>) -> Result<Vec<u8>, Fault> {
+        if crc32fast::hash(&stored) != self.body_crc {
             return Err("fails its checksum");
         }
-        zstd::bulk::decompress(stored, self.unpacked_len as usize).map_err(|_| "does not decompress")
+        if !is_compressed(self.kind) {
+            return Ok(stored);
+        }
+        decompress(&stored, self.unpacked_len as usize).ok_or("does not decompress")
     }
+}
+
+/// A segment compresses its own columns, and the trailer has to have a fixed size.
+fn is_compressed(kind: u8) -> bool {
+    !matches!(kind, chunk::SEGMENT | chunk::TRAILER)
 }
 
 /// Returns a chunk as it is stored in a file.
 pub fn pack(kind: u8, body: &[u8]) -> io::Result<Vec<u8>> {
-    let stored = zstd::bulk::compress(body, ZSTD_LEVEL)?;
+    let stored = if is_compressed(kind) { Cow::Owned(compress(body, false)?) } else { Cow::Borrowed(body) };
     if body.len().max(stored.len()) > MAX_BODY_LEN as usize {
         return Err(io::Error::other("a chunk is too large for the trace format"));
     }
@@ -68,6 +79,6 @@ pub fn pack(kind: u8, body: &[u8]) -> io::Result<Vec<u8>> {
     packed.extend((body.len() as u32).to_le_bytes());
     packed.extend(crc32fast::hash(&stored).to_le_bytes());
     packed.extend(crc32fast::hash(&packed).to_le_bytes());
-    packed.extend(stored);
+    packed.extend_from_slice(&stored);
     Ok(packed)
 }

@@ -3,10 +3,14 @@
 mod annotate;
 mod chunk;
 mod codec;
+mod compression;
 mod file;
 mod framing;
+pub(crate) mod index;
 mod meta;
+mod progress;
 mod reader;
+mod segment;
 mod sequence;
 mod store;
 mod window;
@@ -15,17 +19,22 @@ mod writer;
 pub use annotate::{Annotator, Resolver};
 pub use chunk::Chunk;
 pub(crate) use chunk::Content;
-pub(crate) use codec::{CallRecord, Decoder, EncodedOperands, Encoder, MAX_ARGUMENTS};
+pub(crate) use codec::{
+    Burst, CallSite, Decoder, Item, MAX_ARGUMENTS, MAX_CPUS, MAX_TIME_NS, Merge, Order, read_operations,
+};
 pub use file::Damage;
+pub use index::Spacing;
 pub use meta::{End, Header, Summary, Whereabouts};
-pub(crate) use reader::RecordsChunk;
+pub use progress::ReadProgress;
 pub use reader::Trace;
+pub(crate) use reader::{Contents, RecordsChunk};
+pub(crate) use segment::Segment;
 pub use store::{FileStore, MemoryFile, Store};
 pub use window::{Replace, Window};
-pub use writer::Writer;
+pub use writer::{Handover, Writer};
 
 /// The version of the format that this release writes.
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 
 /// The first bytes of every trace. The very first is not ASCII, so that tools do not take the file for text.
 const MAGIC: [u8; 8] = *b"\x89GGTRACE";

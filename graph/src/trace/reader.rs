@@ -1,21 +1,30 @@
 //! Reads a trace: its metadata when it is opened, and its records on demand.
 
+use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::path::Path;
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::sync_channel;
+use std::sync::{Arc, OnceLock};
 
-use super::chunk::{self, HeaderBody, MAX_SCHEMAS_PER_CHUNK, MAX_SYMBOLS_PER_CHUNK};
+use super::chunk::{self, HeaderBody, MAX_CALL_SITES_PER_CHUNK, MAX_SCHEMAS_PER_CHUNK, MAX_SYMBOLS_PER_CHUNK};
 use super::file::{ChunkFile, Extent};
-use super::{Chunk, Damage, FIRST_CHUNK_OFFSET, Header, Summary, sequence};
+use super::framing::Head;
+use super::index::{self, Checkpoint, Index};
+use super::{Chunk, Damage, FIRST_CHUNK_OFFSET, Header, ReadProgress, Segment, Summary, codec, sequence};
 use crate::{Architecture, Error, Symbols};
 
 /// How many chunks of records are decompressed ahead of their use.
-const READ_AHEAD: usize = 4;
+const READ_AHEAD: usize = 2;
 
 /// An open trace. It keeps the metadata and symbols in memory. Records are streamed, as often as needed.
 pub struct Trace {
     file: ChunkFile,
     version: u32,
     metadata: Metadata,
+    /// If the file does not end with an index, this is made when it is first needed.
+    index: OnceLock<Index>,
+    threads: Option<NonZeroUsize>,
+    progress: Arc<ReadProgress>,
 }
 
 #[derive(Default)]
@@ -24,28 +33,49 @@ struct Metadata {
     has_header: bool,
     symbols: Symbols,
     summary: Option<Summary>,
+    /// The offsets of the checkpoints, if the file had to be scanned.
+    checkpoints: Vec<u64>,
 }
 
 /// A chunk of records, or damage that may have been one.
 pub(crate) struct RecordsChunk {
     pub offset: u64,
-    /// This is `None` for damage.
-    pub body: Option<Vec<u8>>,
+    pub contents: Contents,
+}
+
+pub(crate) enum Contents {
+    Records(Segment),
+    /// The chunk's checksums are right, but it makes no sense.
+    Malformed,
+    Damage,
 }
 
 impl Metadata {
-    fn read(file: &ChunkFile) -> Result<Self, Error> {
+    /// Goes through all of the file's chunks.
+    fn scan(file: &ChunkFile) -> Result<Self, Error> {
         let mut metadata = Self::default();
-        for extent in sequence::extents(file) {
+        for extent in sequence::extents(file, None) {
             let Extent { offset, head: Some(head), .. } = extent? else { continue };
-            if matches!(head.kind, chunk::HEADER | chunk::SYMBOLS | chunk::SCHEMAS | chunk::LINES | chunk::SUMMARY)
+            if head.kind == chunk::CHECKPOINT {
+                metadata.checkpoints.push(offset);
+            } else if chunk::is_metadata(head.kind)
                 && let Some(body) = file.body(offset, &head)?
-                && metadata.add(&Chunk { kind: head.kind, body }).is_none()
+                && metadata.add(&Chunk::new(head.kind, body)).is_none()
             {
                 file.note_damage(offset, "holds bad metadata");
             }
         }
         Ok(metadata)
+    }
+
+    /// Reads only the chunks that `index` names. Returns `None` if anything is wrong with one.
+    fn look_up(file: &ChunkFile, index: &Index) -> Option<Self> {
+        let mut metadata = Self::default();
+        for &offset in &index.metadata {
+            let head = file.head_at(offset)?;
+            metadata.add(&Chunk::new(head.kind, file.body(offset, &head).ok()??))?;
+        }
+        Some(metadata)
     }
 
     /// Returns `None` if the chunk is malformed.
@@ -77,7 +107,11 @@ impl Trace {
 
     fn read(file: ChunkFile) -> Result<Self, Error> {
         let version = file.read_version()?;
-        let mut metadata = Metadata::read(&file)?;
+        let (mut metadata, index) =
+            match Index::read(&file).and_then(|index| Some((Metadata::look_up(&file, &index)?, index))) {
+                Some((metadata, index)) => (metadata, OnceLock::from(index)),
+                None => (Metadata::scan(&file)?, OnceLock::new()),
+            };
         metadata.symbols.derive_sympos();
         let damage = file.damage();
         tracing::debug!(version, bytes = file.len(), symbols = metadata.symbols.len(), ?damage, "opened a trace");
@@ -85,10 +119,31 @@ impl Trace {
             // A lost chunk may have been the last one with symbols, so the ids that it could hold get placeholders.
             metadata.symbols.define_from(metadata.symbols.len() + MAX_SYMBOLS_PER_CHUNK, Vec::new());
             metadata.symbols.define_schemas_from(metadata.symbols.schemas().len() + MAX_SCHEMAS_PER_CHUNK, Vec::new());
+            if version > 2 {
+                let sites = metadata.symbols.call_sites().len();
+                metadata.symbols.define_call_sites_from(sites + MAX_CALL_SITES_PER_CHUNK, Vec::new());
+            }
+            // The checkpoints know of records that have been lost.
+            metadata.checkpoints.clear();
         } else if !metadata.has_header {
             return Err(file.damaged(FIRST_CHUNK_OFFSET, "is not a whole header"));
         }
-        Ok(Self { file, version, metadata })
+        metadata.symbols.name_lost_call_sites();
+        Ok(Self { file, version, metadata, index, threads: None, progress: Arc::default() })
+    }
+
+    /// Limits the threads that an analysis divides the trace among. By default there is one for each of the host's cores.
+    pub fn set_threads(&mut self, threads: NonZeroUsize) {
+        self.threads = Some(threads);
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, NonZeroUsize::get)
+    }
+
+    /// Returns counters from which another thread can see how far reading has got.
+    pub fn progress(&self) -> Arc<ReadProgress> {
+        self.progress.clone()
     }
 
     /// Returns the version of the file's format.
@@ -136,28 +191,74 @@ impl Trace {
         self.file.damaged(offset, "holds an impossible record")
     }
 
-    /// Runs `consume` on the trace's chunks of records, which another thread reads and decompresses meanwhile.
-    pub(crate) fn read_records<T>(&self, consume: impl FnOnce(Receiver<RecordsChunk>) -> T) -> Result<T, Error> {
+    /// Returns the index, which has no spans if the trace has no checkpoints that can be used.
+    pub(crate) fn index(&self) -> &Index {
+        self.index.get_or_init(|| Index::rebuild(&self.file, &self.metadata.checkpoints).unwrap_or_default())
+    }
+
+    /// Reads the checkpoint at the end of a span. This and the next method return `None` if one is damaged.
+    pub(crate) fn checkpoint(&self, span: usize) -> Option<Checkpoint> {
+        self.index().checkpoint(&self.file, span)
+    }
+
+    /// Returns the tasks as they are after this many spans.
+    pub(crate) fn tasks_after(&self, spans: usize) -> Option<index::Tasks> {
+        self.index().tasks_after(&self.file, spans)
+    }
+
+    /// Iterates over the chunks of records in some spans. The trace's tail counts as one more span, and `..usize::MAX` is all of them.
+    pub(crate) fn records(&self, spans: Range<usize>) -> impl Iterator<Item = Result<RecordsChunk, Error>> {
+        let ending = |count: usize| {
+            Some(count)
+                .filter(|&count| count > 0 && count < usize::MAX)
+                .and_then(|count| self.index().spans.get(count - 1))
+        };
+        let end = if spans.is_empty() { 0 } else { ending(spans.end).map_or(u64::MAX, |span| span.offset) };
+        let extents = sequence::extents(&self.file, ending(spans.start));
+        let wanted = extents.take_while(move |extent| !extent.as_ref().is_ok_and(|extent| extent.offset >= end));
+        wanted.filter_map(|extent| extent.and_then(|extent| self.read_extent(extent)).transpose())
+    }
+
+    fn read_extent(&self, Extent { offset, head, end }: Extent) -> Result<Option<RecordsChunk>, Error> {
+        self.progress.add_bytes(end - offset);
+        let contents = match head {
+            Some(head) if chunk::has_records(head.kind) => self.unpack(offset, &head)?,
+            Some(_) => return Ok(None),
+            None => Contents::Damage,
+        };
+        Ok(Some(RecordsChunk { offset, contents }))
+    }
+
+    fn unpack(&self, offset: u64, head: &Head) -> Result<Contents, Error> {
+        let Some(body) = self.file.body(offset, head)? else { return Ok(Contents::Damage) };
+        if head.kind == chunk::SEGMENT {
+            return Ok(Segment::unpack(&body).map_or(Contents::Malformed, Contents::Records));
+        }
+        let (stream, sites) = codec::upgrade(&body, self.symbols().len());
+        Ok(Contents::Records(Segment { streams: vec![stream], own_sites: Some(sites) }))
+    }
+
+    /// Runs `consume` on the chunks that [`Self::records`] gives, which another thread reads and decompresses meanwhile.
+    pub(crate) fn read_ahead<T>(
+        &self,
+        spans: Range<usize>,
+        consume: impl FnOnce(&mut dyn Iterator<Item = Result<RecordsChunk, Error>>) -> T,
+    ) -> T {
         std::thread::scope(|scope| {
             let (sender, receiver) = sync_channel(READ_AHEAD);
-            let reader = scope.spawn(move || self.send_records(&sender));
-            let consumed = consume(receiver);
-            reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            Ok(consumed)
+            // Sending fails once the consumer has stopped.
+            scope.spawn(move || self.records(spans).try_for_each(|chunk| sender.send(chunk).ok()));
+            consume(&mut receiver.into_iter())
         })
     }
 
-    fn send_records(&self, sender: &SyncSender<RecordsChunk>) -> Result<(), Error> {
-        for extent in sequence::extents(&self.file) {
-            let Extent { offset, head, .. } = extent?;
-            let body = match head {
-                Some(head) if head.kind == chunk::RECORDS => self.file.body(offset, &head)?,
-                Some(_) => continue,
-                None => None,
-            };
-            if sender.send(RecordsChunk { offset, body }).is_err() {
-                // The consumer has stopped early.
-                break;
+    /// Reads the chunks that no view needs, so that [`Self::damage`] has any that is among those too.
+    pub(crate) fn check_index(&self) -> Result<(), Error> {
+        for extent in sequence::extents(&self.file, None) {
+            if let Extent { offset, head: Some(head), .. } = extent?
+                && matches!(head.kind, chunk::CHECKPOINT | chunk::INDEX | chunk::TRAILER)
+            {
+                self.file.body(offset, &head)?;
             }
         }
         Ok(())

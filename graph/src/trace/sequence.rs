@@ -1,7 +1,8 @@
 //! Finds whole chunks that are missing, repeated or moved. Each chunk is valid by itself, so only its number shows that.
 
-use super::chunk;
 use super::file::{ChunkFile, Extent};
+use super::index::Span;
+use super::{FIRST_CHUNK_OFFSET, chunk};
 use crate::Error;
 
 /// What has come since the last chunk with contents.
@@ -25,10 +26,15 @@ struct Sequence<'a> {
     prelude: Prelude,
 }
 
-/// Iterates over the chunks of `file` that are in their place. An extent without a head stands for those that are lost.
-pub fn extents(file: &ChunkFile) -> impl Iterator<Item = Result<Extent, Error>> {
-    let mut sequence = Sequence { file, next: 0, is_numbered: false, prelude: Prelude::Nothing };
-    file.extents().filter_map(move |extent| extent.and_then(|extent| sequence.admit(extent)).transpose())
+/// Iterates over the chunks of `file` that are in their place, from its start or from the checkpoint that ends a span. An extent
+/// without a head stands for those that are lost.
+pub fn extents<'a>(file: &'a ChunkFile, after: Option<&Span>) -> impl Iterator<Item = Result<Extent, Error>> + use<'a> {
+    let mut sequence = match after {
+        Some(span) => Sequence { file, next: span.chunk_number, is_numbered: true, prelude: Prelude::NewNumber },
+        None => Sequence { file, next: 0, is_numbered: false, prelude: Prelude::Nothing },
+    };
+    file.extents(after.map_or(FIRST_CHUNK_OFFSET, |span| span.offset))
+        .filter_map(move |extent| extent.and_then(|extent| sequence.admit(extent)).transpose())
 }
 
 impl Sequence<'_> {
@@ -44,7 +50,7 @@ impl Sequence<'_> {
         }
         if self.prelude == Prelude::Damage {
             // The chunk has lost its number, so it may be a repeat. That does harm only with records.
-            return Ok((!self.is_numbered || head.kind != chunk::RECORDS).then_some(extent));
+            return Ok((!self.is_numbered || !chunk::has_records(head.kind)).then_some(extent));
         }
         let prelude = std::mem::replace(&mut self.prelude, Prelude::Nothing);
         if prelude == Prelude::OldNumber || (prelude == Prelude::Nothing && self.is_numbered) {

@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::{Chunk, FORMAT_VERSION, MAGIC, chunk, framing};
+use super::index::{Digest, Indexer, Spacing};
+use super::{Chunk, FORMAT_VERSION, MAGIC, chunk, framing, segment};
 
 /// Receives a trace's chunks in order, from the header to the summary.
 pub trait Store: Send {
@@ -17,39 +18,118 @@ impl<S: Store + ?Sized> Store for Box<S> {
     }
 }
 
-/// A store that writes a trace file, and flushes it after each chunk.
+/// A chunk as it is stored in a file.
+#[derive(Clone)]
+pub(super) struct PackedChunk {
+    pub kind: u8,
+    pub bytes: Arc<Vec<u8>>,
+    /// For a segment, the digest of each stream.
+    pub digests: Vec<Arc<Digest>>,
+}
+
+impl PackedChunk {
+    pub fn new(&Chunk { kind, ref body, ref digests }: &Chunk) -> io::Result<Self> {
+        if kind != chunk::SEGMENT {
+            return Ok(Self { kind, bytes: framing::pack(kind, body)?.into(), digests: Vec::new() });
+        }
+        let (body, digests) = segment::finish(body, digests)?;
+        Ok(Self { kind, bytes: framing::pack(kind, &body)?.into(), digests })
+    }
+}
+
+/// A store that writes a trace file with its checkpoints and its index, and flushes it after each chunk.
 pub struct FileStore<W> {
     pub(super) out: W,
     /// The number of the next chunk.
     next: u64,
+    /// The length of the file so far.
+    len: u64,
+    spacing: Spacing,
+    indexer: Indexer,
 }
 
 impl<W: Write> FileStore<W> {
     /// Makes a store that writes to `out`. Nothing is written until the header arrives.
     pub fn new(out: W) -> Self {
-        Self { out, next: 0 }
+        Self::with_spacing(out, Spacing::default())
     }
 
-    /// Writes a chunk that [`framing::pack`] has already compressed.
-    pub(super) fn write_packed(&mut self, kind: u8, packed: &[u8]) -> io::Result<()> {
-        if kind == chunk::HEADER {
-            self.out.write_all(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat())?;
-            self.next = 0;
-        } else {
-            self.out.write_all(&framing::pack(chunk::NUMBER, &self.next.to_le_bytes())?)?;
-        }
+    /// Does the same, with this spacing for the checkpoints.
+    pub fn with_spacing(out: W, spacing: Spacing) -> Self {
+        Self { out, next: 0, len: 0, spacing, indexer: Indexer::new(spacing) }
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.len += bytes.len() as u64;
+        self.out.write_all(bytes)
+    }
+
+    /// Writes the number of the next chunk, and returns the offset that this chunk will have.
+    fn begin_chunk(&mut self) -> io::Result<u64> {
+        self.write(&framing::pack(chunk::NUMBER, &self.next.to_le_bytes())?)?;
         self.next += 1;
-        self.out.write_all(packed)?;
+        Ok(self.len)
+    }
+
+    /// Writes a chunk, and whatever the index needs before or after it.
+    pub(super) fn write_packed(&mut self, packed: &PackedChunk) -> io::Result<()> {
+        if packed.kind == chunk::SUMMARY && self.indexer.wants_last_checkpoint() {
+            self.write_checkpoint()?;
+        }
+        let offset = if packed.kind == chunk::HEADER {
+            (self.next, self.len, self.indexer) = (1, 0, Indexer::new(self.spacing));
+            self.write(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat())?;
+            self.len
+        } else {
+            self.begin_chunk()?
+        };
+        self.write(&packed.bytes)?;
+
+        match packed.kind {
+            chunk::SEGMENT if self.indexer.note_segment(&packed.digests, packed.bytes.len()) => {
+                self.write_checkpoint()?
+            }
+            chunk::OLD_RECORDS => self.indexer.give_up(),
+            kind if chunk::is_metadata(kind) => self.indexer.note_metadata(offset),
+            _ => {}
+        }
+        if packed.kind == chunk::SUMMARY {
+            self.write_index()?;
+        }
         self.out.flush()
+    }
+
+    fn write_checkpoint(&mut self) -> io::Result<()> {
+        let number = self.next;
+        let number_chunk = framing::pack(chunk::NUMBER, &number.to_le_bytes())?;
+        let body = self.indexer.checkpoint(self.len + number_chunk.len() as u64, number);
+        let Ok(packed) = framing::pack(chunk::CHECKPOINT, &body) else {
+            // So many calls are open that they do not fit in a chunk. The trace can do without.
+            self.indexer.withdraw_checkpoint();
+            return Ok(());
+        };
+        self.begin_chunk()?;
+        self.write(&packed)
+    }
+
+    fn write_index(&mut self) -> io::Result<()> {
+        // A reader can make an index itself, if this one does not fit in a chunk.
+        let Some(Ok(index)) = self.indexer.finish().map(|body| framing::pack(chunk::INDEX, &body)) else {
+            return Ok(());
+        };
+        let offset = self.begin_chunk()?;
+        self.write(&index)?;
+        self.begin_chunk()?;
+        self.write(&framing::pack(chunk::TRAILER, &offset.to_le_bytes())?)
     }
 }
 
 impl<W: Write + Send> Store for FileStore<W> {
-    fn put(&mut self, Chunk { kind, body }: Chunk) -> io::Result<()> {
-        if kind == chunk::PROGRESS {
+    fn put(&mut self, chunk: Chunk) -> io::Result<()> {
+        if chunk.kind == chunk::PROGRESS {
             return Ok(());
         }
-        self.write_packed(kind, &framing::pack(kind, &body)?)
+        self.write_packed(&PackedChunk::new(&chunk)?)
     }
 }
 

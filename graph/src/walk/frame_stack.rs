@@ -26,6 +26,12 @@ impl<T> FrameStack<T> {
         &mut self.items[index]
     }
 
+    /// Frees the spare items.
+    pub fn shrink(&mut self) {
+        self.items.truncate(self.len);
+        self.items.shrink_to_fit();
+    }
+
     #[cold]
     fn grow(&mut self, blank: fn() -> T) {
         self.items.push(blank());

@@ -4,7 +4,7 @@ use std::io;
 
 use super::Visitor;
 use super::walker::{Stop, Walker};
-use crate::trace::{Chunk, Content};
+use crate::trace::{Chunk, Content, Segment};
 use crate::{Nanos, Selection, Symbols};
 
 /// Passes each chunk's calls to a visitor as the chunk arrives.
@@ -38,7 +38,10 @@ impl Live {
                 self.walker.update_symbols(symbols, visitor);
                 Ok(())
             }
-            Content::Records(body) => self.walker.walk_body(body, visitor),
+            Content::Records(body) => match Segment::unpack(body) {
+                Some(segment) => self.walker.walk_segment(&segment, visitor),
+                None => Err(Stop::ImpossibleRecord),
+            },
             Content::Summary(summary) => self.walker.finish(Nanos(summary.end_ns), visitor),
             Content::Other => Ok(()),
         };

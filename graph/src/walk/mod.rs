@@ -7,12 +7,19 @@
 //! - `filter` decides what the selection shows, with what `lookahead` has found in earlier passes.
 //! - `trail` gathers what shows the way that a call took to its return.
 //! - `walker` decodes the records, consults those parts, and calls the visitor.
+//! - `shortcut` takes most calls to an analysis that needs only their times.
+//! - `resume` gives a walker the state that a checkpoint holds.
+//! - `pass` takes a walker through the parts of a file that it needs, and `parallel` divides those among threads.
 
 mod filter;
 mod frame_stack;
 mod live;
 mod lookahead;
 mod nesting;
+mod parallel;
+mod pass;
+mod resume;
+mod shortcut;
 mod timing;
 mod trail;
 mod visitor;
@@ -20,11 +27,13 @@ mod walker;
 
 pub use self::live::Live;
 use self::lookahead::Lookahead;
+pub(crate) use self::parallel::{Analysis, analyse};
+use self::pass::{Route, walk_along};
+pub(crate) use self::pass::{walk_from_last_checkpoint, walk_spans_with_log};
+pub(crate) use self::shortcut::PlainCalls;
 pub use self::trail::{Outcome, Trail};
 pub use self::visitor::{Branch, Call, Close, Moment, Note, Visitor};
-use self::walker::{Stop, Walker};
-use crate::trace::RecordsChunk;
-use crate::{Error, Nanos, Selection, Trace};
+use crate::{Error, Selection, Trace};
 
 /// Passes the calls of `trace` that `selection` keeps to `visitor`.
 ///
@@ -54,40 +63,20 @@ use crate::{Error, Nanos, Selection, Trace};
 /// # Ok::<(), guestgraph_graph::Error>(())
 /// ```
 pub fn walk(trace: &Trace, selection: &Selection, visitor: &mut impl Visitor) -> Result<(), Error> {
-    walk_with_lookahead(trace, selection, Lookahead::of(trace, selection)?, visitor)
+    selection.check(trace)?;
+    // Where an error has started depends on all that its callers have called before.
+    let may_skip = allows_skipping(visitor) && !selection.errors_only;
+    let (route, lookahead) = Lookahead::of(trace, selection, may_skip)?;
+    walk_along(trace, &route, selection, lookahead, visitor)
 }
 
 /// Makes one pass over `trace`, in which the parts of `selection` that need other passes have no effect on calls.
 pub(crate) fn walk_once(trace: &Trace, selection: &Selection, visitor: &mut impl Visitor) -> Result<(), Error> {
-    walk_with_lookahead(trace, selection, Lookahead::default(), visitor)
+    selection.check(trace)?;
+    let route = if allows_skipping(visitor) { Route::through_range(trace, selection) } else { Route::default() };
+    walk_along(trace, &route, selection, Lookahead::default(), visitor)
 }
 
-/// Makes one pass over `trace`.
-fn walk_with_lookahead(
-    trace: &Trace,
-    selection: &Selection,
-    lookahead: Lookahead,
-    visitor: &mut impl Visitor,
-) -> Result<(), Error> {
-    selection.check(trace)?;
-    let mut walker = Walker::new(selection, lookahead);
-    walker.update_symbols(trace.symbols(), visitor);
-
-    let mut chunk_offset = 0;
-    let walked = trace.read_records(|chunks| {
-        for RecordsChunk { offset, body } in chunks {
-            chunk_offset = offset;
-            match body {
-                Some(body) => walker.walk_body(&body, visitor)?,
-                None => walker.skip_damage(offset, visitor)?,
-            }
-        }
-        Ok(())
-    })?;
-    let end = Nanos(trace.summary().map_or(0, |summary| summary.end_ns));
-    match walked.and_then(|()| walker.finish(end, visitor)) {
-        Ok(()) | Err(Stop::VisitorDone) => Ok(visitor.flush()?),
-        Err(Stop::VisitorFailed(error)) => Err(error.into()),
-        Err(Stop::ImpossibleRecord) => Err(trace.impossible_record(chunk_offset)),
-    }
+fn allows_skipping(visitor: &impl Visitor) -> bool {
+    visitor.allows_skipping() && !visitor.wants_return_sites()
 }

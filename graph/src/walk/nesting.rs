@@ -15,6 +15,9 @@ use crate::{Identity, Location, Nanos, Origin, SymbolId, TaskId};
 pub const MAX_DEPTH: usize = 4096;
 const MAX_TASKS: usize = 1 << 20;
 
+/// With more tasks than this, one that is not running keeps no spare frames.
+const MAX_TASKS_WITH_SPARE_FRAMES: usize = 512;
+
 /// An open call, whether shown or not.
 pub struct Frame {
     pub call: Call,
@@ -96,8 +99,11 @@ impl Tasks {
             Some(task) => task,
             None => Box::new(Task { id, is_selected: self.are_unnamed_selected, ..Task::default() }),
         };
-        let previous = std::mem::replace(&mut self.current, next);
+        let mut previous = std::mem::replace(&mut self.current, next);
         if !previous.frames.is_empty() || previous.identity.is_some() {
+            if self.others.len() > MAX_TASKS_WITH_SPARE_FRAMES {
+                previous.frames.shrink();
+            }
             self.others.insert(previous.id, previous);
         }
     }

@@ -1,5 +1,6 @@
 //! Cost correction: turns real times into the times that views show, and says where a call's time went.
 
+use crate::trace::index::{Spent, Times};
 use crate::{Nanos, Selection};
 
 /// What is subtracted from real time.
@@ -13,6 +14,16 @@ pub struct Correction {
 impl Correction {
     pub fn of(selection: &Selection) -> Self {
         Self { tracer_cost: !selection.raw_time, sleep: selection.no_sleep_time, interrupts: selection.no_irq_time }
+    }
+
+    /// Returns the most that is subtracted for the cost of one record.
+    pub fn max_cost(&self) -> u64 {
+        if self.tracer_cost { u64::MAX } else { 0 }
+    }
+
+    /// Returns how much of `spent` is subtracted for the tracer's cost and for sleep.
+    fn part_of(&self, spent: &Spent) -> u64 {
+        spent.cost * u64::from(self.tracer_cost) + spent.off_cpu * u64::from(self.sleep)
     }
 }
 
@@ -37,6 +48,12 @@ pub struct CallTimer {
     interrupted_at_entry: u64,
 }
 
+impl CallTimer {
+    pub fn add_callees(&mut self, duration: u64) {
+        self.in_callees = self.in_callees.saturating_add(duration);
+    }
+}
+
 /// Where a finished call's time went.
 #[derive(Clone, Copy)]
 pub struct CallTimes {
@@ -47,6 +64,48 @@ pub struct CallTimes {
 }
 
 impl TaskClock {
+    /// Makes the clock of a task that is outside all calls at the real `time`.
+    pub fn at(time: Nanos) -> Self {
+        Self { real: time.0, ..Self::default() }
+    }
+
+    /// Makes the clock of a task whose innermost call has just begun at these real and corrected times, and returns that call's timer.
+    pub fn at_entry(real: Nanos, corrected: Nanos) -> Option<(Self, CallTimer)> {
+        Some((
+            Self { real: real.0, subtracted: real.0.checked_sub(corrected.0)?, ..Self::default() },
+            CallTimer::default(),
+        ))
+    }
+
+    /// Returns the corrected time of the task's latest record.
+    pub fn corrected_time(&self) -> Nanos {
+        Nanos(self.real - self.subtracted)
+    }
+
+    /// Moves to these real and corrected times, which the task has reached on its CPU and with no interrupt.
+    pub fn jump_to(&mut self, real: u64, corrected: u64) {
+        (self.real, self.subtracted) = (real, real - corrected);
+    }
+
+    /// Lets the `times` that a checkpoint has for the innermost call go by, as the records behind them would have. They must not
+    /// contradict each other.
+    pub fn skip(&mut self, timer: &mut CallTimer, times: &Times, is_in_interrupt: bool, correction: &Correction) {
+        let total = times.total();
+        self.real += total.elapsed;
+        self.subtracted += correction.part_of(&total);
+        self.asleep += total.off_cpu * u64::from(!correction.sleep);
+        timer.in_callees = times.callees.elapsed - correction.part_of(&times.callees);
+
+        let Spent { elapsed, cost, off_cpu } = if is_in_interrupt { Spent::default() } else { times.interrupts };
+        let on_cpu = elapsed - off_cpu - cost * u64::from(correction.tracer_cost);
+        if correction.interrupts {
+            self.subtracted += on_cpu;
+            timer.in_callees -= on_cpu;
+        } else {
+            self.interrupted += on_cpu;
+        }
+    }
+
     /// Returns the real time of the task's latest record.
     #[inline(always)]
     pub fn real_time(&self) -> Nanos {
@@ -120,6 +179,6 @@ impl TaskClock {
                 self.interrupted += on_cpu;
             }
         }
-        parent.in_callees = parent.in_callees.saturating_add(charged);
+        parent.add_callees(charged);
     }
 }

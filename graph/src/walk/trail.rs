@@ -117,12 +117,17 @@ impl Follower {
             result: None,
             may_miss_calls: false,
         };
-        call.followed = Some(Followed { trail, is_tail_call, changes: self.changes });
+        let followed = Followed { trail, is_tail_call, changes: self.changes };
+        // A frame is used again for later calls, and so is its allocation.
+        match &mut call.followed {
+            Some(earlier) => **earlier = followed,
+            None => call.followed = Some(Box::new(followed)),
+        }
     }
 
     pub fn leave(&self, call: &mut Call, parent: Option<&mut Call>, result: Option<u64>, exit: Option<Location>) {
         let result = result.map(Outcome::of);
-        if let Some(Followed { trail, changes, .. }) = &mut call.followed {
+        if let Some(Followed { trail, changes, .. }) = call.followed.as_deref_mut() {
             (trail.result, trail.exit) = (result, exit);
             trail.may_miss_calls |= self.is_after_gap || *changes != self.changes;
         }

@@ -42,7 +42,7 @@ pub struct Call {
     /// What was read at its return. This is set only once the call has ended.
     pub return_values: Option<Arc<[Value]>>,
     /// This is set only for a visitor that wants return sites.
-    pub(super) followed: Option<Followed>,
+    pub(super) followed: Option<Box<Followed>>,
 }
 
 /// A branch, or a gap in the branches.
@@ -90,6 +90,8 @@ pub struct Close {
     pub starts_error: bool,
     /// The number of identical calls after this one that [`Selection::fold`](crate::Selection::fold) left out.
     pub repeats: u64,
+    /// The number of calls so far in all tasks.
+    pub(super) calls_entered: u64,
 }
 
 /// When, where and in which task something happened.
@@ -149,6 +151,16 @@ pub trait Visitor {
     fn wants_return_sites(&self) -> bool {
         false
     }
+    /// Returns whether the walk may use the trace's index to skip what [`Selection::range`](crate::Selection::range) and
+    /// [`Selection::last`](crate::Selection::last) leave out.
+    ///
+    /// The same calls are shown either way. But one that began in a skipped part has an [`index`](Call::index) that is only
+    /// unique, and the visitor misses [`Note::Off`], [`Note::On`], [`Note::TaskExit`] and [`Note::Damaged`] in those parts. A
+    /// checkpoint does not hold what shows the way to a return, so nothing is skipped for a visitor that wants return sites.
+    fn allows_skipping(&self) -> bool {
+        false
+    }
+
     /// Called when a call begins.
     fn enter(&mut self, _call: &Call) -> io::Result<()> {
         Ok(())

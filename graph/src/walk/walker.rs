@@ -9,9 +9,9 @@ use super::nesting::{Frame, MAX_DEPTH, Tasks};
 use super::timing::Correction;
 use super::trail::Follower;
 use super::{Branch, Close, Moment, Note, Visitor};
-use crate::trace::{CallRecord, Decoder};
+use crate::trace::{CallSite, Decoder, Item, Merge, Order, Segment};
 use crate::value::Occurrence;
-use crate::{Ending, Kind, Location, Nanos, Origin, Record, Selection, SymbolId, Symbols, TaskId};
+use crate::{Ending, Identity, Kind, Nanos, Origin, Selection, Symbols, TaskId};
 
 /// Why a walk cannot go on.
 pub enum Stop {
@@ -34,37 +34,36 @@ fn visit_note(visitor: &mut (impl Visitor + ?Sized), time: Nanos, note: Note<'_>
 
 /// The real time, the cost and the vCPU of a record.
 #[derive(Clone, Copy)]
-struct Stamp {
-    time: Nanos,
-    cost: Nanos,
-    cpu: u16,
+pub(super) struct Stamp {
+    pub time: Nanos,
+    pub cost: Nanos,
+    pub cpu: u16,
 }
 
 /// The operands of an entry record.
-struct Callee {
-    function: SymbolId,
-    caller: Location,
-    irq: bool,
-    origin: Origin,
+pub(super) struct Callee {
+    pub site: CallSite,
+    pub irq: bool,
+    pub origin: Origin,
 }
 
 pub struct Walker {
-    tasks: Tasks,
-    correction: Correction,
-    filter: Filter,
+    pub(super) tasks: Tasks,
+    pub(super) correction: Correction,
+    pub(super) filter: Filter,
     /// The tasks that may have deferred calls.
     deferring_tasks: BTreeSet<TaskId>,
-    symbols: Symbols,
+    pub(super) symbols: Symbols,
     /// Whether the trace has had any values, so that a frame may still hold those of an earlier call.
     has_values: bool,
     /// This is set once the visitor wants return sites.
     follower: Option<Follower>,
     /// The number of calls so far, shown or not, which is the index of the next one.
-    calls_entered: u64,
+    pub(super) calls_entered: u64,
     /// The latest real time of any record, except for the current task's latest entries and returns.
-    latest_time: Nanos,
+    pub(super) latest_time: Nanos,
     /// Whether some records were missed, so that a return can belong to a call whose entry was never seen.
-    has_missed_records: bool,
+    pub(super) has_missed_records: bool,
 }
 
 impl Walker {
@@ -99,28 +98,58 @@ impl Walker {
         }
     }
 
-    /// Handles the body of a records chunk.
-    pub fn walk_body(&mut self, body: &[u8], visitor: &mut (impl Visitor + ?Sized)) -> Result<(), Stop> {
-        let Some(mut decoder) = Decoder::new(body, self.symbols.len()) else { return Err(Stop::ImpossibleRecord) };
-        while !decoder.is_done() {
-            let Some(record) = decoder.next() else { return Err(Stop::ImpossibleRecord) };
-            let cpu = record.cpu;
-            self.handle_record(record, visitor)?;
+    /// Handles the records of one chunk.
+    pub fn walk_segment(&mut self, segment: &Segment, visitor: &mut (impl Visitor + ?Sized)) -> Result<(), Stop> {
+        self.walk_streams(segment, Order::ByTime, visitor, |_, _, _, _| Ok(()))
+    }
 
-            // This is the hot loop. It works on a copy of the decoder, which the compiler can keep in registers.
-            let mut copy = decoder;
-            while let Some(record) = copy.next_call() {
-                match record {
-                    CallRecord::Enter { time, cost, function, caller, irq } => {
-                        let callee = Callee { function, caller, irq, origin: Origin::Probe };
-                        self.enter(Stamp { time, cost, cpu }, callee, visitor)?;
+    /// Does the same in this `order`. After each entry and return, `shortcut` may take further ones from the decoder.
+    #[inline(always)]
+    pub(super) fn walk_streams<V: Visitor + ?Sized>(
+        &mut self,
+        segment: &Segment,
+        order: Order,
+        visitor: &mut V,
+        mut shortcut: impl FnMut(&mut Self, &mut Decoder<'_>, &[CallSite], &mut V) -> Result<(), Stop>,
+    ) -> Result<(), Stop> {
+        let trace_sites = self.symbols.call_sites().clone();
+        let sites = segment.own_sites.as_ref().unwrap_or(&trace_sites).as_slice();
+        let mut merge = Merge::new(&segment.streams, self.symbols.len(), order).ok_or(Stop::ImpossibleRecord)?;
+        while merge.next_turn().ok_or(Stop::ImpossibleRecord)? {
+            loop {
+                let context = merge.decoder().context;
+                self.switch_to(context.task);
+                if self.tasks.are_too_many() {
+                    return Err(Stop::ImpossibleRecord);
+                }
+
+                // This is the hot loop. It works on a copy of the decoder, which the compiler can keep in registers.
+                let mut decoder = merge.decoder().clone();
+                while let Some(step) = decoder.next_call() {
+                    let stamp = Stamp { time: step.time, cost: step.cost, cpu: context.cpu };
+                    if step.is_return() {
+                        self.leave(stamp, Ending::Returned, visitor)?;
+                    } else {
+                        let &site = sites.get(step.site() as usize).ok_or(Stop::ImpossibleRecord)?;
+                        self.enter(
+                            stamp,
+                            Callee { site, irq: step.is_in_interrupt(), origin: Origin::Probe },
+                            visitor,
+                        )?;
                     }
-                    CallRecord::Return { time, cost } => {
-                        self.leave(Stamp { time, cost, cpu }, Ending::Returned, visitor)?;
-                    }
+                    shortcut(self, &mut decoder, sites, visitor)?;
+                }
+                *merge.decoder() = decoder;
+
+                if merge.is_turn_over().ok_or(Stop::ImpossibleRecord)? {
+                    break;
+                }
+                if let Item::Record { time, cost, kind, .. } =
+                    merge.decoder().next_item().ok_or(Stop::ImpossibleRecord)?
+                {
+                    self.handle_record(Stamp { time, cost, cpu: context.cpu }, kind, visitor)?;
                 }
             }
-            decoder = copy;
         }
         Ok(())
     }
@@ -138,15 +167,11 @@ impl Walker {
         self.close_all(end, Ending::Open, visitor)
     }
 
+    /// Handles a record of the current task.
     #[inline(never)]
-    fn handle_record(&mut self, record: Record, visitor: &mut (impl Visitor + ?Sized)) -> Result<(), Stop> {
-        let Record { time, cost, cpu, task: task_id, kind } = record;
-        self.switch_to(task_id);
-        if self.tasks.are_too_many() {
-            return Err(Stop::ImpossibleRecord);
-        }
+    fn handle_record(&mut self, stamp: Stamp, kind: Kind, visitor: &mut (impl Visitor + ?Sized)) -> Result<(), Stop> {
+        let (Stamp { time, cpu, .. }, task_id) = (stamp, self.tasks.current.id);
         self.latest_time = self.latest_time.max(time);
-        let stamp = Stamp { time, cost, cpu };
         let is_wanted_time = self.filter.keeps_time(time, self.calls_entered);
         let task = &mut *self.tasks.current;
         if let Some(follower) = &mut self.follower {
@@ -154,29 +179,13 @@ impl Walker {
         }
         match kind {
             Kind::Enter { function, caller, irq, origin } => {
-                self.enter(stamp, Callee { function, caller, irq, origin }, visitor)?;
+                self.enter_rarely(stamp, Callee { site: CallSite { function, caller }, irq, origin }, visitor)?;
             }
             Kind::Leave(ending) => self.leave(stamp, ending, visitor)?,
-            Kind::Name(identity) => {
-                task.identity = Some(identity);
-                task.is_selected = self.filter.keeps_task(task.identity);
+            Kind::Name(identity) => self.name_task(Some(identity)),
+            Kind::Arguments(_) | Kind::Values(_) | Kind::ReturnValues(_) | Kind::ExitSite(_) | Kind::Result(_) => {
+                self.take_values(kind);
             }
-            Kind::Arguments(words) => {
-                task.pending_arguments = Some(words);
-                self.has_values = true;
-            }
-            Kind::Values(values) => {
-                task.pending_values = Some(values);
-                self.has_values = true;
-            }
-            Kind::ReturnValues(values) => {
-                if let Some(frame) = task.frames.last_mut() {
-                    frame.call.return_values = Some(values);
-                }
-                self.has_values = true;
-            }
-            Kind::ExitSite(location) => task.pending_exit_site = Some(location),
-            Kind::Result(word) => task.pending_result = Some(word),
             Kind::Overrun => match task.frames.last_mut() {
                 Some(frame) => frame.overruns += 1,
                 None => self.check_missing_entry()?,
@@ -231,8 +240,31 @@ impl Walker {
         Ok(())
     }
 
+    pub(super) fn name_task(&mut self, identity: Option<Identity>) {
+        self.tasks.current.identity = identity;
+        self.tasks.current.is_selected = self.filter.keeps_task(identity);
+    }
+
+    /// Handles a record that belongs to the current task's next entry or return.
+    pub(super) fn take_values(&mut self, kind: Kind) {
+        let task = &mut *self.tasks.current;
+        self.has_values |= !matches!(kind, Kind::ExitSite(_) | Kind::Result(_));
+        match kind {
+            Kind::Arguments(words) => task.pending_arguments = Some(words),
+            Kind::Values(values) => task.pending_values = Some(values),
+            Kind::ReturnValues(values) => {
+                if let Some(frame) = task.frames.last_mut() {
+                    frame.call.return_values = Some(values);
+                }
+            }
+            Kind::ExitSite(location) => task.pending_exit_site = Some(location),
+            Kind::Result(word) => task.pending_result = Some(word),
+            _ => {}
+        }
+    }
+
     #[inline]
-    fn switch_to(&mut self, id: TaskId) {
+    pub(super) fn switch_to(&mut self, id: TaskId) {
         if id != self.tasks.current.id {
             self.latest_time = self.latest_time.max(self.tasks.current.clock.real_time());
             self.tasks.switch_to(id);
@@ -326,6 +358,28 @@ impl Walker {
         Ok(())
     }
 
+    /// Does what [`Self::enter`] does, without another copy of its code.
+    #[inline(never)]
+    pub(super) fn enter_rarely(
+        &mut self,
+        stamp: Stamp,
+        callee: Callee,
+        visitor: &mut (impl Visitor + ?Sized),
+    ) -> Result<(), Stop> {
+        self.enter(stamp, callee, visitor)
+    }
+
+    /// The same for [`Self::close_innermost`].
+    #[inline(never)]
+    pub(super) fn close_rarely(
+        &mut self,
+        end: Nanos,
+        ending: Ending,
+        visitor: &mut (impl Visitor + ?Sized),
+    ) -> Result<(), Stop> {
+        self.close_innermost(end, ending, visitor)
+    }
+
     #[inline(always)]
     fn enter(&mut self, stamp: Stamp, callee: Callee, visitor: &mut (impl Visitor + ?Sized)) -> Result<(), Stop> {
         let start = self.advance_clock(stamp.time, stamp.cost);
@@ -337,7 +391,7 @@ impl Walker {
         let mut verdict = Verdict::SHOWN;
         if !(self.filter.shows_every_call() && self.tasks.current.is_selected) {
             depth = self.tasks.current.shown_depth();
-            let candidate = Candidate { index, function: callee.function, irq: callee.irq, cpu: stamp.cpu, depth };
+            let candidate = Candidate { index, function: callee.site.function, irq: callee.irq, cpu: stamp.cpu, depth };
             verdict = self.filter.judge_call(candidate, &self.tasks.current);
             if verdict.is_shown() && self.filter.can_defer() {
                 self.show_deferred(visitor)?;
@@ -354,8 +408,8 @@ impl Walker {
         frame.overruns = 0;
         let call = &mut frame.call;
         call.index = index;
-        call.function = callee.function;
-        call.caller = callee.caller;
+        call.function = callee.site.function;
+        call.caller = callee.site.caller;
         call.depth = depth;
         call.cpu = stamp.cpu;
         call.task = task.id;
@@ -377,7 +431,11 @@ impl Walker {
         }
 
         if verdict.is_shown() {
-            visit(visitor, |visitor| visitor.enter(&task.frames[open_calls].call))?;
+            visit(
+                visitor,
+                #[inline(always)]
+                |visitor| visitor.enter(&task.frames[open_calls].call),
+            )?;
         }
         if open_calls < MAX_DEPTH { Ok(()) } else { Err(Stop::ImpossibleRecord) }
     }
@@ -436,8 +494,13 @@ impl Walker {
             exit_site,
             starts_error: self.filter.starts_error(frame.call.index),
             repeats: self.filter.repeats(frame.call.index),
+            calls_entered: self.calls_entered,
         };
-        visit(visitor, |visitor| visitor.leave(&frame.call, &close))
+        visit(
+            visitor,
+            #[inline(always)]
+            |visitor| visitor.leave(&frame.call, &close),
+        )
     }
 
     /// Shows the current task's innermost call, which is about to end, if it was deferred and now passes the filter.
@@ -470,7 +533,7 @@ impl Walker {
             self.switch_to(id);
             let mut corrected_end = self.advance_clock(end, Nanos(0));
             while !self.tasks.current.frames.is_empty() {
-                self.close_innermost(corrected_end, ending, visitor)?;
+                self.close_rarely(corrected_end, ending, visitor)?;
                 // If that call was an interrupt, its time may now have been subtracted from the calls that it came in.
                 corrected_end = self.advance_clock(end, Nanos(0));
             }

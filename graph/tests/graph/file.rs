@@ -3,7 +3,7 @@
 use std::fs;
 
 use guestgraph_graph::info::Info;
-use guestgraph_graph::{Error, Trace};
+use guestgraph_graph::{Error, FORMAT_VERSION, Trace};
 
 use crate::{Guest, Saved};
 
@@ -54,6 +54,8 @@ fn no_flipped_bit_goes_unnoticed() {
         let mut bytes = whole.clone();
         bytes[bit / 8] ^= 1 << (bit % 8);
         match read(&bytes) {
+            // Chunks are read by their kinds, so the number of an earlier version changes nothing else.
+            Ok(info) if info.format_version != FORMAT_VERSION => assert_eq!(info.counts.calls, 30, "bit {bit}"),
             Ok(info) => assert_eq!(info.damaged.len(), 1, "bit {bit}"),
             Err(error) => assert!(bit / 8 < FIRST_CHUNK_OFFSET, "bit {bit}: {error}"),
         }
@@ -64,10 +66,10 @@ fn no_flipped_bit_goes_unnoticed() {
 fn damaged_chunk_is_named_and_skipped_and_the_rest_is_read_correctly() {
     let whole = sample().bytes;
     let starts = |kind: &[u8]| Vec::from_iter((0..whole.len()).filter(|&at| whole[at..].starts_with(kind)));
-    let records = starts(b"GGCR")[1];
+    let records = starts(b"GGCG")[1];
     let symbols = starts(b"GGCS")[1];
-    for (chunk, byte, middle) in [(records, IN_HEAD, ""), (records, IN_BODY, ""), (symbols, IN_BODY, "<lost symbol> ")]
-    {
+    let lost = [symbols, starts(b"GGCK")[1]].map(|chunk| (chunk, IN_BODY, "<lost symbol> "));
+    for (chunk, byte, middle) in [(records, IN_HEAD, ""), (records, IN_BODY, "")].into_iter().chain(lost) {
         let mut bytes = whole.clone();
         bytes[chunk + byte] ^= 1;
         assert_eq!(read(&bytes).unwrap().damaged[0].offset, chunk as u64);
@@ -81,9 +83,9 @@ fn damaged_chunk_is_named_and_skipped_and_the_rest_is_read_correctly() {
 fn missing_chunk_is_a_gap_and_a_repeated_one_is_read_once() {
     let whole = sample().bytes;
     let starts = Vec::from_iter((0..whole.len()).filter(|&at| whole[at..].starts_with(b"GGC")));
-    // After the header, each function has a chunk of symbols and one of records, and each chunk has its number first.
+    // After the header, each function has a chunk of symbols, one of call sites and a segment. Each chunk has its number first.
     let (before, number, records, after) =
-        (&whole[..starts[7]], &whole[starts[7]..starts[8]], &whole[starts[8]..starts[9]], &whole[starts[9]..]);
+        (&whole[..starts[11]], &whole[starts[11]..starts[12]], &whole[starts[12]..starts[13]], &whole[starts[13]..]);
     let check = |middle: &[&[u8]], fault: &str, names: &[&str]| {
         let bytes = [before, &middle.concat(), after].concat();
         let faults = Vec::from_iter(read(&bytes).unwrap().damaged.iter().map(|damage| damage.fault));
@@ -100,13 +102,13 @@ fn missing_chunk_is_a_gap_and_a_repeated_one_is_read_once() {
     check(&[number, records, records], "repeated", all);
     check(&[number, records, number, records], "repeated", all);
     check(&[number, records, &number[5..], records], "bad head", all);
-    check(&[number, records, &whole[starts[3]..starts[9]]], "repeated", all);
+    check(&[number, records, &whole[starts[5]..starts[13]]], "repeated", all);
 }
 
 #[test]
 fn newer_format_and_other_files_are_told_apart() {
     let mut bytes = sample().bytes;
     bytes[VERSION_OFFSET] += 1;
-    assert!(matches!(read(&bytes), Err(Error::Newer { version: 3, .. })));
+    assert!(matches!(read(&bytes), Err(Error::Newer { version: 4, .. })));
     assert!(matches!(read(b"# tracer: function_graph\n"), Err(Error::NotATrace(_))));
 }

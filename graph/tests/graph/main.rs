@@ -5,6 +5,7 @@ mod branches;
 mod fast_path;
 mod file;
 mod filters;
+mod index;
 mod names;
 mod programs;
 mod rows;

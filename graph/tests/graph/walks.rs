@@ -69,7 +69,7 @@ fn walk_that_stops_early_does_not_read_the_rest_of_the_file() {
         guest.sink.writer.flush();
     }
     let mut saved = guest.finish();
-    let last_chunk = saved.bytes.windows(4).rposition(|bytes| bytes == b"GGCR").unwrap();
+    let last_chunk = saved.bytes.windows(4).rposition(|bytes| bytes == b"GGCG").unwrap();
     saved.bytes[last_chunk + 25] ^= 1;
     let trace = saved.open();
     callbacks(&trace, &Selection::default(), 1);

@@ -64,7 +64,7 @@ impl<'a> KvmTracer<'_, 'a> {
     /// The guest waits for room rather than lose an event.
     fn make_room_in_ring(&mut self, vcpu: &Vcpu<'_>, began: Instant) {
         self.count_exit();
-        self.0.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.make_room(vcpu, drain)));
+        self.0.drain_with(|target, sink| target.read_rings(|rings, guest| rings.make_room(vcpu, guest, sink)));
         if let Some(rings) = &mut self.0.target_mut().rings {
             rings.note_wait(vcpu.index(), began);
         }
@@ -129,8 +129,7 @@ impl<'a> KvmTracer<'_, 'a> {
 
     fn poll_rings(&mut self) -> Option<Duration> {
         let began = Instant::now();
-        let fullness =
-            self.0.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.drain(drain)))?;
+        let fullness = self.0.drain_with(|target, sink| target.read_rings(|rings, guest| rings.drain(guest, sink)))?;
         if fullness == 0.0 {
             return None;
         }
@@ -146,6 +145,6 @@ impl<'a> KvmTracer<'_, 'a> {
 
     /// Takes what is left in the rings of a machine that has stopped.
     pub fn drain_for_good(&mut self) {
-        self.0.drain_with(|target, sink| target.read_rings(sink, |reader, drain| reader.finish(drain)));
+        self.0.drain_with(|target, sink| target.read_rings(|rings, guest| rings.finish(guest, sink)));
     }
 }

@@ -41,6 +41,7 @@ pub struct TaskContext {
     pub task: u64,
     /// The base of the task's stack.
     pub task_stack: u64,
+    /// The task's pid and name.
     pub identity: Option<Identity>,
     /// The top of the vCPU's interrupt stack, or 0 if it has none.
     pub irq_stack: u64,

@@ -17,7 +17,8 @@ use guestgraph_guest::Kernel;
 use guestgraph_vmm::PhysAddr;
 
 pub use self::exits::KvmTracer;
-pub use self::inline::InlineEngine;
+pub use self::inline::{InlineEngine, TaskContext, translate_recipe};
+pub use self::rings::{ProbedGuest, Rings};
 pub use self::target::{KvmSetup, KvmTarget};
 pub use self::vcpu::KernelSpace;
 

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use guestgraph_guest::tasks::Layout;
+use guestgraph_guest::tasks::{ExceptionStacks, Layout};
 use guestgraph_guest::{Detour, Kernel, Prologue};
 use guestgraph_tracer::{
     self as tracer, CpuSnapshot, FetchPoint, Fetched, HitSink, InlineSupport, KernelMemory, Overhead, ProbeForm,
     ProbeId, ProbeKind, RecipeId, StoppedCpu, TakenBranch, Target, TextOwner,
 };
 use guestgraph_vmm::fetch::AtProbe;
-use guestgraph_vmm::inline::{self, Inline, Reader};
+use guestgraph_vmm::inline::{self, Inline};
 use guestgraph_vmm::probe::{self, Form, Probes};
 use guestgraph_vmm::{Error, Paused, SlowClock, Speed, Vcpu, VirtAddr, Vm};
 
@@ -20,7 +20,7 @@ use super::branches::{GuestText, GuestVcpu};
 use super::detours;
 use super::inline::{InlineEngine, TaskContext, translate_recipe};
 use super::meter::Meter;
-use super::rings::{HitDrain, Rings};
+use super::rings::{ProbedGuest, Rings};
 use super::vcpu::{self, ExitedVcpu, KernelSpace};
 use crate::branch_tracers::VcpuTracers;
 use crate::host_symbols::HostSymbols;
@@ -63,6 +63,40 @@ pub struct KvmTarget<'a> {
     /// Whether the host has only one CPU, so that draining keeps the guest from running.
     pub(super) shares_cpu_with_guest: bool,
     created_at: Instant,
+}
+
+/// The parts of a target that its rings need.
+pub(super) struct RunningGuest<'a> {
+    vm: &'a Vm,
+    probes: &'a Probes,
+    layout: &'a Layout,
+}
+
+impl ProbedGuest for RunningGuest<'_> {
+    #[inline(always)]
+    fn layout(&self) -> &Layout {
+        self.layout
+    }
+
+    #[inline(always)]
+    fn probe_at(&self, site: VirtAddr) -> Option<(ProbeId, bool)> {
+        let probe = self.probes.at(site)?;
+        Some((ProbeId(probe), matches!(self.probes.kind(probe), probe::Kind::Inside { .. })))
+    }
+
+    #[inline(always)]
+    fn swapped_return_address(&self, slot: VirtAddr, found: VirtAddr) -> Option<VirtAddr> {
+        self.probes.is_return_stub(found).then(|| self.probes.real_return_address(slot, found))
+    }
+
+    fn origin(&self, site: VirtAddr) -> Option<VirtAddr> {
+        Some(self.probes.origin(site)?.address)
+    }
+
+    fn exception_stacks(&self, cpu: u16) -> ExceptionStacks {
+        let vcpu = self.vm.vcpu(cpu);
+        ExceptionStacks::new(vcpu.while_stopped(|| vcpu.exception_stacks()))
+    }
 }
 
 fn virtual_range(range: Range<u64>) -> Range<VirtAddr> {
@@ -108,16 +142,13 @@ impl<'a> KvmTarget<'a> {
         self.setup.vm
     }
 
-    /// Runs `read` with the rings' reader and a drain that leads to `sink`. Returns `None` if there are no rings yet.
+    /// Runs `read` on the rings. Returns `None` if there are none yet.
     #[inline]
-    pub(super) fn read_rings<S: HitSink, R>(
-        &mut self,
-        sink: &mut S,
-        read: impl FnOnce(&mut Reader, &mut HitDrain<'_, S>) -> R,
-    ) -> Option<R> {
-        let (reader, mut drain) =
-            self.rings.as_mut()?.connect(self.setup.vm, &self.probes, &self.layout, &self.recipes, sink);
-        Some(read(reader, &mut drain))
+    pub(super) fn read_rings<R>(&mut self, read: impl FnOnce(&mut Rings, &RunningGuest<'_>) -> R) -> Option<R> {
+        Some(read(
+            self.rings.as_mut()?,
+            &RunningGuest { vm: self.setup.vm, probes: &self.probes, layout: &self.layout },
+        ))
     }
 
     /// Makes trampolines return through the same thunk as the guest's own functions, so that its mitigations hold.
@@ -145,7 +176,7 @@ impl<'a> Target for KvmTarget<'a> {
 
     #[inline]
     fn drain(&mut self, sink: &mut impl HitSink) {
-        self.read_rings(sink, |reader, drain| reader.drain(drain));
+        self.read_rings(|rings, guest| rings.drain(guest, sink));
     }
 
     fn kernel_memory(&self) -> KernelMemory {
@@ -172,7 +203,7 @@ impl<'a> Target for KvmTarget<'a> {
     }
 
     fn doubt_about_times(&self) -> Option<String> {
-        let fault = self.rings.as_ref()?.reader.check_counters(&self.pause()).err()?;
+        let fault = self.rings.as_ref()?.check_counters(&self.pause()).err()?;
         Some(format!("the times in this trace and the order among its vCPUs may be wrong: {fault}"))
     }
 
@@ -274,9 +305,10 @@ impl<'a> Target for KvmTarget<'a> {
         match Inline::new(vcpu, pause, setup) {
             Ok((trampolines, reader)) => {
                 self.probes.use_trampolines(trampolines);
-                self.rings = Some(Box::new(Rings::new(reader, self.cpu_count(), engine.costs, self.setup.epoch)));
+                let rings = Rings::new(reader, &self.recipes, engine.costs, self.setup.epoch)?;
+                let time_unit = self.rings.insert(Box::new(rings)).time_unit();
                 self.adopt_return_thunk();
-                Ok(InlineSupport::Enabled)
+                Ok(InlineSupport::Enabled { time_unit })
             }
             Err(Error::NoInline(reason)) if !engine.is_required => Ok(InlineSupport::Unavailable(reason)),
             Err(error) => Err(error),

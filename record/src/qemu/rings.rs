@@ -1,5 +1,6 @@
 //! Turns the records in the plugin's rings into the tracer's hits, in the order of their times.
 
+use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
@@ -57,6 +58,7 @@ struct Batch<'a> {
     /// The latest time that is in the batch.
     limit: u64,
     epoch: u64,
+    time_unit: NonZeroU64,
     has_link_register: bool,
 }
 
@@ -70,7 +72,8 @@ impl Batch<'_> {
 
     #[inline(always)]
     fn time_of(&self, record: &Record) -> Nanos {
-        Nanos(record.time.saturating_sub(self.epoch))
+        let time = record.time.saturating_sub(self.epoch);
+        Nanos(time - time % self.time_unit)
     }
 }
 
@@ -121,6 +124,8 @@ pub struct Rings<'a> {
     layout: Layout,
     /// The plugin's time at which the trace's begin.
     epoch: u64,
+    /// The plugin's clock is carried by the host's counter, which has no steps shorter than this many nanoseconds.
+    pub time_unit: NonZeroU32,
     /// Indexed by vCPU.
     tasks: Vec<RunningTask>,
     /// How many words each recipe fetches before its programs emit theirs.
@@ -132,11 +137,13 @@ pub struct Rings<'a> {
 
 impl<'a> Rings<'a> {
     pub fn new(vm: &'a Vm, layout: Layout, epoch: Instant) -> Self {
+        let time_unit = guestgraph_vmm::arch::tsc_resolution(guestgraph_vmm::arch::tsc_khz());
         let elapsed = Nanos::from(epoch.elapsed()).0;
         Self {
             vm,
             layout,
             epoch: guestgraph_plugin::now() - elapsed,
+            time_unit,
             tasks: vec![RunningTask::default(); vm.rings().len()],
             word_counts: Vec::new(),
             payload: Vec::new(),
@@ -177,6 +184,7 @@ impl<'a> Rings<'a> {
                 end: ring.written(),
                 limit: now,
                 epoch: self.epoch,
+                time_unit: self.time_unit.into(),
                 has_link_register,
             };
             let Some(Record { time, .. }) = batch.next_record() else { continue };

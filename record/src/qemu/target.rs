@@ -182,7 +182,7 @@ impl<'a> Target for QemuTarget<'a> {
     }
 
     fn enable_inline_probes(&mut self, _: &Paused<'a>, _: &mut QemuVcpu<'a>) -> Result<InlineSupport, Error> {
-        Ok(InlineSupport::Enabled)
+        Ok(InlineSupport::Enabled { time_unit: self.rings.time_unit })
     }
 
     fn hide_probe(&mut self, _: &Paused<'a>, probe: ProbeId) -> bool {

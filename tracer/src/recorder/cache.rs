@@ -4,7 +4,7 @@
 //! this cache keeps those parts, and later calls from the same place go straight from the target's buffer to the trace's
 //! bytes. The cache decides nothing: it declines whatever is unusual, and the recorder would make the same records.
 
-use guestgraph_graph::builder::{EncodedCall, Position};
+use guestgraph_graph::builder::{EncodedCall, Position, Stack};
 use prefetch_index::prefetch_index;
 
 use super::graph::Graph;
@@ -14,9 +14,10 @@ use crate::target::{PlainHits, ProbeCosts};
 const SETS: usize = 1 << 14;
 const WAYS: usize = 2;
 
-/// Each of these fills one line of the CPU's cache.
+/// Stacks begin and end at multiples of this.
+const STACK_ALIGNMENT: u64 = 4096;
+
 #[derive(Clone, Copy)]
-#[repr(align(64))]
 pub struct CachedCall {
     /// The [`crate::PlainEntry::key`].
     pub key: u64,
@@ -25,9 +26,16 @@ pub struct CachedCall {
     pub call: EncodedCall,
 }
 
+/// Each of these fills one line of the CPU's cache.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+struct Set([Option<CachedCall>; WAYS]);
+
+const _: () = assert!(size_of::<Set>() == 64);
+
 /// A set-associative cache of calls that have been recorded before.
 pub struct CallCache {
-    sets: Box<[[Option<CachedCall>; WAYS]; SETS]>,
+    sets: Box<[Set; SETS]>,
     /// The indices of the sets that hold a call.
     used_sets: Vec<usize>,
     /// The generation of the probe table that the calls were derived from.
@@ -40,14 +48,16 @@ fn set_index(key: u64) -> usize {
     (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SETS.ilog2())) as usize
 }
 
-impl CallCache {
-    pub fn new() -> Self {
-        let Ok(sets) = vec![[None; WAYS]; SETS].try_into() else { unreachable!("the vector has that length") };
+impl Default for CallCache {
+    fn default() -> Self {
+        let Ok(sets) = vec![Set::default(); SETS].try_into() else { unreachable!("the vector has that length") };
         Self { sets, used_sets: Vec::new(), generation: 0 }
     }
+}
 
+impl CallCache {
     pub fn clear(&mut self) {
-        self.used_sets.drain(..).for_each(|index| self.sets[index] = [None; WAYS]);
+        self.used_sets.drain(..).for_each(|index| self.sets[index] = Set::default());
     }
 
     /// Empties the cache if rules or probes have changed since it was filled.
@@ -61,7 +71,7 @@ impl CallCache {
 
     pub fn insert(&mut self, call: CachedCall) {
         let index = set_index(call.key);
-        let set = &mut self.sets[index];
+        let Set(set) = &mut self.sets[index];
         if set[0].is_none() {
             self.used_sets.push(index);
         }
@@ -82,7 +92,10 @@ impl CallCache {
     ) -> H {
         let Graph { builder, sink, layout, cpus, .. } = graph;
         let cpu = &mut cpus[usize::from(latest.cpu)];
-        let task_stack = cpu.task_stack;
+        let (stack_start, stack_len) = match builder.innermost(latest.task) {
+            Some((Stack::Other(_), slot)) => (slot & !(STACK_ALIGNMENT - 1), STACK_ALIGNMENT),
+            _ => (cpu.task_stack, layout.stack_size()),
+        };
         let sets = &*self.sets;
         // Nearly all of a probe's cost comes after it has read the time, so each record carries that of the one before.
         let mut cost = sink.output.take_cost(latest.cpu);
@@ -90,13 +103,13 @@ impl CallCache {
 
         if let Some(mut fast_path) = builder.fast_path(&latest, cpu.identity, sink.output.writer()) {
             while let Some((hit, position)) = hits.peek()
-                && layout.is_on(task_stack, hit.slot)
+                && hit.slot.wrapping_sub(stack_start) < stack_len
             {
                 if let Some(key) = hits.upcoming_key() {
                     prefetch_index(sets, set_index(key));
                 }
                 if let Some(entry) = hit.entry {
-                    let set = &sets[set_index(entry.key)];
+                    let Set(set) = &sets[set_index(entry.key)];
                     let Some(cached) = set.iter().flatten().find(|cached| cached.key == entry.key) else { break };
                     let in_interrupt = cached.is_always_interrupt | entry.in_interrupt;
                     if !fast_path.enter(&cached.call, hit.slot, in_interrupt, hit.time, cost) {

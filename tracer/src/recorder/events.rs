@@ -1,5 +1,7 @@
 //! Makes the kernel's events from what their probes have read.
 
+use std::sync::OnceLock;
+
 use guestgraph_graph::Kind;
 use guestgraph_graph::builder::Position;
 use guestgraph_graph::value::{Schema, SchemaId};
@@ -54,7 +56,7 @@ pub type EntryReading = (Reading, Option<ReadId>);
 /// The schemas that have been planned. Each goes into the trace when its event first occurs.
 #[derive(Default)]
 struct Schemas {
-    all: Vec<(Schema, Option<SchemaId>)>,
+    all: Vec<(Schema, OnceLock<SchemaId>)>,
     /// The indices of those that have each name.
     by_name: FxHashMap<String, Vec<usize>>,
 }
@@ -79,7 +81,7 @@ impl Events {
         let namesakes = by_name.entry(schema.name.clone()).or_default();
         namesakes.iter().copied().find(|&index| all[index].0 == schema).unwrap_or_else(|| {
             namesakes.push(all.len());
-            all.push((schema, None));
+            all.push((schema, OnceLock::new()));
             all.len() - 1
         })
     }
@@ -101,18 +103,18 @@ impl Events {
     }
 
     /// Records the events at a function's entry, from the hit that was parsed last.
-    pub fn function_entered(&mut self, graph: &mut Graph<'_>, at: &Position, function: FunctionId) {
+    pub fn function_entered(&self, graph: &mut Graph<'_>, at: &Position, function: FunctionId) {
         for (reading, unless) in self.at_entries.get(&function).into_iter().flatten() {
-            if unless.is_none_or(|read| graph.sink.capture().data.number(read) == Some(0)) {
+            if unless.is_none_or(|read| graph.sink.data.number(read) == Some(0)) {
                 self.schemas.record(graph, at, reading);
             }
         }
     }
 
     /// Does the same for a probe inside a function.
-    pub fn probe_hit(&mut self, graph: &mut Graph<'_>, at: &Position, probe: ProbeId) {
+    pub fn probe_hit(&self, graph: &mut Graph<'_>, at: &Position, probe: ProbeId) {
         let Some(InnerReadings { always, by_syscall }) = self.at_probes.get(&probe) else { return };
-        let data = &graph.sink.capture().data;
+        let data = &graph.sink.data;
         let native = by_syscall.as_ref().filter(|exits| data.number(exits.is_compat) == Some(0));
         let of_syscall = native.and_then(|exits| exits.by_number.get(&data.number(exits.number)?));
         for reading in always.iter().chain(of_syscall) {
@@ -122,16 +124,16 @@ impl Events {
 }
 
 impl Schemas {
-    fn record(&mut self, graph: &mut Graph<'_>, at: &Position, reading: &Reading) {
+    fn record(&self, graph: &mut Graph<'_>, at: &Position, reading: &Reading) {
         if graph.mutes(at.cpu) {
             return;
         }
-        let (schema, id) = &mut self.all[reading.schema];
+        let (schema, id) = &self.all[reading.schema];
         if !graph.selected.events.contains(&schema.name) {
             graph.selected.events.insert(schema.name.clone());
         }
-        let id = *id.get_or_insert_with(|| graph.sink.output.writer().define_event(schema.clone()));
-        let values = graph.sink.capture().values(graph.sink.code(), &reading.readers);
+        let id = *id.get_or_init(|| graph.sink.output.writer().define_event(schema.clone()));
+        let values = graph.sink.read_values(&reading.readers);
         graph.note(at, Kind::Occurrence(id, values));
     }
 }

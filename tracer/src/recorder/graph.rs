@@ -1,12 +1,14 @@
 //! The graph under construction, and the task that each vCPU is running.
 
 use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
 
 use guestgraph_graph::branch::Source;
 use guestgraph_graph::builder::{Builder, Position, Stack};
 use guestgraph_graph::{Comm, Identity, Kind, Nanos, TaskId};
 use guestgraph_guest::tasks::{Layout, TaskLocation};
 
+use super::lanes::Pool;
 use super::tasks::TaskNumbers;
 use crate::misses::Selected;
 use crate::plan::TaskMark;
@@ -79,11 +81,14 @@ pub struct Graph<'k> {
     pub sink: Symbolizer<'k>,
     pub tasks: TaskNumbers,
     pub layout: Layout,
-    memory: KernelMemory,
+    pub(super) memory: KernelMemory,
     pub has_depth_limit: bool,
     pub selected: Selected,
     /// Indexed by vCPU.
     pub cpus: Vec<CpuState>,
+    /// Only a lane has these: where it gets its tasks from, and how many hits were of a task that another lane had.
+    pub(super) pool: Option<Arc<Mutex<Pool>>>,
+    pub(super) refused_hits: u64,
 }
 
 impl<'k> Graph<'k> {
@@ -103,7 +108,18 @@ impl<'k> Graph<'k> {
             selected: Selected::default(),
             has_depth_limit: max_depth.is_some(),
             cpus: vec![CpuState::default(); cpu_count.into()],
+            pool: None,
+            refused_hits: 0,
         }
+    }
+
+    /// Returns the graph for a lane, which takes the task that `cpu` is running.
+    pub(super) fn fork(&mut self, cpu: u16, sink: Symbolizer<'k>) -> Self {
+        let mut lane = Self::new(sink, self.layout.clone(), self.memory.clone(), self.cpus.len() as u16, None);
+        lane.builder = self.builder.fork(self.cpu(cpu).task());
+        lane.tasks = self.tasks.fork(cpu);
+        *lane.cpu_mut(cpu) = self.cpu(cpu).clone();
+        lane
     }
 
     pub fn set_max_depth(&mut self, max_depth: Option<usize>) {
@@ -224,16 +240,34 @@ impl<'k> Graph<'k> {
         mark: Option<TaskMark>,
         needs_number: bool,
     ) -> Option<Position> {
-        while let Some(last_hit) = self.tasks.retire_one(point.cpu, location, mark) {
-            self.builder.end_task(&last_hit, &mut self.sink);
+        if let Some(pool) = self.pool.take() {
+            let change = |graph: &mut Self| graph.change_task(point, location, stack, mark, needs_number);
+            let at = self.switch_in_lane(&pool, point.cpu, location.task, change);
+            self.pool = Some(pool);
+            return at;
         }
-        if let Some(forgotten) = self.tasks.forget_all_if_full() {
+
+        if self.tasks.is_full() {
             let reason = "the guest has too many tasks; those so far are ended here, and get new numbers";
             self.sink.output.note_gap(reason);
-            for task in forgotten {
+            for task in self.tasks.forget_all() {
                 self.builder.end_task(&point.in_task(task, stack), &mut self.sink);
             }
             self.cpus.iter_mut().for_each(CpuState::forget_task);
+        }
+        self.change_task(point, location, stack, mark, needs_number)
+    }
+
+    fn change_task(
+        &mut self,
+        point: HitPoint,
+        location: &TaskLocation,
+        stack: Stack,
+        mark: Option<TaskMark>,
+        needs_number: bool,
+    ) -> Option<Position> {
+        while let Some(last_hit) = self.tasks.retire_one(point.cpu, location, mark) {
+            self.builder.end_task(&last_hit, &mut self.sink);
         }
 
         let task = if needs_number {

@@ -4,31 +4,40 @@
 mod cache;
 pub mod events;
 pub mod graph;
+mod lanes;
 pub mod shadow;
+mod sink;
 pub mod tasks;
 
+use std::sync::Arc;
+
 use guestgraph_graph::branch::Source;
-use guestgraph_graph::builder::{EncodedCall, Entry, Position, Stack};
+use guestgraph_graph::builder::{EncodedCall, Entry, Position, Sink};
 use guestgraph_graph::{Identity, Origin};
 use guestgraph_guest::FunctionId;
 
 use self::cache::{CachedCall, CallCache};
 use self::events::Events;
 use self::graph::{Graph, HitPoint};
+use self::lanes::LaneCaches;
 use self::shadow::ShadowStacks;
+pub use self::sink::RecorderSink;
+use crate::capture::Capture;
 use crate::code::Code;
 use crate::output::Output;
 use crate::plan::{Policy, Role, Rule, TaskMark};
 use crate::probes::ProbeTable;
 use crate::recipes::{Fetch, RecipeId};
-use crate::symbolizer::ExitExtras;
-use crate::target::{Callee, EntryHit, Hit, HitKind, HitSink, HitTask, PlainHits, ProbeCosts, ProbeId};
+use crate::symbolizer::{ExitExtras, unshared};
+use crate::target::{Callee, EntryHit, Hit, HitKind, HitTask, ProbeId};
 
 pub struct Recorder<'k> {
     pub graph: Graph<'k>,
     pub shadows: ShadowStacks,
-    pub events: Events,
+    events: Arc<Events>,
     cache: CallCache,
+    /// This is empty until the first fork.
+    lane_caches: Vec<LaneCaches>,
     /// Once recording has stopped, hits that are still on their way are dropped.
     pub is_stopped: bool,
     /// How many units of the target's buffers made no sense.
@@ -48,8 +57,9 @@ impl<'k> Recorder<'k> {
         Self {
             graph,
             shadows: ShadowStacks::new(cpu_count),
-            events: Events::default(),
-            cache: CallCache::new(),
+            events: Arc::default(),
+            cache: CallCache::default(),
+            lane_caches: Vec::new(),
             is_stopped: false,
             corrupt_units: 0,
         }
@@ -67,7 +77,18 @@ impl<'k> Recorder<'k> {
     /// Lets modules be added or removed, after which an address may mean another function.
     pub fn code_mut(&mut self) -> &mut Code<'k> {
         self.cache.clear();
+        self.lane_caches.clear();
         self.graph.sink.code_mut()
+    }
+
+    pub fn events_mut(&mut self) -> &mut Events {
+        unshared(&mut self.events)
+    }
+
+    /// Returns what is planned for calls together with what is planned for events, and the code that both are in.
+    pub fn plans_mut(&mut self) -> (&Code<'k>, &mut Capture<'k>, &mut Events) {
+        let (code, capture) = self.graph.sink.code_and_capture();
+        (code, capture, unshared(&mut self.events))
     }
 
     pub fn corrupt_units(&self) -> u64 {
@@ -101,7 +122,7 @@ impl<'k> Recorder<'k> {
         let has_data = !hit.emitted.is_empty() || rule.has_events;
         let has_values = has_data && (needs_number || self.graph.builder.is_inside_root(at.task));
         if has_values {
-            self.graph.sink.capture_mut().parse(table.recipes(), hit);
+            self.graph.sink.parse(table.recipes(), hit);
             if rule.has_events {
                 self.events.function_entered(&mut self.graph, &at, function.id);
             }
@@ -111,10 +132,7 @@ impl<'k> Recorder<'k> {
         if has_opened || function.rule.is_root {
             self.graph.selected.note_call(function.id, self.graph.sink.code());
         }
-        if has_opened
-            && at.stack == Stack::Own
-            && let Some(key) = entry.plain_key
-        {
+        if has_opened && let Some(key) = entry.plain_key {
             self.cache_call(table, key, function, entry.return_address);
         }
         has_opened
@@ -164,7 +182,11 @@ impl<'k> Recorder<'k> {
             return;
         }
         let is_always_interrupt = rule.is_interrupt_only || code.is_interrupt_text(return_address);
-        let call = EncodedCall::new(function.id.0, return_address, rule.is_root, &mut self.graph.sink);
+        let (sink, site) = (&mut self.graph.sink, function.id.0);
+        let symbols = (sink.function(site), sink.caller(return_address));
+        let Some(call) = EncodedCall::new(site, return_address, rule.is_root, symbols, sink.output.writer()) else {
+            return;
+        };
         self.cache.revalidate(table.generation());
         self.cache.insert(CachedCall { key, is_always_interrupt, call });
     }
@@ -196,7 +218,7 @@ impl<'k> Recorder<'k> {
             has_data: !hit.emitted.is_empty() && builder.innermost(at.task).is_some_and(|(_, slot)| slot <= at.slot),
         };
         if extras.has_data {
-            sink.capture_mut().parse(table.recipes(), hit);
+            sink.parse(table.recipes(), hit);
         }
         sink.exit_extras = (extras.has_data || extras.site.is_some()).then_some(extras);
         builder.exit(&Position { result: word(Fetch::Result), ..at }, sink);
@@ -212,7 +234,7 @@ impl<'k> Recorder<'k> {
     fn record_events(&mut self, table: &ProbeTable, hit: &Hit<'_>, probe: ProbeId) {
         let point = HitPoint { time: hit.time, cpu: hit.cpu, slot: hit.slot };
         let Some(at) = self.find_task(point, hit.task, None, true) else { return };
-        self.graph.sink.capture_mut().parse(table.recipes(), hit);
+        self.graph.sink.parse(table.recipes(), hit);
         self.events.probe_hit(&mut self.graph, &at, probe);
     }
 
@@ -319,50 +341,4 @@ fn resolve(table: &ProbeTable, callee: Callee) -> Option<Function> {
         },
     };
     Some(Function { id, rule: table.rule(id), origin })
-}
-
-/// The tracer's end of [`crate::Target::drain`].
-pub struct RecorderSink<'a, 'k> {
-    recorder: &'a mut Recorder<'k>,
-    table: &'a ProbeTable,
-}
-
-impl<'a, 'k> RecorderSink<'a, 'k> {
-    #[inline(always)]
-    pub(crate) fn new(recorder: &'a mut Recorder<'k>, table: &'a ProbeTable) -> Self {
-        Self { recorder, table }
-    }
-}
-
-impl HitSink for RecorderSink<'_, '_> {
-    #[inline(always)]
-    fn hit(&mut self, hit: &Hit<'_>) {
-        self.recorder.record(self.table, hit);
-    }
-
-    #[inline(always)]
-    fn plain_hits<H: PlainHits>(
-        &mut self,
-        cpu: u16,
-        task: u64,
-        identity: Option<Identity>,
-        costs: ProbeCosts,
-        hits: H,
-    ) -> H {
-        let recorder = &mut *self.recorder;
-        let Some(latest) = recorder.start_of_plain_hits(cpu, task, identity) else { return hits };
-        recorder.cache.revalidate(self.table.generation());
-        recorder.cache.record(&mut recorder.graph, latest, costs, hits)
-    }
-
-    #[inline(always)]
-    fn charge(&mut self, cpu: u16, nanoseconds: u64) {
-        self.recorder.output().charge(cpu, nanoseconds);
-    }
-
-    fn corrupt(&mut self, cpu: u16, units: u64) {
-        if !self.recorder.is_stopped {
-            self.recorder.note_corruption(cpu, units);
-        }
-    }
 }

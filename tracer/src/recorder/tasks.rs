@@ -17,33 +17,39 @@ struct ExitingTask {
     last_hit: Position,
 }
 
-/// The numbers of the tasks that are alive. A task is known by its address, as in [`TaskLocation::task`].
+/// The part of [`TaskNumbers`] that belongs to no vCPU.
 #[derive(Default)]
-pub struct TaskNumbers {
+pub struct KnownTasks {
     by_address: FxHashMap<u64, TaskId>,
     by_stack: FxHashMap<u64, TaskId>,
     last_number: u32,
+}
+
+/// The numbers of the tasks that are alive. A task is known by its address, as in [`TaskLocation::task`].
+#[derive(Default)]
+pub struct TaskNumbers {
+    known: KnownTasks,
     /// There is at most one for each vCPU.
     exiting: Vec<ExitingTask>,
 }
 
 impl TaskNumbers {
     pub fn with_address(&self, address: u64) -> Option<TaskId> {
-        self.by_address.get(&address).copied()
+        self.known.by_address.get(&address).copied()
     }
 
     pub fn with_stack(&self, stack_base: u64) -> Option<TaskId> {
-        self.by_stack.get(&stack_base).copied()
+        self.known.by_stack.get(&stack_base).copied()
     }
 
     pub fn live(&self) -> impl ExactSizeIterator<Item = TaskId> {
-        self.by_address.values().copied()
+        self.known.by_address.values().copied()
     }
 
     /// Returns a number that no task has had.
     pub fn next_number(&mut self) -> TaskId {
-        self.last_number = self.last_number.wrapping_add(1);
-        TaskId(self.last_number)
+        self.known.last_number = self.known.last_number.wrapping_add(1);
+        TaskId(self.known.last_number)
     }
 
     /// Returns the task's number, and gives it one if it has none.
@@ -52,18 +58,37 @@ impl TaskNumbers {
             return task;
         }
         let task = self.next_number();
-        self.by_address.insert(location.task, task);
-        self.by_stack.insert(location.task_stack, task);
+        self.known.by_address.insert(location.task, task);
+        self.known.by_stack.insert(location.task_stack, task);
         task
     }
 
-    /// If there is no room for another task, forgets them all and returns their numbers.
-    pub fn forget_all_if_full(&mut self) -> Option<Vec<TaskId>> {
-        if self.by_address.len().max(self.by_stack.len()) < MAX_LIVE_TASKS {
-            return None;
-        }
-        let forgotten = std::mem::replace(self, Self { last_number: self.last_number, ..Self::default() });
-        Some(forgotten.by_address.into_values().collect())
+    pub fn is_full(&self) -> bool {
+        self.known.by_address.len().max(self.known.by_stack.len()) >= MAX_LIVE_TASKS
+    }
+
+    /// Forgets all tasks, and returns their numbers.
+    pub fn forget_all(&mut self) -> Vec<TaskId> {
+        self.exiting.clear();
+        self.known.by_stack.clear();
+        self.known.by_address.drain().map(|(_, task)| task).collect()
+    }
+
+    /// Takes out the task that is exiting on `cpu`, for a lane. That gets the others through [`Self::swap_known`].
+    pub fn fork(&mut self, cpu: u16) -> Self {
+        Self { exiting: self.exiting.extract_if(.., |task| task.last_hit.cpu == cpu).collect(), ..Self::default() }
+    }
+
+    pub fn join(&mut self, fork: Self) {
+        self.exiting.extend(fork.exiting);
+    }
+
+    pub fn swap_known(&mut self, known: &mut KnownTasks) {
+        std::mem::swap(&mut self.known, known);
+    }
+
+    pub fn last_hits_of_exiting(&self) -> impl Iterator<Item = &Position> {
+        self.exiting.iter().map(|task| &task.last_hit)
     }
 
     #[inline(always)]
@@ -97,8 +122,8 @@ impl TaskNumbers {
             }
         };
         let gone = self.exiting.swap_remove(self.exiting.iter().position(is_gone)?);
-        self.by_address.remove(&gone.address);
-        self.by_stack.remove(&gone.stack);
+        self.known.by_address.remove(&gone.address);
+        self.known.by_stack.remove(&gone.stack);
         Some(gone.last_hit)
     }
 

@@ -7,6 +7,7 @@ use guestgraph_guest::tasks::{Cpu, Layout, TaskIdentity, TaskLocation};
 
 use super::ProbeId;
 use crate::recipes::RecipeId;
+use crate::recorder::RecorderSink;
 
 /// A vCPU has entered or left a function, or has reached an event.
 #[derive(Clone, Copy, Debug)]
@@ -171,4 +172,14 @@ pub trait HitSink {
 
     /// Notes that this many units of the vCPU's buffer made no sense, because the guest has written to it.
     fn corrupt(&mut self, cpu: u16, units: u64);
+
+    /// Returns the address of the task that the vCPU's last hit was of, or 0 if there is none.
+    fn running_task(&self, cpu: u16) -> u64;
+
+    /// Gives `deliver` a sink for each vCPU, which other threads can use at the same time. It is not called if hits have to come in
+    /// one order now.
+    ///
+    /// A vCPU's hits go only to its own sink. Before one gets the first hit of a task, the sink that has had that task last must have
+    /// got the first hit of another.
+    fn fork(&mut self, deliver: impl FnOnce(&mut [RecorderSink<'_, '_>]));
 }

@@ -7,7 +7,9 @@ mod branches;
 mod hit;
 
 use std::fmt::Display;
+use std::num::NonZeroU32;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use guestgraph_graph::Identity;
@@ -22,12 +24,13 @@ use crate::plan::Replacement;
 use crate::recipes::{Recipe, RecipeId};
 
 /// The kernel's address space, which can be read whatever the vCPUs are running.
-pub struct KernelMemory(Box<dyn Memory + Send>);
+#[derive(Clone)]
+pub struct KernelMemory(Arc<dyn Memory + Send + Sync>);
 
 impl KernelMemory {
     /// Wraps a target's own view of the kernel's address space.
-    pub fn new(memory: impl Memory + Send + 'static) -> Self {
-        Self(Box::new(memory))
+    pub fn new(memory: impl Memory + Send + Sync + 'static) -> Self {
+        Self(Arc::new(memory))
     }
 }
 
@@ -106,7 +109,10 @@ pub enum TextOwner {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum InlineSupport {
     /// Probes can now take [`ProbeForm::Inline`].
-    Enabled,
+    Enabled {
+        /// The times of their hits are multiples of this many nanoseconds, because their clock has no finer steps.
+        time_unit: NonZeroU32,
+    },
     /// This guest does not allow inline probes, for this reason. The run goes on with traps.
     Unavailable(String),
 }
@@ -184,7 +190,8 @@ pub trait Target {
     fn cpu_count(&self) -> u16;
     /// Stops every vCPU. Pauses can nest.
     fn pause(&self) -> Self::Pause;
-    /// Gives `sink` every hit that inline probes had buffered before this call, in the order of their times.
+    /// Gives `sink` every hit that inline probes had buffered before this call: in the order of their times, or through
+    /// [`HitSink::fork`].
     fn drain(&mut self, sink: &mut impl HitSink);
     /// Takes the step at which [`Self::drain`] has stopped, in a target that buffers steps among its hits. The vCPU is as that
     /// step left it.

@@ -14,4 +14,7 @@ pub(crate) use self::native::{
     step, trampoline, trap, window,
 };
 #[cfg(target_arch = "x86_64")]
-pub use self::x86_64::{counter::tsc_khz, read_msrs, write_msr};
+pub use self::x86_64::{
+    counter::{tsc_khz, tsc_resolution},
+    read_msrs, write_msr,
+};

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::FunctionEntry;
-use super::format::{MAX_COMMIT_OF_WORDS, UNCOMMITTED, UNIT_SIZE, Unit, precedes};
+use super::format::{MAX_COMMIT_OF_WORDS, UNCOMMITTED, Unit};
 use crate::VirtAddr;
 use crate::arch::counter::Conversion;
 use crate::arch::trampoline::EXIT_SLOT_OFFSET;
@@ -18,9 +18,8 @@ pub struct Batch<'a> {
 /// A position in a [`Batch`]. It is a small copy, so that a loop over events need not keep it in memory.
 #[derive(Clone, Copy)]
 pub struct Cursor<'a> {
+    /// The units that are left, up to the end of the batch or to where the ring wraps.
     pub(super) units: &'a [Unit],
-    pub(super) tail: u32,
-    pub(super) end: u32,
     pub(super) entry_slot_offset: u64,
     pub(super) conversion: Conversion,
     /// The time of the previous event.
@@ -39,6 +38,7 @@ pub struct PlainEvent<'a> {
     /// The details of an entry, or `None` for an exit.
     pub entry: Option<FunctionEntry>,
     unit: &'a Unit,
+    rest: &'a [Unit],
 }
 
 impl<'a> Batch<'a> {
@@ -51,7 +51,7 @@ impl<'a> Batch<'a> {
     /// Records that the events before `cursor` have been consumed.
     #[inline(always)]
     pub fn advance_to(&mut self, cursor: Cursor<'a>) {
-        self.cursor.tail = cursor.tail;
+        self.cursor.units = cursor.units;
         self.cursor.time = cursor.time;
     }
 }
@@ -60,10 +60,7 @@ impl<'a> Cursor<'a> {
     /// Returns the next event, if the batch has one and it is plain.
     #[inline(always)]
     pub fn peek(&self) -> Option<PlainEvent<'a>> {
-        if !precedes(self.tail, self.end) {
-            return None;
-        }
-        let unit = self.units.get((self.tail / UNIT_SIZE) as usize & self.units.len().wrapping_sub(1))?;
+        let (unit, rest) = self.units.split_first()?;
         let commit = unit.commit.load(Ordering::Acquire);
         if commit <= MAX_COMMIT_OF_WORDS {
             return None;
@@ -78,18 +75,18 @@ impl<'a> Cursor<'a> {
         }
         let entry = FunctionEntry::decode(sample_and_site, return_and_tag);
         let slot = VirtAddr(commit) + if entry.is_some() { self.entry_slot_offset } else { EXIT_SLOT_OFFSET };
-        Some(PlainEvent { time: time.max(self.time), slot, entry, unit })
+        Some(PlainEvent { time: time.max(self.time), slot, entry, unit, rest })
     }
 
     /// Moves past `event`, which [`Self::peek`] has just returned.
     #[inline(always)]
-    pub fn consume(&mut self, event: &PlainEvent<'_>) {
+    pub fn consume(&mut self, event: &PlainEvent<'a>) {
         event.unit.commit.store(UNCOMMITTED, Ordering::Relaxed);
         if event.entry.is_some() {
             event.unit.sample_and_site.store(0, Ordering::Relaxed);
             event.unit.return_and_tag.store(0, Ordering::Relaxed);
         }
-        self.tail = self.tail.wrapping_add(UNIT_SIZE);
+        self.units = event.rest;
         self.time = event.time;
     }
 }

@@ -58,7 +58,7 @@ pub struct Event<'a> {
 
 /// Receives what is in the rings.
 pub trait Drain {
-    /// Receives one event. Events come in the order of their times, across all vCPUs.
+    /// Receives one event. Events come in the order of their times, across all vCPUs that this drain is for.
     fn event(&mut self, event: &Event<'_>);
     /// May consume the first events of `batch`, which then do not come to [`Self::event`].
     fn batch(&mut self, batch: &mut Batch<'_>);

@@ -7,6 +7,10 @@ use std::sync::atomic::AtomicU64;
 
 /// In the header: the next position to be reserved.
 pub const HEAD_OFFSET: u64 = 0;
+/// In the upper half of that word: that position minus the known limit. One `xadd` moves both, and its sign says whether there is room.
+pub const EXCESS_OFFSET: u64 = 4;
+/// In the header: the limit as a trampoline has last seen it. Only the guest uses this and the excess.
+pub const KNOWN_LIMIT_OFFSET: u64 = 16;
 /// In the header: the context key at the time that the context was last recorded, or 0 if that context may be stale.
 pub const LAST_KEY_OFFSET: u64 = 8;
 /// This bit is set in that key until a complete context has been recorded. A key is an aligned address, and never has it.

@@ -1,8 +1,10 @@
 //! The inline engine: trampolines that append to a ring for each vCPU, in memory that the guest does not know it has.
 
 mod batch;
+mod delivery;
 mod event;
 pub(crate) mod format;
+mod parallel;
 mod reader;
 mod recipe;
 mod ring;
@@ -19,6 +21,7 @@ pub use self::batch::{Batch, Cursor, PlainEvent};
 pub use self::event::{Drain, Event, FunctionEntry};
 pub use self::format::MAX_EMITTED_WORDS;
 use self::format::{HEADER_SIZE, RingLayout};
+pub use self::parallel::Threads;
 pub use self::reader::Reader;
 pub(crate) use self::recipe::Point;
 pub use self::recipe::{PerCpu, Recipe, RecipeId};
@@ -69,9 +72,9 @@ pub struct Costs {
 }
 
 impl Costs {
-    /// Times the trampolines on this host, in a few milliseconds. Fails if the host cannot run them.
-    pub fn measure(host: &Host) -> Result<Self, Error> {
-        cost::measure(host)
+    /// Times the trampolines for a guest with this many vCPUs, in a few milliseconds. Fails if the host cannot run them.
+    pub fn measure(host: &Host, cpus: u16, has_fentry_sites: bool) -> Result<Self, Error> {
+        cost::measure(host, cpus, if has_fentry_sites { Point::Fentry } else { Point::Entry })
     }
 }
 

@@ -1,18 +1,20 @@
-//! Merges the rings of all vCPUs into one sequence of events.
+//! Reads the rings of all vCPUs, and gives the guest room in them again.
 
+use std::num::NonZeroU32;
+
+use super::delivery::Delivery;
 use super::format::{RingLayout, UNIT_SIZE, precedes};
 use super::ring::{RecipeShape, Ring};
-use super::{Batch, Cursor, Drain, Event, FunctionEntry, Recipe, RecipeId, Setup};
+use super::{Drain, Recipe, Setup, Threads, parallel};
 use crate::arch::counter::CounterClock;
 use crate::arch::layout::INLINE_RINGS;
-use crate::arch::trampoline::{AFTER_PROLOGUE_SLOT_OFFSET, ENTRY_SLOT_OFFSET, EXIT_SLOT_OFFSET};
+use crate::arch::trampoline::{AFTER_PROLOGUE_SLOT_OFFSET, ENTRY_SLOT_OFFSET};
 use crate::memory::Ram;
-use crate::{Error, MAX_CPUS, Paused, PhysAddr, Vcpu, VirtAddr};
+use crate::{Error, MAX_CPUS, Paused, PhysAddr, Vcpu};
 
 /// How far the head may be past the limit. An event, an NMI within it and an exception within that each reserve a unit.
 const MAX_OVERSHOOT: u32 = 16 * UNIT_SIZE;
-/// An event whose time is more than this many nanoseconds in the future is invalid.
-const MAX_FUTURE: u64 = 1_000_000_000;
+
 /// How many units a vCPU can have left half written when it stopped: an event's, and that of an NMI within it.
 const MAX_UNFINISHED_UNITS: u64 = 2;
 
@@ -23,11 +25,7 @@ pub struct Reader {
     size: u32,
     /// How many of those the guest may fill before it has to wait.
     window: u32,
-    entry_slot_offset: u64,
-    /// Indexed by [`RecipeId`].
-    recipes: Vec<RecipeShape>,
-    context_len: usize,
-    clock: CounterClock,
+    delivery: Delivery,
     /// The time of the previous event.
     time: u64,
 }
@@ -40,36 +38,45 @@ impl Reader {
             let start = PhysAddr(INLINE_RINGS.physical + cpu * u64::from(layout.stride));
             rings.push(Ring::new(ram, start, layout.size, window, counter_offset));
         }
-        let mut reader = Self {
-            rings,
-            size: layout.size,
-            window,
+        let delivery = Delivery {
             entry_slot_offset: if setup.after_prologue { AFTER_PROLOGUE_SLOT_OFFSET } else { ENTRY_SLOT_OFFSET },
             recipes: Vec::new(),
             context_len: setup.per_cpu.context.len(),
             clock,
-            time: 0,
+            now: 0,
         };
+        let mut reader = Self { rings, size: layout.size, window, delivery, time: 0 };
         setup.recipes.iter().for_each(|recipe| reader.add_recipe(recipe));
         reader
     }
 
     /// Adds the recipe that has the next id. [`super::Inline::add_recipe`] must get it too.
     pub fn add_recipe(&mut self, recipe: &Recipe) {
-        self.recipes.push(RecipeShape { fetches: recipe.fetches.len(), has_programs: !recipe.programs.is_empty() });
+        self.delivery
+            .recipes
+            .push(RecipeShape { fetches: recipe.fetches.len(), has_programs: !recipe.programs.is_empty() });
     }
 
     /// Fails if the vCPUs' counters have not kept step with the host's, so that the times of events have drifted.
     pub fn check_counters(&self, paused: &Paused<'_>) -> Result<(), Error> {
-        self.clock.check(paused)
+        self.delivery.clock.check(paused)
+    }
+
+    /// Returns the nanoseconds that the times of events are multiples of.
+    pub fn time_unit(&self) -> NonZeroU32 {
+        self.delivery.clock.unit()
     }
 
     /// Gives `to` every event that was committed before this call, while the guest runs on. Returns how full the
     /// fullest ring was, from 0 to 1.
-    ///
-    /// A task can move between vCPUs, so every event that came before those events must be delivered too. Such an event
-    /// was committed before they were, so a second look at the heads is sure to find it.
     pub fn drain(&mut self, to: &mut impl Drain) -> f64 {
+        let fullness = self.begin_drain();
+        self.finish_drain(to);
+        fullness
+    }
+
+    /// Notes which events are due, as the first half of [`Self::drain`].
+    pub fn begin_drain(&mut self) -> f64 {
         let mut fullest = 0;
         for ring in &mut self.rings {
             ring.due = ring.head();
@@ -78,13 +85,44 @@ impl Reader {
             }
             fullest = fullest.max(ring.due.wrapping_sub(ring.tail));
         }
-        if fullest > 0 {
-            for ring in &mut self.rings {
-                ring.end = ring.tail.wrapping_add(ring.head().wrapping_sub(ring.tail).min(self.size));
-                ring.find_next_event(self.context_len);
-            }
+        f64::from(fullest) / f64::from(self.window)
+    }
+
+    /// Iterates over the rings, and gives the number of units that are due in each.
+    pub fn due_units(&self) -> impl Iterator<Item = u32> {
+        self.rings
+            .iter()
+            .map(|ring| if precedes(ring.tail, ring.due) { ring.due.wrapping_sub(ring.tail) / UNIT_SIZE } else { 0 })
+    }
+
+    /// A task can move between vCPUs, so every event that came before those that are due must be delivered too. Such an event
+    /// was committed before they were, so a second look at the heads is sure to find it.
+    fn look_again(&mut self) {
+        for ring in &mut self.rings {
+            ring.end = ring.tail.wrapping_add(ring.head().wrapping_sub(ring.tail).min(self.size));
+        }
+        self.delivery.now = self.delivery.clock.now();
+    }
+
+    /// Between the halves of a drain, gives each vCPU's events to its own one of `drains` on its own thread. Whatever that cannot be
+    /// done for is left for the second half. `running` has the key of each vCPU's last context.
+    pub fn drain_in_parallel<D: Drain + Send>(&mut self, running: &[u64], drains: &mut [D], threads: &impl Threads) {
+        // No ring is read past this time, so none is ahead of what another has been seen to hold.
+        let until = self.delivery.clock.latest_ticks();
+        self.look_again();
+        parallel::deliver(&self.delivery, &mut self.rings, (running, drains), threads, &mut self.time, until);
+    }
+
+    /// Delivers the events that are still due in the order of their times, as the second half of [`Self::drain`].
+    pub fn finish_drain(&mut self, to: &mut impl Drain) {
+        if self.due_units().any(|units| units > 0) {
+            self.look_again();
+            #[cfg(feature = "testing")]
+            super::testing::capture(&mut self.rings[0]);
+            self.rings.iter_mut().for_each(|ring| ring.find_next_event(self.delivery.context_len));
             self.merge(to);
         }
+
         for (cpu, ring) in (0..).zip(&mut self.rings) {
             let limit = ring.tail.wrapping_add(self.window);
             ring.set_limit(if precedes(limit, ring.limit) { ring.limit } else { limit });
@@ -92,11 +130,9 @@ impl Reader {
                 to.corrupted(cpu, std::mem::take(&mut ring.corrupted));
             }
         }
-        f64::from(fullest) / f64::from(self.window)
     }
 
     fn merge(&mut self, to: &mut impl Drain) {
-        let now = self.clock.now();
         while self.rings.iter().any(|ring| ring.next_ticks.is_some() && precedes(ring.tail, ring.due)) {
             let mut earliest_cpu = 0;
             let mut earliest = u64::MAX;
@@ -109,62 +145,22 @@ impl Reader {
                     earliest_cpu = cpu;
                 }
             }
-            self.deliver_until(earliest_cpu, second_earliest, now, to);
+            self.delivery.deliver_until(
+                earliest_cpu as u16,
+                &mut self.rings[earliest_cpu],
+                &mut self.time,
+                second_earliest,
+                to,
+            );
         }
     }
 
-    /// Delivers the events of `cpu` up to the time at which the host's counter was `until`.
-    fn deliver_until(&mut self, cpu: usize, until: u64, now: u64, to: &mut impl Drain) {
-        let ring = &mut self.rings[cpu];
-        let end_time = if until == u64::MAX { now } else { now.min(self.clock.time(until)) };
-        while let Some(ticks) = ring.next_ticks
-            && ticks <= until
-        {
-            let unit = ring.take_unit();
-            let time = self.clock.time(ticks);
-            let recipe = (unit.return_and_tag >> 32) as usize;
-            if let Some(&shape) = self.recipes.get(recipe)
-                && let Some((fetched, emitted)) = ring.words_of_event(shape)
-                && time <= now + MAX_FUTURE
-            {
-                self.time = self.time.max(time.min(now));
-                let entry = FunctionEntry::decode(unit.sample_and_site, unit.return_and_tag);
-                let slot_offset = if entry.is_some() { self.entry_slot_offset } else { EXIT_SLOT_OFFSET };
-                to.event(&Event {
-                    cpu: cpu as u16,
-                    time: self.time,
-                    slot: VirtAddr(unit.commit) + slot_offset,
-                    entry,
-                    recipe: recipe as RecipeId,
-                    words: &ring.pending_words[fetched.clone()],
-                    emitted: &ring.pending_words[emitted],
-                    context: std::mem::take(&mut ring.context_is_new).then_some(&ring.context[..]),
-                });
-                ring.pending_words.truncate(fetched.start);
-            } else {
-                ring.corrupted += 1;
-            }
-
-            if ring.pending_words.is_empty() && !ring.context_is_new {
-                let cursor = Cursor {
-                    units: ring.units(),
-                    tail: ring.tail,
-                    end: ring.end,
-                    entry_slot_offset: self.entry_slot_offset,
-                    conversion: self.clock.conversion(ring.counter_offset),
-                    time: self.time,
-                    end_time,
-                };
-                let mut batch = Batch { cpu: cpu as u16, cursor };
-                to.batch(&mut batch);
-                self.time = batch.cursor.time;
-                ring.tail = batch.cursor.tail;
-            }
-            ring.find_next_event(self.context_len);
-        }
+    /// Says whether `vcpu` can go on, after a trap that [`crate::Trap::is_ring_full`].
+    pub fn has_room_for(&self, vcpu: &Vcpu<'_>) -> bool {
+        precedes(vcpu.registers.reserved_ring_position(), self.rings[usize::from(vcpu.index())].limit)
     }
 
-    /// Drains until `vcpu` can go on. Call this for a trap that [`crate::Trap::is_ring_full`].
+    /// Drains until it can.
     pub fn make_room(&mut self, vcpu: &Vcpu<'_>, to: &mut impl Drain) {
         self.make_room_at(vcpu.index(), vcpu.registers.reserved_ring_position(), to);
     }

@@ -20,7 +20,7 @@ pub struct PerCpu {
     pub sample: i32,
     /// A word that identifies what is running. An entry that finds it changed records the context first.
     pub context_key: i32,
-    /// The words that make up the context.
+    /// The words that make up the context. The first is the key.
     pub context: Vec<Fetch>,
     /// A word of the context that is 0 until the CPU has been set up. Until then, every entry records the context.
     pub set_up_late: Option<i32>,
@@ -48,6 +48,8 @@ impl Recipe {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Point {
     Entry,
+    /// An entry at which the compiler has put a call of `__fentry__`, and so keeps nothing in the scratch registers.
+    Fentry,
     EntryAfterPrologue,
     Exit,
     /// Any other instruction. The trampoline serves only this site, and carries out the instruction itself.

@@ -28,6 +28,17 @@ pub struct UnitValues {
     pub return_and_tag: u64,
 }
 
+/// An event that comes with a context.
+#[derive(Clone, Copy)]
+pub struct Switch {
+    /// The position of the event's own unit.
+    pub position: u32,
+    /// The host's counter at the event.
+    pub ticks: u64,
+    /// The first word of the context.
+    pub task: u64,
+}
+
 pub struct Ring {
     header: SharedWords,
     units: SharedWords,
@@ -88,14 +99,62 @@ impl Ring {
     }
 
     #[inline(always)]
-    pub fn units(&self) -> &[Unit] {
+    fn units(&self) -> &[Unit] {
         Unit::slice(self.units.get())
+    }
+
+    /// Returns the units from the tail up to the end, or up to where the ring wraps.
+    #[inline(always)]
+    pub fn consecutive_units(&self) -> &[Unit] {
+        let units = self.units();
+        let from_tail = &units[(self.tail / UNIT_SIZE) as usize & (units.len() - 1)..];
+        let bytes = if precedes(self.tail, self.end) { self.end.wrapping_sub(self.tail) } else { 0 };
+        &from_tail[..from_tail.len().min(bytes.div_ceil(UNIT_SIZE) as usize)]
+    }
+
+    #[inline(always)]
+    pub fn unit_at(&self, position: u32) -> &Unit {
+        let units = self.units();
+        &units[(position / UNIT_SIZE) as usize & (units.len() - 1)]
     }
 
     #[inline(always)]
     fn unit_at_tail(&self) -> &Unit {
-        let units = self.units();
-        &units[(self.tail / UNIT_SIZE) as usize & (units.len() - 1)]
+        self.unit_at(self.tail)
+    }
+
+    /// Returns the switches up to the ring's end. That is first moved back to any unit that is still being written, and to any context
+    /// that an NMI has come in the middle of.
+    pub fn find_switches(&mut self, context_len: usize) -> Vec<Switch> {
+        let units_before_last = context_len.div_ceil(WORDS_PER_UNIT).saturating_sub(1) as u32;
+        let mut switches = Vec::new();
+        let mut task = self.context.first().copied().filter(|_| self.context_is_new);
+        let (mut position, end) = (self.tail, self.end);
+        // The position after the last unit that was not one of fetched words.
+        let mut fetched_from = position;
+
+        while precedes(position, end) {
+            let unit = self.unit_at(position);
+            let commit = unit.commit.load(Ordering::Acquire);
+            if commit > MAX_COMMIT_OF_WORDS {
+                if let Some(task) = task.take() {
+                    let ticks = unit.ticks.load(Ordering::Relaxed).wrapping_sub(self.counter_offset);
+                    switches.push(Switch { position, ticks, task });
+                }
+            } else if commit == COMMIT_CONTEXT && position.wrapping_sub(fetched_from) >= units_before_last * UNIT_SIZE {
+                task = Some(
+                    self.unit_at(position.wrapping_sub(units_before_last * UNIT_SIZE)).ticks.load(Ordering::Relaxed),
+                );
+            } else if matches!(commit, UNCOMMITTED | COMMIT_CONTEXT) {
+                self.end = position;
+                break;
+            }
+            position = position.wrapping_add(UNIT_SIZE);
+            if commit != COMMIT_FETCHED {
+                fetched_from = position;
+            }
+        }
+        switches
     }
 
     /// Reads the unit at the tail, and clears it, since a trampoline writes only the fields that it has.

@@ -94,11 +94,11 @@ impl Kind {
     }
 
     /// Returns `None` if a site of this kind cannot have a trampoline.
-    fn trampoline_point(self, site: VirtAddr, displaced: Displaced) -> Option<Point> {
+    fn trampoline_point(self, site: VirtAddr, displaced: Displaced, is_in_detour: bool) -> Option<Point> {
         match self {
             // The site's call of a trampoline would leave a return address that the guest's jump does not.
             Self::Entry | Self::EntryAfterPrologue if matches!(displaced, Displaced::Jump(_)) => None,
-            Self::Entry => Some(Point::Entry),
+            Self::Entry => Some(if is_in_detour { Point::Entry } else { Point::Fentry }),
             Self::EntryAfterPrologue => Some(Point::EntryAfterPrologue),
             Self::Exit => Some(Point::Exit),
             Self::Inside { len } => Some(Point::Inside { site, len, displaced }),
@@ -342,7 +342,7 @@ impl Probes {
             bytes.copy_from_slice(replacement.bytes());
         } else if let Form::Inline(recipe) = form
             && let Some(inline) = &mut self.inline
-            && let Some(point) = kind.trampoline_point(address, displaced)
+            && let Some(point) = kind.trampoline_point(address, displaced, detour.is_some())
             && let Some(branch) = inline.branch_to_trampoline(address, point, displaced, recipe)
         {
             bytes.fill(trap::INT3);

@@ -133,6 +133,10 @@ impl Pass<'_> {
 }
 
 impl Visitor for Pass<'_> {
+    fn allows_skipping(&self) -> bool {
+        true
+    }
+
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         let Call { cpu, task, identity, irq, .. } = *call;
         self.push_record(

@@ -6,16 +6,9 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use self::prologue::Prologue;
-use super::framing::{self, Head};
+use super::index::Ledger;
+use super::store::PackedChunk;
 use super::{Chunk, Content, FileStore, Store, Summary, chunk};
-
-/// A chunk as it is stored in a file.
-#[derive(Clone)]
-struct PackedChunk {
-    kind: u8,
-    bytes: Arc<[u8]>,
-}
 
 #[derive(Default)]
 struct State {
@@ -26,7 +19,8 @@ struct State {
     records: VecDeque<PackedChunk>,
     /// The size of `records` in bytes.
     records_len: usize,
-    prologue: Prologue,
+    /// What the records that have been dropped have left open.
+    dropped: Ledger,
 }
 
 impl State {
@@ -38,13 +32,11 @@ impl State {
             && self.records.front().is_some_and(|oldest| total - oldest.bytes.len() >= self.capacity / 2)
     }
 
-    /// Drops the oldest chunk of records. Returns `None` if there is none, or if it is malformed.
-    fn drop_oldest(&mut self) -> Option<()> {
-        let oldest = self.records.pop_front()?;
-        self.records_len -= oldest.bytes.len();
-        let (head, stored) = oldest.bytes.split_first_chunk()?;
-        let body = Head::parse(head).ok()?.unpack(stored).ok()?;
-        self.prologue.absorb(&body)
+    fn drop_oldest(&mut self) {
+        if let Some(oldest) = self.records.pop_front() {
+            self.records_len -= oldest.bytes.len();
+            self.dropped.absorb(&oldest.digests, 0);
+        }
     }
 }
 
@@ -88,13 +80,11 @@ impl Window {
 
     /// Compresses `chunk`, adds it to the window, and returns it.
     fn add(&self, chunk: &Chunk) -> io::Result<PackedChunk> {
-        let packed = PackedChunk { kind: chunk.kind, bytes: framing::pack(chunk.kind, &chunk.body)?.into() };
+        let packed = PackedChunk::new(chunk)?;
         let mut state = self.lock();
-        if packed.kind == chunk::RECORDS {
+        if packed.kind == chunk::SEGMENT {
             while state.is_overfull_with(packed.bytes.len()) {
-                if state.drop_oldest().is_none() {
-                    break;
-                }
+                state.drop_oldest();
             }
             state.records_len += packed.bytes.len();
             state.records.push_back(packed.clone());
@@ -113,21 +103,21 @@ impl Window {
         // The contents are copied out, so that the recorder does not wait for the file.
         let state = self.lock();
         let metadata = state.metadata.clone();
-        let prologue = state.prologue.chunks();
+        let prologue = prologue::chunks(&state.dropped);
         let records = state.records.clone();
-        let window_began_ns = state.prologue.window_start.map(|time| time.0);
+        let window_began_ns = state.dropped.latest_time;
         drop(state);
 
         for packed in metadata {
             if packed.kind != chunk::HEADER || file_state == FileState::Empty {
-                file.write_packed(packed.kind, &packed.bytes)?;
+                file.write_packed(&packed)?;
             }
         }
         for chunk in prologue {
             file.put(chunk)?;
         }
         for packed in records {
-            file.write_packed(packed.kind, &packed.bytes)?;
+            file.write_packed(&packed)?;
         }
         if let Some(summary) = summary {
             file.put(Chunk::summary(&Summary { window_began_ns, ..summary.clone() }))?;
@@ -152,7 +142,7 @@ impl<W: Write + Send> Store for StreamStore<W> {
         }
         let packed = self.window.add(&chunk)?;
         if packed.kind == chunk::HEADER {
-            self.file.write_packed(packed.kind, &packed.bytes)?;
+            self.file.write_packed(&packed)?;
         }
         Ok(())
     }
@@ -194,7 +184,7 @@ impl<W: Replace + Send> Store for MirrorStore<W> {
         let packed = self.window.add(&chunk)?;
         self.appended_len += packed.bytes.len();
         let is_full = self.appended_len > self.window.lock().capacity;
-        if is_full { self.replace_file(None) } else { self.file.write_packed(packed.kind, &packed.bytes) }
+        if is_full { self.replace_file(None) } else { self.file.write_packed(&packed) }
     }
 }
 
@@ -204,7 +194,7 @@ mod tests {
 
     #[test]
     fn small_chunk_does_not_push_out_a_large_one() {
-        let large = PackedChunk { kind: chunk::RECORDS, bytes: vec![0; 990].into() };
+        let large = PackedChunk { kind: chunk::SEGMENT, bytes: vec![0; 990].into(), digests: Vec::new() };
         let state = State { capacity: 1000, records: [large].into(), records_len: 990, ..State::default() };
         assert_eq!([10, 11, 499, 500].map(|len| state.is_overfull_with(len)), [false, false, false, true]);
     }

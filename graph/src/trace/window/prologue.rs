@@ -1,87 +1,67 @@
-//! Tracks the calls that were open at the end of the records that a window has dropped.
-
-use std::collections::BTreeMap;
+//! Makes the records that enter again the calls that were open at the end of what a window has dropped.
 
 use crate::trace::Chunk;
-use crate::trace::codec::{Decoder, Encoder};
-use crate::{Kind, Nanos, Record, TaskId};
+use crate::trace::codec::{Context, Encoder, read_operations};
+use crate::trace::index::{Callee, Ledger, OpenCall, TaskState};
+use crate::trace::segment::StoredStream;
+use crate::{Kind, Nanos, Origin, TaskId};
 
-/// A chunk of the prologue ends with the first task that takes its operations past this length.
-const MAX_OPERATIONS_LEN: usize = 1 << 20;
+/// A chunk of the prologue ends with the first task that takes it past this many bytes.
+const MAX_LEN: usize = 1 << 20;
 
-/// The records that began an open call.
-struct OpenCall {
-    arguments: Vec<Record>,
-    enter: Record,
-}
+/// Returns the chunks that a reader needs before the first record that a window still holds. There are none if the `dropped`
+/// records are none.
+pub fn chunks(dropped: &Ledger) -> Vec<Chunk> {
+    let Some(window_start) = dropped.latest_time.map(Nanos) else { return Vec::new() };
+    let mut encoder = Encoder::new(1);
+    let mut chunks = Vec::new();
+    let mut end_chunk = |encoder: &mut Encoder| {
+        chunks.extend(Chunk::segment(vec![StoredStream::plain(encoder.stream())]));
+        encoder.clear();
+    };
 
-/// The dropped records that still matter for one task.
-#[derive(Default)]
-struct Task {
-    name: Option<Record>,
-    open_calls: Vec<OpenCall>,
-    /// The arguments and values of a call whose entry has not been dropped yet.
-    pending_arguments: Vec<Record>,
-    /// The record with which the task left its CPU, if it has not been back since.
-    off_cpu: Option<Record>,
-}
-
-/// What a reader must be told before the first record that a window still holds.
-#[derive(Default)]
-pub struct Prologue {
-    tasks: BTreeMap<TaskId, Task>,
-    /// The time of the latest dropped record, or `None` if nothing has been dropped.
-    pub window_start: Option<Nanos>,
-}
-
-impl Prologue {
-    /// Takes account of a chunk of records that is being dropped. Returns `None` if the body is malformed.
-    pub fn absorb(&mut self, body: &[u8]) -> Option<()> {
-        let mut decoder = Decoder::new(body, usize::MAX)?;
-        while !decoder.is_done() {
-            let record = decoder.next()?;
-            self.window_start = self.window_start.max(Some(record.time));
-            let task = self.tasks.entry(record.task).or_default();
-            match record.kind {
-                Kind::Enter { .. } => {
-                    task.off_cpu = None;
-                    task.open_calls
-                        .push(OpenCall { arguments: std::mem::take(&mut task.pending_arguments), enter: record });
-                }
-                Kind::Leave(_) => {
-                    task.off_cpu = None;
-                    task.open_calls.pop();
-                }
-                Kind::Name(_) => task.name = Some(record),
-                Kind::Arguments(_) | Kind::Values(_) => task.pending_arguments.push(record),
-                Kind::Off => task.off_cpu = Some(record),
-                Kind::On => task.off_cpu = None,
-                Kind::TaskExit => {
-                    self.tasks.remove(&record.task);
-                }
-                _ => {}
-            }
+    for (&id, task) in &dropped.tasks {
+        write_task(&mut encoder, id, &task.state);
+        if encoder.stream().columns().map(<[u8]>::len).iter().sum::<usize>() > MAX_LEN {
+            end_chunk(&mut encoder);
         }
-        Some(())
+    }
+    let text = "the flight recorder's window begins; the calls above were open then";
+    encoder.push_context(Context::default(), None, window_start);
+    encoder.push_operation(&Kind::Change(text.into()), window_start, 0);
+    end_chunk(&mut encoder);
+    chunks
+}
+
+fn write_task(encoder: &mut Encoder, task: TaskId, state: &TaskState) {
+    // Each record carries all that the tracer has cost since the one before.
+    let mut cost = 0;
+    for call in &state.calls {
+        encoder.push_context(Context { cpu: call.cpu, task }, None, Nanos(call.start));
+        write_entry(encoder, call, std::mem::replace(&mut cost, call.times.total().cost));
     }
 
-    /// Returns chunks that enter the open calls again, at their original times. There are none if nothing was dropped.
-    pub fn chunks(&self) -> Vec<Chunk> {
-        let Some(window_start) = self.window_start else { return Vec::new() };
-        let mut encoder = Encoder::default();
-        let mut chunks = Vec::new();
-        for task in self.tasks.values() {
-            let entries = task.open_calls.iter().flat_map(|call| call.arguments.iter().chain([&call.enter]));
-            for record in task.name.iter().chain(entries).chain(&task.off_cpu).chain(&task.pending_arguments) {
-                encoder.push(record.clone());
-            }
-            if encoder.operations_len() > MAX_OPERATIONS_LEN {
-                chunks.push(Chunk::records(encoder.finish_body()));
-            }
-        }
-        let text = "the flight recorder's window begins; the calls above were open then";
-        encoder.push(Record::new(window_start, 0, TaskId(0), Kind::Change(text.into())));
-        chunks.push(Chunk::records(encoder.finish_body()));
-        chunks
+    let time = Nanos(state.time);
+    encoder.push_context(Context { cpu: state.cpu, task }, None, time);
+    if let Some(name) = state.name {
+        encoder.push_operation(&Kind::Name(name.0), time, 0);
     }
+    if state.is_off_cpu {
+        encoder.push_operation(&Kind::Off, time, cost);
+    }
+}
+
+fn write_entry(encoder: &mut Encoder, call: &OpenCall, cost: u64) {
+    let time = Nanos(call.start);
+    let values = read_operations(&call.operations, usize::MAX).expect("a digest has read them");
+    for kind in call.name.map(|name| Kind::Name(name.0)).into_iter().chain(values) {
+        encoder.push_operation(&kind, time, 0);
+    }
+    let (site, origin) = match call.callee {
+        Callee::Numbered(site) => return encoder.push_enter(site, call.irq, time, cost),
+        Callee::Probed(site) => (site, Origin::Probe),
+        Callee::FromBranch(site) => (site, Origin::Branch),
+    };
+    let kind = Kind::Enter { function: site.function, caller: site.caller, irq: call.irq, origin };
+    encoder.push_operation(&kind, time, cost);
 }

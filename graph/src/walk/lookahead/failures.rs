@@ -14,7 +14,7 @@ use crate::{Call, Close, Symbols, TaskId, Visitor};
 /// The result of a function with no signature is read as a C `int`.
 const ASSUMED_RESULT: Type = Type::Signed(4);
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(super) struct Failures {
     pub failed: CallSet,
     /// The calls in which the errors of outermost failures started.

@@ -1,91 +1,101 @@
 //! The parts of a selection that depend on what comes later in the trace. Each takes an extra pass over it.
 
+mod call_set;
 mod failures;
 mod repeats;
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io;
+use std::sync::Arc;
 
+use self::call_set::CallSet;
 use self::failures::{FailureFinder, Failures};
 use self::repeats::{RepeatFinder, Repeats};
-use super::{Call, Visitor, walk_with_lookahead};
+use super::{Call, Route, Visitor, walk_along};
 use crate::{Error, Nanos, Selection, Trace};
 
-/// A set of calls, as a bitmap of their indices.
-#[derive(Clone, Default)]
-struct CallSet(Vec<u64>);
+/// Among the last calls of a trace, one is folded only if it ends within this many calls of the entry of the one that it repeats.
+/// Otherwise any call might be a repeat of one at the trace's start, and could not be judged from a checkpoint.
+const MAX_REACH_OF_LAST: u64 = 1 << 14;
 
-impl CallSet {
-    fn insert(&mut self, index: u64) {
-        let word = (index / 64) as usize;
-        self.0.resize(self.0.len().max(word + 1), 0);
-        self.0[word] |= 1 << (index % 64);
-    }
-
-    fn contains(&self, index: u64) -> bool {
-        self.0.get((index / 64) as usize).is_some_and(|word| word & (1 << (index % 64)) != 0)
-    }
-
-    fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-}
-
-/// Collects the calls that a walk shows.
-impl Visitor for CallSet {
-    fn enter(&mut self, call: &Call) -> io::Result<()> {
-        self.insert(call.index);
-        Ok(())
-    }
-}
+/// A first guess at how many calls there are for each that is left after folding. A wrong one only costs time.
+const CALLS_PER_FOLDED_CALL: u64 = 16;
 
 /// What the extra passes have found. Calls are identified by [`Call::index`].
 #[derive(Clone, Default)]
 pub struct Lookahead {
     /// This is present with [`Selection::errors_only`].
-    failures: Option<Failures>,
-    repeats: Repeats,
+    failures: Option<Arc<Failures>>,
+    repeats: Arc<Repeats>,
     /// The calls that will be shown. This is present if that depends on how they end.
-    shown: Option<CallSet>,
+    shown: Option<Arc<CallSet>>,
     /// The first of the calls that [`Selection::last`] asks for. An earlier call is shown only if it lasts until then.
     pub first_shown: u64,
 }
 
 impl Lookahead {
-    /// Makes the passes that `selection` needs. Each pass sees only what the earlier ones have kept.
-    pub fn of(trace: &Trace, selection: &Selection) -> Result<Self, Error> {
+    /// Makes the passes that `selection` needs, and returns the route that those and the final one have to take.
+    pub fn of(trace: &Trace, selection: &Selection, may_skip: bool) -> Result<(Route, Self), Error> {
+        // Whether an interrupt is folded depends on the calls since the one before, and those depend on the ones before them.
+        let margin = if selection.fold && selection.range.is_none() { 2 * MAX_REACH_OF_LAST } else { 0 };
+        let calls_per_shown = if selection.fold { CALLS_PER_FOLDED_CALL } else { 1 };
+        let mut distance = (selection.last.unwrap_or(0) as u64).saturating_mul(calls_per_shown).saturating_add(margin);
+        let mut route = match (&selection.range, selection.last) {
+            _ if !may_skip => Route::default(),
+            (None, Some(_)) => Route::through_last_calls(trace, distance),
+            _ => Route::through_range(trace, selection),
+        };
+        loop {
+            let (mut lookahead, has_enough) = Self::along(trace, &route, selection)?;
+            let skipped = route.skipped_calls();
+            let is_certain =
+                if has_enough { lookahead.first_shown >= skipped + margin } else { selection.range.is_some() };
+            if selection.last.is_none() || route.starts_at_beginning() || is_certain {
+                if has_enough {
+                    lookahead.find_shown(trace, &route, selection)?;
+                }
+                return Ok((route, lookahead));
+            }
+            let calls_read = trace.index().spans.last().map_or(0, |last| last.calls) - skipped;
+            distance = distance.max(calls_read).saturating_mul(if has_enough { 2 } else { 8 });
+            route =
+                Route::through_last_calls(trace, if selection.range.is_some() { u64::MAX } else { distance.max(1) });
+        }
+    }
+
+    /// Makes those passes, each of which sees only what the earlier ones have kept. Also returns whether they have found as many calls
+    /// as [`Selection::last`] asks for.
+    fn along(trace: &Trace, route: &Route, selection: &Selection) -> Result<(Self, bool), Error> {
         let mut lookahead = Self::default();
         if selection.errors_only {
             // An error can start in a call that is too deep, too short or in some other way not shown.
             let inside_roots = Selection { roots: selection.roots.clone(), ..Selection::everything() };
             let mut finder = FailureFinder::new(trace.symbols());
-            walk_with_lookahead(trace, &inside_roots, lookahead.clone(), &mut finder)?;
-            lookahead.failures = Some(finder.found);
+            walk_along(trace, route, &inside_roots, lookahead.clone(), &mut finder)?;
+            lookahead.failures = Some(finder.found.into());
         }
         if selection.min_duration > Nanos(0) {
-            lookahead.find_shown(trace, selection)?;
+            lookahead.find_shown(trace, route, selection)?;
         }
         if selection.fold {
-            let mut finder = RepeatFinder::default();
-            walk_with_lookahead(trace, selection, lookahead.clone(), &mut finder)?;
-            lookahead.repeats = finder.found;
+            let is_limited = selection.last.is_some() && selection.range.is_none();
+            let mut finder = RepeatFinder::new(if is_limited { MAX_REACH_OF_LAST } else { u64::MAX });
+            walk_along(trace, route, selection, lookahead.clone(), &mut finder)?;
+            lookahead.repeats = finder.finish().into();
         }
-        if let Some(count) = selection.last {
-            let mut last = LastCalls { count, indices: BinaryHeap::new() };
-            walk_with_lookahead(trace, selection, lookahead.clone(), &mut last)?;
-            if last.indices.len() == count {
-                lookahead.first_shown = last.indices.peek().map_or(0, |&Reverse(index)| index);
-                lookahead.find_shown(trace, selection)?;
-            }
-        }
-        Ok(lookahead)
+        let Some(count) = selection.last else { return Ok((lookahead, false)) };
+        let mut last = LastCalls { count, indices: BinaryHeap::new() };
+        walk_along(trace, route, selection, lookahead.clone(), &mut last)?;
+        let has_enough = last.indices.len() == count;
+        lookahead.first_shown = last.indices.peek().filter(|_| has_enough).map_or(0, |&Reverse(index)| index);
+        Ok((lookahead, has_enough))
     }
 
-    fn find_shown(&mut self, trace: &Trace, selection: &Selection) -> Result<(), Error> {
+    fn find_shown(&mut self, trace: &Trace, route: &Route, selection: &Selection) -> Result<(), Error> {
         let mut shown = CallSet::default();
-        walk_with_lookahead(trace, selection, Self { shown: None, ..self.clone() }, &mut shown)?;
-        self.shown = Some(shown);
+        walk_along(trace, route, selection, Self { shown: None, ..self.clone() }, &mut shown)?;
+        self.shown = Some(shown.into());
         Ok(())
     }
 
@@ -117,7 +127,7 @@ impl Lookahead {
 
     /// Returns how many later calls were folded into this one.
     pub fn repeats(&self, index: u64) -> u64 {
-        self.repeats.counts.get(&index).copied().unwrap_or(0)
+        self.repeats.counts.get(index)
     }
 }
 
@@ -129,9 +139,10 @@ struct LastCalls {
 
 impl Visitor for LastCalls {
     fn enter(&mut self, call: &Call) -> io::Result<()> {
-        self.indices.push(Reverse(call.index));
-        if self.indices.len() > self.count {
-            self.indices.pop();
+        if self.indices.len() < self.count {
+            self.indices.push(Reverse(call.index));
+        } else if let Some(mut lowest) = self.indices.peek_mut().filter(|lowest| lowest.0 < call.index) {
+            lowest.0 = call.index;
         }
         Ok(())
     }

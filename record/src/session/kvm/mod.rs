@@ -9,6 +9,7 @@ use std::io::Write;
 
 use guestgraph_bts::Source;
 use guestgraph_graph::{End, Store};
+use guestgraph_guest::Prologue;
 use guestgraph_shares::{Connection, Protocol};
 use guestgraph_tracer::hardware_needs_traps;
 use guestgraph_vmm::inline::Costs;
@@ -20,7 +21,7 @@ use super::sources::{SourceCheck, Sources};
 use super::{Launch, notify, open_disks};
 use crate::control::Inbox;
 use crate::kvm::InlineEngine;
-use crate::plan::{Plan, without_inline};
+use crate::plan::{Plan, TracingPlan, without_inline};
 use crate::{Error, Outcome, Streams};
 
 /// The host that a session runs on.
@@ -87,10 +88,13 @@ fn try_inline_engine(
     launch_source: Option<Source>,
     notices: &mut dyn Write,
 ) -> Result<Option<InlineEngine>, Error> {
-    let Some(request) = plan.tracing.as_ref().and_then(|tracing| tracing.inline) else { return Ok(None) };
+    let Some(TracingPlan { inline: Some(request), kernel, .. }) = &plan.tracing else { return Ok(None) };
+    // All entries are charged the same, so what counts is the kind of site that most of them have.
+    let moved_entries = kernel.detours(false).iter().filter(|detour| detour.has_entry).count();
+    let has_fentry_sites = kernel.prologue() == Prologue::Fentry && moved_entries < kernel.sites().len() / 2;
     let notice = match launch_source {
         Some(source) if source != Source::Step => without_inline(&hardware_needs_traps(source), false)?,
-        _ => match Costs::measure(kvm) {
+        _ => match Costs::measure(kvm, plan.header.cpus, has_fentry_sites) {
             Ok(costs) => {
                 debug!(?costs, "measured the trampolines, in nanoseconds");
                 return Ok(Some(InlineEngine {

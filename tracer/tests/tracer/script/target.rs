@@ -337,7 +337,13 @@ impl Target for ScriptedTarget {
 
     fn add_probe(&mut self, address: u64, kind: ProbeKind) -> ProbeId {
         assert!(self.texts.iter().any(|text| text.contains(&address)), "a probe is outside the text that was added");
-        let id = (FIRST_PROBE_ID..).map(ProbeId).find(|id| !self.addresses.contains_key(id)).unwrap();
+        // The lowest free id is used. Linux has too many probes to search for that each time.
+        let next = FIRST_PROBE_ID + self.addresses.len() as u32;
+        let has_free_ids = self.addresses.last_key_value().is_some_and(|(last, _)| last.0 >= next);
+        let id = (if has_free_ids { FIRST_PROBE_ID } else { next }..)
+            .map(ProbeId)
+            .find(|id| !self.addresses.contains_key(id))
+            .unwrap();
         let probe = ScriptedProbe { id, kind, wanted: None, hidden_count: 0, is_overwritten: false, is_blocked: false };
         assert!(self.probes.insert(address, probe).is_none(), "two probes are at one address");
         self.addresses.insert(id, address);
@@ -360,7 +366,10 @@ impl Target for ScriptedTarget {
     fn enable_inline_probes(&mut self, _: &ScriptedPause, _: &mut ScriptedVcpu) -> Result<InlineSupport, String> {
         assert!(!self.is_inline, "inline probes are enabled twice");
         self.is_inline = self.inline_obstacle.is_none();
-        Ok(self.inline_obstacle.clone().map_or(InlineSupport::Enabled, InlineSupport::Unavailable))
+        Ok(self
+            .inline_obstacle
+            .clone()
+            .map_or(InlineSupport::Enabled { time_unit: std::num::NonZeroU32::MIN }, InlineSupport::Unavailable))
     }
 
     fn hide_probe(&mut self, _: &ScriptedPause, probe: ProbeId) -> bool {

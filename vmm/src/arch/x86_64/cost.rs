@@ -92,7 +92,8 @@ fn program() -> Result<Vec<u8>, IcedError> {
     code.assemble(ScratchMachine::ENTRY)
 }
 
-fn prepare_machine(host: &Host) -> Result<ScratchMachine, Error> {
+fn prepare_machine(host: &Host, cpus: u16, entry: Point) -> Result<ScratchMachine, Error> {
+    let rings = RingLayout { count: cpus, ..RINGS };
     let machine = ScratchMachine::new(host, &program().expect("these instructions exist"))?;
     let per_cpu = PerCpu {
         cpu_number: Some(PER_CPU),
@@ -102,18 +103,18 @@ fn prepare_machine(host: &Host) -> Result<ScratchMachine, Error> {
         set_up_late: None,
     };
     let install = |address: u64, point: Point, recipe: &Recipe, runtime: Option<&Runtime>| {
-        let trampoline = Trampoline { runtime, ..Trampoline::plain(RINGS, &per_cpu, point, recipe) };
+        let trampoline = Trampoline { runtime, ..Trampoline::plain(rings, &per_cpu, point, recipe) };
         machine.ram.write(PhysAddr(address), &trampoline.assemble(address));
     };
     let fetching = Recipe { fetches: vec![Base::Result.into(); FETCHED_WORDS], ..Recipe::default() };
-    install(ENTRY_TRAMPOLINE, Point::Entry, &Recipe::default(), None);
+    install(ENTRY_TRAMPOLINE, entry, &Recipe::default(), None);
     install(EXIT_TRAMPOLINE, Point::Exit, &Recipe::default(), None);
     install(FETCHING_TRAMPOLINE, Point::Exit, &fetching, None);
 
     // Memory is mapped at its own addresses here, which is where a variable that holds 0 says the direct map is.
     let direct_map_variable = Some(PER_CPU as u64);
     let window = Window { base: 0, low_end: HIGH_MEMORY, high: 0..0, levels: 4, direct_map_variable };
-    let (runtime, code) = assemble_runtime(RINGS, &per_cpu, Some(&window), RUNTIME);
+    let (runtime, code) = assemble_runtime(rings, &per_cpu, Some(&window), RUNTIME);
     machine.ram.write(PhysAddr(RUNTIME), &code);
     let mut builder = Builder::new(0);
     builder.compute(Register(0), &Operand::from(Input::Slot).load(size_of::<u64>() as u8));
@@ -129,8 +130,8 @@ fn prepare_machine(host: &Host) -> Result<ScratchMachine, Error> {
     Ok(machine)
 }
 
-pub fn measure(host: &Host) -> Result<Costs, Error> {
-    let mut machine = prepare_machine(host)?;
+pub fn measure(host: &Host, cpus: u16, entry: Point) -> Result<Costs, Error> {
+    let mut machine = prepare_machine(host, cpus, entry)?;
     let mut fastest = [u64::MAX; FUNCTIONS.len()];
     for _ in 0..PASSES {
         for ticks in &mut fastest {

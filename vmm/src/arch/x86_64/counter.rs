@@ -1,5 +1,7 @@
 //! The counter that trampolines take their time from, which is the TSC, and its conversion to the host's time.
 
+use std::hint::black_box;
+use std::num::NonZeroU32;
 use std::time::{Duration, Instant};
 
 use kvm_ioctls::VcpuFd;
@@ -76,13 +78,40 @@ pub fn tsc_khz() -> u64 {
     (ticks * u128::from(NANOS_PER_MILLI) / (last.value - first.value).as_nanos()) as u64
 }
 
-/// A linear conversion from one counter's ticks to nanoseconds since the epoch.
+/// Returns the greatest number that all of `readings` differ by multiples of.
+fn common_step(readings: &[u64]) -> u64 {
+    let greatest_common_divisor = |mut a: u64, mut b: u64| {
+        while b != 0 {
+            (a, b) = (b, a % b);
+        }
+        a
+    };
+    readings.array_windows().map(|[earlier, later]| later.wrapping_sub(*earlier)).fold(0, greatest_common_divisor)
+}
+
+/// Measures the whole nanoseconds in one step of this machine's counter, which runs at `khz`. On recent AMD CPUs that goes up by many
+/// ticks at once, every 10 ns. The digits below that are noise, which would take a third of a trace.
+pub fn tsc_resolution(khz: u64) -> NonZeroU32 {
+    // The number of instructions between two readings must vary, since an emulator's counter may count those.
+    let reading = |seed: u64| {
+        black_box(format!("{}", seed.pow(5) as f64 / 7.0));
+        host_tsc()
+    };
+    let step = common_step(&Vec::from_iter((0..256).map(reading)));
+    let nanos = step.saturating_mul(NANOS_PER_MILLI) / khz.max(1);
+    u32::try_from(nanos).ok().and_then(NonZeroU32::new).unwrap_or(NonZeroU32::MIN)
+}
+
+/// A linear conversion from one counter's ticks to nanoseconds since the epoch, rounded down to whole units. A unit is no longer than a
+/// step of the counter, so readings that differ stay apart.
 #[derive(Clone, Copy)]
 pub struct Conversion {
-    /// Nanoseconds per tick, in fixed point.
+    /// Units per tick, in fixed point.
     scale: i64,
     origin_ticks: u64,
-    origin_nanos: u64,
+    origin_units: u64,
+    /// In nanoseconds.
+    unit: u64,
 }
 
 impl Conversion {
@@ -90,7 +119,8 @@ impl Conversion {
     #[inline(always)]
     pub fn time(&self, ticks: u64) -> u64 {
         let elapsed = ticks.wrapping_sub(self.origin_ticks).cast_signed();
-        self.origin_nanos.wrapping_add_signed(((i128::from(elapsed) * i128::from(self.scale)) >> SCALE_BITS) as i64)
+        let units = ((i128::from(elapsed) * i128::from(self.scale)) >> SCALE_BITS) as i64;
+        self.origin_units.wrapping_add_signed(units).wrapping_mul(self.unit)
     }
 }
 
@@ -103,6 +133,8 @@ pub struct CounterClock {
     pub offsets: Vec<u64>,
     /// The readings that those come from.
     samples: Vec<Sample<u64>>,
+    /// This is not so for the counters that a test makes up.
+    follows_host: bool,
 }
 
 impl CounterClock {
@@ -114,7 +146,11 @@ impl CounterClock {
         let offset =
             |sample: &Sample<u64>| if sample.agrees_with(&samples[0]) { samples[0].offset() } else { sample.offset() };
         let offsets = samples.iter().map(offset).collect();
-        let clock = Self { samples, ..Self::with_frequency(paused.with_vcpu(0, guest_tsc_khz)?, offsets, epoch) };
+        let khz = paused.with_vcpu(0, guest_tsc_khz)?;
+        let detached = Self::detached(khz, tsc_resolution(khz.into()), offsets, epoch);
+        let mut clock = Self { samples, follows_host: true, ..detached };
+        // This sets the origin.
+        clock.now();
         std::thread::sleep(STEADY_FOR);
         clock.check(paused)?;
         Ok(clock)
@@ -133,14 +169,22 @@ impl CounterClock {
         Ok(())
     }
 
-    /// Makes a clock for counters that run at `khz`, and are these `offsets` ahead of the host's.
-    pub fn with_frequency(khz: u32, offsets: Vec<u64>, epoch: Instant) -> Self {
-        let scale = (NANOS_PER_MILLI << SCALE_BITS).cast_signed() / i64::from(khz.max(1));
-        let conversion = Conversion { scale, origin_ticks: 0, origin_nanos: 0 };
-        let mut clock = Self { epoch, conversion, offsets, samples: Vec::new() };
-        // This sets the origin.
-        clock.now();
-        clock
+    /// Makes a clock for counters that run at `khz` in steps of `unit` nanoseconds, and had the values `offsets` at the epoch. They have
+    /// nothing to do with this machine's.
+    pub fn detached(khz: u32, unit: NonZeroU32, offsets: Vec<u64>, epoch: Instant) -> Self {
+        let scale = (NANOS_PER_MILLI << SCALE_BITS).cast_signed() / (i64::from(khz.max(1)) * i64::from(unit.get()));
+        let conversion = Conversion { scale, origin_ticks: 0, origin_units: 0, unit: unit.get().into() };
+        Self { epoch, conversion, offsets, samples: Vec::new(), follows_host: false }
+    }
+
+    /// Returns a value that the host's counter had not passed at any event so far.
+    pub fn latest_ticks(&self) -> u64 {
+        if self.follows_host { host_tsc() } else { u64::MAX }
+    }
+
+    /// The nanoseconds that all times are multiples of.
+    pub fn unit(&self) -> NonZeroU32 {
+        NonZeroU32::new(self.conversion.unit as u32).unwrap_or(NonZeroU32::MIN)
     }
 
     /// The time at which the host's counter had this value.
@@ -160,10 +204,28 @@ impl CounterClock {
         let sample = Sample::best_of(2, || self.epoch.elapsed().as_nanos() as u64);
         let earliest = self.time(sample.before).saturating_sub(MAX_DRIFT);
         let latest = self.time(sample.before + sample.span).saturating_add(MAX_DRIFT);
-        if !(earliest..=latest).contains(&sample.value) {
+        if self.follows_host && !(earliest..=latest).contains(&sample.value) {
             self.conversion.origin_ticks = sample.midpoint();
-            self.conversion.origin_nanos = sample.value;
+            self.conversion.origin_units = sample.value / self.conversion.unit;
         }
         sample.value
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn step_of_a_counter_is_found_only_if_every_reading_keeps_to_it() {
+        assert_eq!(common_step(&[7, 59, 59, 137, 1203]), 26);
+        assert_eq!(common_step(&[7, 59, 59, 138, 1203]), 1);
+    }
+
+    #[test]
+    fn readings_one_step_apart_get_different_times() {
+        let clock = CounterClock::detached(2_596_123, NonZeroU32::new(10).unwrap(), vec![0], Instant::now());
+        let times = Vec::from_iter((0..100_000).map(|step| clock.time(26 * step)));
+        assert!(times.iter().all(|time| time % 10 == 0) && times.is_sorted_by(|earlier, later| earlier < later));
     }
 }

@@ -1,6 +1,7 @@
 //! The code that an inline probe runs. It writes the units that [`crate::inline::format`] describes.
 //!
-//! A trampoline preserves every register and flag. It turns interrupts off, so that its task can be neither preempted
+//! A trampoline preserves every register and flag, except that at an `__fentry__` site it may overwrite `%rax`, `%r10` and `%r11`, as
+//! the kernel's own BPF trampolines do. It turns interrupts off, so that its task can be neither preempted
 //! nor migrated. An NMI can still come anywhere, so each unit is reserved by one `xadd`, and its commit word is written
 //! last.
 
@@ -17,8 +18,8 @@ use super::trap::{Displaced, SITE_LEN, relative_target};
 use super::window::{LoadRoutines, Window};
 use crate::fetch::{Base, Fetch};
 use crate::inline::format::{
-    COMMIT_CONTEXT, COMMIT_EMITTED, COMMIT_FETCHED, HEAD_OFFSET, HEADER_SIZE, KEY_PENDING, LAST_KEY_OFFSET,
-    LIMIT_OFFSET, RingLayout, UNIT_SIZE, Unit, WORDS_PER_UNIT,
+    COMMIT_CONTEXT, COMMIT_EMITTED, COMMIT_FETCHED, EXCESS_OFFSET, HEAD_OFFSET, HEADER_SIZE, KEY_PENDING,
+    KNOWN_LIMIT_OFFSET, LAST_KEY_OFFSET, LIMIT_OFFSET, RingLayout, UNIT_SIZE, Unit, WORDS_PER_UNIT,
 };
 use crate::inline::{PerCpu, Point, Recipe};
 
@@ -37,13 +38,18 @@ const SAVED_TSC_BYTES: i32 = 8;
 const RETURN_ADDRESS_BYTES: i32 = 8;
 const SAVED_RDX: i32 = 8;
 const SAVED_RAX: i32 = 16;
-/// The size of the saved `%rdx`, `%rax` and flags, which are all that is on the stack when an event is committed.
+/// The size of the saved `%rdx`, `%rax` and flags, which are all that is on the stack when an exit is committed.
 const SAVED_BYTES: i32 = 24;
+/// When an entry is committed, only the flags and one register are.
+const SAVED_BYTES_AT_ENTRY: i32 = 16;
+
+/// This adds a unit to both the head and the excess.
+const RESERVATION: u64 = (UNIT_SIZE as u64) << (8 * EXCESS_OFFSET) | UNIT_SIZE as u64;
 
 // An event's commit word is `%rsp`, or `%rbp` after a prologue. These are the distances from there to the frame's slot.
 pub const EXIT_SLOT_OFFSET: u64 = SAVED_BYTES as u64;
 /// The site's call of the trampoline has pushed one more word.
-pub const ENTRY_SLOT_OFFSET: u64 = EXIT_SLOT_OFFSET + 8;
+pub const ENTRY_SLOT_OFFSET: u64 = (SAVED_BYTES_AT_ENTRY + RETURN_ADDRESS_BYTES) as u64;
 pub const AFTER_PROLOGUE_SLOT_OFFSET: u64 = 8;
 
 /// The numbers of the registers that every program overwrites, besides `%rax` and `%rdx`: `%rcx`, `%rbp` and `%rdi`.
@@ -52,7 +58,7 @@ const ALWAYS_OVERWRITTEN: [u8; 3] = [1, 5, 7];
 /// Whether the site calls its trampoline. Otherwise it jumps there, and leaves no trace of where it is.
 pub fn is_called(point: Point, recipe: &Recipe) -> bool {
     match point {
-        Point::Entry | Point::EntryAfterPrologue => true,
+        Point::Entry | Point::Fentry | Point::EntryAfterPrologue => true,
         Point::Exit => recipe.fetches_site(),
         Point::Inside { .. } => false,
     }
@@ -68,7 +74,7 @@ pub fn assemble_runtime(
     let assemble = || {
         let recipe = &Recipe::default();
         let trampoline = &Trampoline::plain(rings, per_cpu, Point::Exit, recipe);
-        let mut emitter = Emitter { code: CodeAssembler::new(64)?, trampoline, waits: Vec::new() };
+        let mut emitter = Emitter::new(trampoline)?;
         let first_unit = emitter.unit_routines()?;
         let loads = match window {
             Some(window) => LoadRoutines::emit(&mut emitter.code, window, rbp + frame::TRANSLATION)?,
@@ -112,7 +118,7 @@ impl<'a> Trampoline<'a> {
     /// Returns the machine code, which must be placed at `address`.
     pub fn assemble(&self, address: u64) -> Vec<u8> {
         let assemble = || {
-            let mut emitter = Emitter { code: CodeAssembler::new(64)?, trampoline: self, waits: Vec::new() };
+            let mut emitter = Emitter::new(self)?;
             emitter.emit()?;
             emitter.code.assemble(address)
         };
@@ -120,13 +126,25 @@ impl<'a> Trampoline<'a> {
     }
 }
 
-/// The labels of the slow path that one reservation takes when the ring is full.
+/// The labels of the slow path that one reservation takes when the ring may be full.
 struct Wait {
     full: CodeLabel,
-    retry: CodeLabel,
+    has_room: CodeLabel,
 }
 
+/// The registers that hold the offset of the CPU's ring, and the position of a unit.
+#[derive(Clone, Copy)]
+struct RingRegisters {
+    ring: (AsmRegister64, AsmRegister32),
+    unit: (AsmRegister64, AsmRegister32),
+}
+
+const SAVED_REGISTERS: RingRegisters = RingRegisters { ring: (rdx, edx), unit: (rax, eax) };
+const SCRATCH_REGISTERS: RingRegisters = RingRegisters { ring: (r10, r10d), unit: (r11, r11d) };
+
 struct Emitter<'a> {
+    /// The comments below name the saved ones, which all but the shortest trampoline use.
+    registers: RingRegisters,
     code: CodeAssembler,
     trampoline: &'a Trampoline<'a>,
     waits: Vec<Wait>,
@@ -136,15 +154,30 @@ fn per_cpu(offset: i32) -> AsmMemoryOperand {
     ptr(i64::from(offset)).gs()
 }
 
-impl Emitter<'_> {
+impl<'a> Emitter<'a> {
+    fn new(trampoline: &'a Trampoline<'a>) -> Result<Self, IcedError> {
+        Ok(Self { registers: SAVED_REGISTERS, code: CodeAssembler::new(64)?, trampoline, waits: Vec::new() })
+    }
+
+    /// The variable that selects the CPU's ring. With only one ring, no register is needed for its offset.
+    fn cpu_number(&self) -> Option<i32> {
+        self.trampoline.per_cpu.cpu_number.filter(|_| self.trampoline.rings.count > 1)
+    }
+
+    /// The offset of the ring in `%rdx`, as the index of an address.
+    fn ring(&self) -> AsmMemoryOperand {
+        if self.cpu_number().is_some() { ptr(self.registers.ring.0 * 1) } else { ptr(0) }
+    }
+
     /// A field in the header of the ring whose offset is in `%rdx`.
     fn header(&self, field: u64) -> AsmMemoryOperand {
-        rdx + (self.trampoline.rings.start + field).cast_signed()
+        let address = (self.trampoline.rings.start + field).cast_signed();
+        if self.cpu_number().is_some() { self.registers.ring.0 + address } else { ptr(address) }
     }
 
     /// A field of the unit whose offset is in `%rax`.
     fn unit(&self, field: usize) -> AsmMemoryOperand {
-        rax + (self.trampoline.rings.start + HEADER_SIZE + field as u64).cast_signed()
+        self.registers.unit.0 + (self.trampoline.rings.start + HEADER_SIZE + field as u64).cast_signed()
     }
 
     /// One of the variables that [`PerCpu`] names.
@@ -154,23 +187,26 @@ impl Emitter<'_> {
 
     /// Puts the offset of this CPU's ring in `%rdx`.
     fn find_ring(&mut self) -> Result<(), IcedError> {
-        match self.trampoline.per_cpu.cpu_number {
-            Some(offset) => self.code.imul_3(edx, dword_ptr(per_cpu(offset)), self.trampoline.rings.stride),
-            None => self.code.xor(edx, edx),
-        }
+        let Some(offset) = self.cpu_number() else { return Ok(()) };
+        self.code.imul_3(self.registers.ring.1, dword_ptr(per_cpu(offset)), self.trampoline.rings.stride)
+    }
+
+    /// Adds the offset of the ring to that of the unit, which frees `%rdx`.
+    fn add_ring_to_unit(&mut self) -> Result<(), IcedError> {
+        if self.cpu_number().is_some() { self.code.add(eax, edx) } else { Ok(()) }
     }
 
     /// Reserves a unit in the ring whose offset is in `%rdx`, and puts the unit's offset within that ring in `%rax`.
     fn reserve(&mut self) -> Result<(), IcedError> {
         let full = self.code.create_label();
-        let mut retry = self.code.create_label();
-        self.code.mov(eax, UNIT_SIZE)?;
-        self.code.xadd(self.header(HEAD_OFFSET), eax)?;
-        self.code.set_label(&mut retry)?;
-        self.code.cmp(eax, self.header(LIMIT_OFFSET))?;
+        let mut has_room = self.code.create_label();
+        let (head, position) = self.registers.unit;
+        self.code.mov(head, RESERVATION)?;
+        self.code.xadd(self.header(HEAD_OFFSET), head)?;
         self.code.jns(full)?;
-        self.waits.push(Wait { full, retry });
-        self.code.and(eax, self.trampoline.rings.size - UNIT_SIZE)
+        self.code.set_label(&mut has_room)?;
+        self.waits.push(Wait { full, has_room });
+        self.code.and(position, self.trampoline.rings.size - UNIT_SIZE)
     }
 
     /// The frame's slot, or the stack pointer at a site inside a function, while `depth` bytes lie on top of the TSC.
@@ -217,7 +253,7 @@ impl Emitter<'_> {
         let mut units = fetches.chunks(WORDS_PER_UNIT).peekable();
         while let Some(fetches) = units.next() {
             self.reserve()?;
-            self.code.add(eax, edx)?;
+            self.add_ring_to_unit()?;
             for (fetch, field) in fetches.iter().zip(FETCHED_WORDS) {
                 self.fetch(fetch)?;
                 self.code.mov(self.unit(field), rdx)?;
@@ -236,7 +272,7 @@ impl Emitter<'_> {
         self.code.set_label(&mut first_unit)?;
         self.find_ring()?;
         self.reserve()?;
-        self.code.lea(rdi, self.unit(TICKS) + rdx * 1)?;
+        self.code.lea(rdi, self.unit(TICKS) + self.ring())?;
         self.code.inc(qword_ptr(rbp + frame::LAST_COMMIT))?;
         self.code.ret()?;
         self.code.int3()?;
@@ -319,43 +355,58 @@ impl Emitter<'_> {
         Ok(())
     }
 
-    /// Copies 32 bits into the unit, through `%edx`.
-    fn copy_to_unit(&mut self, field: usize, from: AsmMemoryOperand) -> Result<(), IcedError> {
-        self.code.mov(edx, from)?;
-        self.code.mov(self.unit(field), edx)
+    /// Copies what an entry has besides its time into the unit, through `scratch`. `saved_bytes` are on the stack.
+    fn describe_entry(
+        &mut self,
+        ring: AsmMemoryOperand,
+        scratch: AsmRegister32,
+        saved_bytes: i32,
+    ) -> Result<(), IcedError> {
+        let slot = match self.trampoline.point {
+            Point::EntryAfterPrologue => rbp + AFTER_PROLOGUE_SLOT_OFFSET as i32,
+            _ => rsp + saved_bytes + RETURN_ADDRESS_BYTES,
+        };
+        let sample = self.variable(self.trampoline.per_cpu.sample);
+        for (field, source) in [(SAMPLE, sample), (SITE_END, rsp + saved_bytes), (RETURN_ADDRESS, slot)] {
+            self.code.mov(scratch, source)?;
+            self.code.mov(self.unit(field) + ring, scratch)?;
+        }
+        Ok(())
     }
 
+    fn write_tag(&mut self, ring: AsmMemoryOperand) -> Result<(), IcedError> {
+        match self.trampoline.tag {
+            0 => Ok(()),
+            tag => self.code.mov(dword_ptr(self.unit(TAG) + ring), u32::from(tag)),
+        }
+    }
+
+    /// Writes the event's own unit, and restores `%rdx`.
     fn record_event(&mut self) -> Result<(), IcedError> {
-        let Trampoline { point, tag, .. } = *self.trampoline;
+        let point = self.trampoline.point;
         self.reserve()?;
-        // An exit has no other use for `%rdx`, so it saves an instruction by using that as an index.
-        let ring = if point == Point::Exit {
-            ptr(rdx * 1)
-        } else {
-            self.code.add(eax, edx)?;
-            ptr(0)
-        };
-        self.code.pop(qword_ptr(self.unit(TICKS) + ring))?;
-        if let Point::Inside { site, .. } = point {
-            self.code.mov(dword_ptr(self.unit(SITE_END)), (site + SITE_LEN).0 as u32)?;
-        } else if point != Point::Exit {
-            let slot = match point {
-                Point::EntryAfterPrologue => rbp + AFTER_PROLOGUE_SLOT_OFFSET as i32,
-                _ => rsp + ENTRY_SLOT_OFFSET as i32,
-            };
-            self.copy_to_unit(SAMPLE, self.variable(self.trampoline.per_cpu.sample))?;
-            self.copy_to_unit(SITE_END, rsp + SAVED_BYTES)?;
-            self.copy_to_unit(RETURN_ADDRESS, slot)?;
+        if point == Point::Exit && self.trampoline.pushed_by_site() == 0 {
+            // This has no other use for `%rdx`, so it saves an instruction by using that as an index.
+            self.code.pop(qword_ptr(self.unit(TICKS) + self.ring()))?;
+            self.write_tag(self.ring())?;
+            self.code.mov(self.unit(COMMIT) + self.ring(), rsp)?;
+            return self.code.pop(rdx);
         }
-        if tag != 0 {
-            self.code.mov(dword_ptr(self.unit(TAG) + ring), u32::from(tag))?;
+
+        self.add_ring_to_unit()?;
+        self.code.pop(qword_ptr(self.unit(TICKS)))?;
+        self.write_tag(ptr(0))?;
+        match point {
+            Point::Exit => {
+                self.code.lea(rdx, rsp + self.trampoline.pushed_by_site())?;
+                self.code.mov(self.unit(COMMIT), rdx)?;
+                return self.code.pop(rdx);
+            }
+            Point::Inside { site, .. } => self.code.mov(dword_ptr(self.unit(SITE_END)), (site + SITE_LEN).0 as u32)?,
+            _ => self.describe_entry(ptr(0), edx, SAVED_BYTES)?,
         }
-        if point == Point::Exit && self.trampoline.pushed_by_site() != 0 {
-            self.code.add(eax, edx)?;
-            self.code.lea(rdx, rsp + self.trampoline.pushed_by_site())?;
-            return self.code.mov(self.unit(COMMIT), rdx);
-        }
-        self.code.mov(self.unit(COMMIT) + ring, if point == Point::EntryAfterPrologue { rbp } else { rsp })
+        self.code.pop(rdx)?;
+        self.code.mov(self.unit(COMMIT), if point == Point::EntryAfterPrologue { rbp } else { rsp })
     }
 
     /// Goes on in the guest, once its registers have been restored.
@@ -383,17 +434,71 @@ impl Emitter<'_> {
         }
     }
 
+    /// Moves the known limit up to the real one. An NMI that does the same at any point leaves the excess right.
+    fn learn_limit(&mut self) -> Result<(), IcedError> {
+        self.code.push(rcx)?;
+        self.code.mov(ecx, self.header(LIMIT_OFFSET))?;
+        self.code.push(rcx)?;
+        self.code.xchg(self.header(KNOWN_LIMIT_OFFSET), ecx)?;
+        self.code.sub(ecx, ptr(rsp))?;
+        self.code.add(self.header(EXCESS_OFFSET), ecx)?;
+        self.code.pop(rcx)?;
+        self.code.pop(rcx)
+    }
+
     fn waits_for_room(&mut self) -> Result<(), IcedError> {
-        for Wait { mut full, retry } in std::mem::take(&mut self.waits) {
+        let (_, position) = self.registers.unit;
+        for Wait { mut full, has_room } in std::mem::take(&mut self.waits) {
             self.code.set_label(&mut full)?;
+            self.learn_limit()?;
+            self.code.cmp(position, self.header(LIMIT_OFFSET))?;
+            self.code.js(has_room)?;
+            // The host finds the position in `%eax`.
+            self.code.xchg(position, eax)?;
             self.code.out(u32::from(RING_FULL_PORT), al)?;
-            self.code.jmp(retry)?;
+            self.code.xchg(position, eax)?;
+            self.code.jmp(full)?;
         }
         Ok(())
     }
 
+    /// Emits the trampoline that most entries take, which has fewer registers to save. If the task has changed, it restores them and
+    /// runs on into the code that is emitted next.
+    fn emit_plain_fentry(&mut self) -> Result<(), IcedError> {
+        let mut key_changed = self.code.create_label();
+        self.registers = SCRATCH_REGISTERS;
+        self.code.pushfq()?;
+        self.code.cli()?;
+        self.code.push(rdx)?;
+        self.code.rdtsc()?;
+        self.find_ring()?;
+        self.code.mov(r11, self.variable(self.trampoline.per_cpu.context_key))?;
+        self.code.cmp(r11, self.header(LAST_KEY_OFFSET))?;
+        self.code.jne(key_changed)?;
+
+        self.reserve()?;
+        self.code.mov(self.unit(TICKS) + self.ring(), eax)?;
+        self.code.mov(self.unit(TICKS + 4) + self.ring(), edx)?;
+        self.describe_entry(self.ring(), eax, SAVED_BYTES_AT_ENTRY)?;
+        self.write_tag(self.ring())?;
+        self.code.mov(self.unit(COMMIT) + self.ring(), rsp)?;
+        self.code.pop(rdx)?;
+        self.code.popfq()?;
+        self.leave()?;
+        self.code.int3()?;
+        self.waits_for_room()?;
+
+        self.registers = SAVED_REGISTERS;
+        self.code.set_label(&mut key_changed)?;
+        self.code.pop(rdx)?;
+        self.code.popfq()
+    }
+
     fn emit(&mut self) -> Result<(), IcedError> {
         let Trampoline { point, recipe, .. } = *self.trampoline;
+        if point == Point::Fentry && *recipe == Recipe::default() {
+            self.emit_plain_fentry()?;
+        }
         let mut key_changed = self.code.create_label();
         let mut context_recorded = self.code.create_label();
         self.code.pushfq()?;
@@ -421,7 +526,6 @@ impl Emitter<'_> {
         }
         self.record_event()?;
 
-        self.code.pop(rdx)?;
         self.code.pop(rax)?;
         self.code.popfq()?;
         self.leave()?;

@@ -93,11 +93,14 @@ notrace void storm(void)
 	report("interrupts", interrupts);
 }
 
-/* Counts the returns that go through the thunk, and the registers and flags that a call changes. */
+/*
+ * Counts the returns that go through the thunk, and the registers and flags that a call changes. Those that no caller of
+ * `__fentry__` may rely on are counted apart.
+ */
 
 #define EACH_REGISTER ".irp register, rax, rbx, rcx, rdx, rsi, rdi, rbp, r8, r9, r10, r11, r12, r13, r14, r15\n\t"
 
-unsigned long thunked, changed;
+unsigned long thunked, changed, scratched;
 void __x86_return_thunk(void), counting_thunk(void), call_and_compare(unsigned long flags);
 
 asm(".section .entry.text\n"
@@ -107,7 +110,9 @@ asm(".section .entry.text\n"
     "push %rdi; popfq; pushfq\n\t"
     ".set value, 0\n\t" EACH_REGISTER ".set value, value - 0x1234567; mov $value, %\\register\n\t.endr\n\t"
     "call do_nothing; pushfq; cld\n\t"
-    ".set value, 0\n\t" EACH_REGISTER ".set value, value - 0x1234567; cmp $value, %\\register; je 1f; incq changed\n"
+    ".set value, 0\n\t" EACH_REGISTER ".set value, value - 0x1234567; cmp $value, %\\register; je 1f\n\t"
+    ".ifc \\register, r10; incq scratched; .else; .ifc \\register, r11; incq scratched; .else\n\t"
+    ".ifc \\register, rax; incq scratched; .else; incq changed; .endif; .endif; .endif\n"
     "1:\n\t.endr\n\t"
     "pop %rax; pop %rbx; cmp %rax, %rbx; je 1f; incq changed\n"
     "1:\n\t.irp register, r15, r14, r13, r12, r11, r10, r9, r8, rbp, rdi, rsi, rdx, rcx, rbx, rax\n\t"
@@ -127,6 +132,7 @@ notrace void faithful(void)
 
 	report("thunked", count);
 	report("changed", changed);
+	report("scratched", scratched);
 }
 
 notrace void many_calls(void)

@@ -1,14 +1,12 @@
-//! Decodes the records in the body of a chunk. The body is untrusted: every function returns `None` for bad input.
+//! Reads operations and their operands. The bytes are untrusted: every function returns `None` for bad input.
 
-use super::{Context, NUMBER_FIELD, op, tag, unzigzag};
+use super::{CallSite, Context, NUMBER_FIELD, op, tag, unzigzag};
 use crate::branch::{Cause, Gap, Seen, Source, Transfer};
 use crate::value::{SchemaId, Value};
-use crate::{Comm, Ending, Event, Field, Identity, Kind, Location, Nanos, Origin, Patch, Record, SymbolId, TaskId};
+use crate::{Comm, Ending, Event, Field, Identity, Kind, Location, Origin, Patch, SymbolId, TaskId};
 
 /// A valid record's vCPU number is below this.
-const MAX_CPUS: u16 = 1024;
-/// A valid record's time is below this, which is about nine years.
-const MAX_TIME_NS: u64 = 1 << 58;
+pub const MAX_CPUS: u16 = 1024;
 /// Valid lists of values are nested less deeply than this.
 const MAX_VALUE_DEPTH: usize = 16;
 /// The length of the longest LEB128 that fits in 64 bits.
@@ -16,7 +14,7 @@ const MAX_NUMBER_LEN: usize = 10;
 
 /// Reads an unsigned LEB128 from the start of `column`, and moves past it.
 #[inline(always)]
-fn read_number<T: TryFrom<u64>>(column: &mut &[u8]) -> Option<T> {
+pub fn read_number<T: TryFrom<u64>>(column: &mut &[u8]) -> Option<T> {
     // Most numbers have one byte or two. The CPU cannot predict which, so both are decoded without a branch.
     if let [first, second, ..] = **column
         && first & second < 0x80
@@ -40,11 +38,11 @@ fn parse_long_number(bytes: &[u8]) -> Option<(u64, usize)> {
 }
 
 #[inline(always)]
-fn read_word(column: &mut &[u8]) -> Option<u64> {
+pub fn read_word(column: &mut &[u8]) -> Option<u64> {
     read_number(column).map(unzigzag)
 }
 
-fn read_bytes<'a>(column: &mut &'a [u8]) -> Option<&'a [u8]> {
+pub fn read_bytes<'a>(column: &mut &'a [u8]) -> Option<&'a [u8]> {
     let len: usize = read_number(column)?;
     column.split_off(..len)
 }
@@ -68,10 +66,13 @@ fn read_location(column: &mut &[u8], symbol_count: usize) -> Option<Location> {
     Some(Location { symbol: id_plus_one.checked_sub(1).map(SymbolId), offset: read_number(column)? })
 }
 
+pub fn read_context(operands: &mut &[u8]) -> Option<Context> {
+    Some(Context { cpu: read_number(operands).filter(|&cpu| cpu < MAX_CPUS)?, task: TaskId(read_number(operands)?) })
+}
+
 #[inline(always)]
-fn read_time(column: &mut &[u8], previous: Nanos) -> Option<Nanos> {
-    let time = previous.0.wrapping_add(read_word(column)?);
-    (time < MAX_TIME_NS).then_some(Nanos(time))
+pub fn read_call_site(operands: &mut &[u8], symbol_count: usize) -> Option<CallSite> {
+    Some(CallSite { function: read_symbol(operands, symbol_count)?, caller: read_location(operands, symbol_count)? })
 }
 
 fn read_event(operations: &mut &[u8]) -> Option<Event> {
@@ -108,12 +109,16 @@ fn read_values(operations: &mut &[u8], depth: usize) -> Option<Vec<Value>> {
     (0..count).map(|_: usize| read_value()).collect()
 }
 
-/// Decodes the operands of anything but an entry or a return. Also returns the rest of `operations`, which is passed by
-/// value so that the caller's copy can stay in registers.
-#[inline(never)]
-fn read_rare_operation(operation: u8, mut operations: &[u8], symbol_count: usize) -> Option<(Kind, &[u8])> {
-    let operands = &mut operations;
-    let kind = match operation {
+/// Reads one operation, which must not be a change of context. Every symbol id that comes out is below `symbol_count`.
+pub fn read_operation(operands: &mut &[u8], symbol_count: usize) -> Option<Kind> {
+    Some(match *operands.split_off_first()? {
+        operation @ (op::ENTER | op::ENTER_IRQ | op::BRANCH_ENTER | op::BRANCH_ENTER_IRQ) => {
+            let CallSite { function, caller } = read_call_site(operands, symbol_count)?;
+            let irq = matches!(operation, op::ENTER_IRQ | op::BRANCH_ENTER_IRQ);
+            let origin = if matches!(operation, op::ENTER | op::ENTER_IRQ) { Origin::Probe } else { Origin::Branch };
+            Kind::Enter { function, caller, irq, origin }
+        }
+        op::RETURNED => Kind::Leave(Ending::Returned),
         op::INFERRED => Kind::Leave(Ending::Inferred),
         op::TASK_EXITED => Kind::Leave(Ending::TaskExited),
         op::OPEN => Kind::Leave(Ending::Open),
@@ -155,95 +160,10 @@ fn read_rare_operation(operation: u8, mut operations: &[u8], symbol_count: usize
             writer: read_location(operands, symbol_count)?,
         })),
         _ => return None,
-    };
-    Some((kind, operations))
+    })
 }
 
-/// The entry or return of a probed call, from the same vCPU and task as the record before. Most records are these.
-pub enum CallRecord {
-    Enter { time: Nanos, cost: Nanos, function: SymbolId, caller: Location, irq: bool },
-    Return { time: Nanos, cost: Nanos },
-}
-
-#[derive(Clone, Copy)]
-pub struct Decoder<'a> {
-    operations: &'a [u8],
-    costs: &'a [u8],
-    times: &'a [u8],
-    /// The time of the last record.
-    time: Nanos,
-    context: Context,
-    symbol_count: usize,
-}
-
-impl<'a> Decoder<'a> {
-    /// Starts to decode `body`. Every symbol id that comes out is below `symbol_count`.
-    pub fn new(mut body: &'a [u8], symbol_count: usize) -> Option<Self> {
-        let operations = read_bytes(&mut body)?;
-        let costs = read_bytes(&mut body)?;
-        Some(Self { operations, costs, times: body, time: Nanos(0), context: Context::default(), symbol_count })
-    }
-
-    pub fn is_done(&self) -> bool {
-        self.operations.is_empty()
-    }
-
-    /// Decodes the next record if it is a valid [`CallRecord`]. Anything else is left for [`Self::next`].
-    #[inline(always)]
-    pub fn next_call(&mut self) -> Option<CallRecord> {
-        let mut ahead = *self;
-        let record = match *ahead.operations.split_off_first()? {
-            op::RETURNED => CallRecord::Return { time: ahead.read_time()?, cost: ahead.read_cost()? },
-            operation @ (op::ENTER | op::ENTER_IRQ) => CallRecord::Enter {
-                function: read_symbol(&mut ahead.operations, self.symbol_count)?,
-                caller: read_location(&mut ahead.operations, self.symbol_count)?,
-                irq: operation == op::ENTER_IRQ,
-                time: ahead.read_time()?,
-                cost: ahead.read_cost()?,
-            },
-            _ => return None,
-        };
-        *self = ahead;
-        Some(record)
-    }
-
-    /// Decodes the next record, of any kind.
-    pub fn next(&mut self) -> Option<Record> {
-        let mut operation = *self.operations.split_off_first()?;
-        if operation == op::CONTEXT {
-            self.context = Context {
-                cpu: read_number(&mut self.operations).filter(|&cpu| cpu < MAX_CPUS)?,
-                task: TaskId(read_number(&mut self.operations)?),
-            };
-            operation = *self.operations.split_off_first()?;
-        }
-        let time = self.read_time()?;
-        let kind = match operation {
-            op::ENTER | op::ENTER_IRQ | op::BRANCH_ENTER | op::BRANCH_ENTER_IRQ => Kind::Enter {
-                function: read_symbol(&mut self.operations, self.symbol_count)?,
-                caller: read_location(&mut self.operations, self.symbol_count)?,
-                irq: matches!(operation, op::ENTER_IRQ | op::BRANCH_ENTER_IRQ),
-                origin: if matches!(operation, op::ENTER | op::ENTER_IRQ) { Origin::Probe } else { Origin::Branch },
-            },
-            op::RETURNED => Kind::Leave(Ending::Returned),
-            _ => {
-                let (kind, rest) = read_rare_operation(operation, self.operations, self.symbol_count)?;
-                self.operations = rest;
-                kind
-            }
-        };
-        let cost = if kind.is_timed() { self.read_cost()? } else { Nanos(0) };
-        Some(Record { time, cost, cpu: self.context.cpu, task: self.context.task, kind })
-    }
-
-    #[inline(always)]
-    fn read_time(&mut self) -> Option<Nanos> {
-        self.time = read_time(&mut self.times, self.time)?;
-        Some(self.time)
-    }
-
-    #[inline(always)]
-    fn read_cost(&mut self) -> Option<Nanos> {
-        read_number(&mut self.costs).map(Nanos)
-    }
+/// Reads operations to the end of `operands`.
+pub fn read_operations(mut operands: &[u8], symbol_count: usize) -> Option<Vec<Kind>> {
+    std::iter::from_fn(|| (!operands.is_empty()).then(|| read_operation(&mut operands, symbol_count))).collect()
 }

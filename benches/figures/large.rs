@@ -1,0 +1,74 @@
+//! Measures the time and the memory that each view takes for a trace of 100 M calls in 20,000 tasks.
+
+use crate::guests::RECORD;
+use crate::samples::{Samples, print_row};
+use crate::workdir::Workdir;
+
+const TASKS: u32 = 20_000;
+/// With its fork and its exit, a task then makes about 5,000 calls.
+const SYSCALLS_PER_TASK: u32 = 8;
+const TRACE: &str = "large.trace";
+const RUNS: usize = 5;
+
+/// Every view and export. `OTHER` stands for the same trace.
+const VIEWS: [&str; 19] = [
+    "info --verify",
+    "stacks",
+    "replay",
+    "replay --fold",
+    "replay --last 100",
+    "replay -t 1ms",
+    "report",
+    "report --by-task",
+    "report --by-task --top 100",
+    "report --callers kmem_cache_free",
+    "report --diff OTHER",
+    "report --patches",
+    "dump --format jsonl",
+    "dump --format branches",
+    "dump --format perfetto",
+    "dump --format trace-dat",
+    "dump --format folded",
+    "dump --format flamegraph",
+    "dump --format dot",
+];
+
+/// Compares the views that use the index with `report`.
+fn time_seeks(workdir: &Workdir, label: &str) {
+    let milliseconds = |view: &str| workdir.time(&format!("$G {view} {TRACE}")).seconds * 1e3;
+    let runs_of = |view| Samples::from_iter((0..RUNS).map(|_| milliseconds(view)));
+    let report = runs_of("report");
+    for view in ["info", "stacks", "replay --last 100"] {
+        print_row(&format!("`{view}`, {label}"), "ms", &runs_of(view), "`report`", &report);
+    }
+
+    let info = workdir.info(TRACE);
+    let ranges = (1..20).map(|step| {
+        let start = info.recording_began_ns + (info.end_ns - info.recording_began_ns) * step / 20;
+        milliseconds(&format!("replay -r {start}ns~{}ns", start + 1_000_000))
+    });
+    print_row(&format!("`replay -r` of 1 ms, in 19 places, {label}"), "ms", &ranges.collect(), "`report`", &report);
+}
+
+/// Records the tasks a few at a time, and then all at once, and reads each trace with every view.
+pub fn views(workdir: &Workdir) {
+    workdir.shell("gcc -O2 -Wall -Wextra -Werror -static crowd.c -o crowd");
+    for at_once in [20, TASKS] {
+        let command = format!("./crowd {TASKS} {at_once} {SYSCALLS_PER_TASK}");
+        workdir.shell(&format!("$G {RECORD} --host qemu --cpus 2 --memory 4G --copy crowd -o {TRACE} -- {command}"));
+        let info = workdir.info(TRACE);
+        let label = format!("{at_once} tasks at once");
+        println!(
+            "| {label} | {:.1} M calls in {} tasks | {:.0} MB | |",
+            info.calls / 1e6,
+            info.tasks,
+            info.bytes / 1e6
+        );
+
+        time_seeks(workdir, &label);
+        for view in VIEWS {
+            let usage = workdir.time(&format!("$G {} {TRACE}", view.replace("OTHER", TRACE)));
+            println!("| `{view}`, {label} | {:.0} MB at the peak | {:.1} s | |", usage.peak_megabytes, usage.seconds);
+        }
+    }
+}
