@@ -17,7 +17,6 @@ use guestgraph_vmm::arch::{tsc_khz, tsc_resolution};
 use guestgraph_vmm::inline::Costs;
 use guestgraph_vmm::inline::testing::{Shape, UnitWords, capture_with};
 use rustix::thread::{CpuSet, Pid, sched_setaffinity};
-use rustix::time::{ClockId, clock_gettime};
 
 use self::offline::{Plan, Recorder};
 use crate::samples::{Samples, print_row};
@@ -95,6 +94,14 @@ fn on_second_vcpu([commit, first, second, third]: UnitWords) -> UnitWords {
     }
 }
 
+/// rustix has this call too, but its way to the vDSO crashes under callgrind.
+fn thread_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a live `timespec`.
+    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &raw mut time) }, 0);
+    Duration::new(time.tv_sec.try_into().unwrap(), time.tv_nsec.try_into().unwrap())
+}
+
 fn pin(thread: Option<Pid>, core: usize) {
     let mut cores = CpuSet::new();
     cores.set(core);
@@ -123,7 +130,6 @@ pub fn drain(cpus: u16) {
         Recorder::new(&plan, Shape { cpus, units: RING_UNITS, khz: khz as u32, time_unit }, costs, writer);
     let units = captured_units();
 
-    let thread_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap();
     pin_drain_threads();
     let mut order = Vec::from_iter(0..cpus);
     let (began, mut filling) = (Instant::now(), Duration::ZERO);

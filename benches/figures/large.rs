@@ -6,12 +6,11 @@ use crate::workdir::Workdir;
 
 const TASKS: u32 = 20_000;
 /// With its fork and its exit, a task then makes about 5,000 calls.
-const SYSCALLS_PER_TASK: u32 = 8;
-const TRACE: &str = "large.trace";
+const SYSCALLS_PER_TASK: u32 = 12;
 const RUNS: usize = 5;
 
 /// Every view and export. `OTHER` stands for the same trace.
-const VIEWS: [&str; 19] = [
+const VIEWS: [&str; 18] = [
     "info --verify",
     "stacks",
     "replay",
@@ -20,7 +19,6 @@ const VIEWS: [&str; 19] = [
     "replay -t 1ms",
     "report",
     "report --by-task",
-    "report --by-task --top 100",
     "report --callers kmem_cache_free",
     "report --diff OTHER",
     "report --patches",
@@ -34,41 +32,44 @@ const VIEWS: [&str; 19] = [
 ];
 
 /// Compares the views that use the index with `report`.
-fn time_seeks(workdir: &Workdir, label: &str) {
-    let milliseconds = |view: &str| workdir.time(&format!("$G {view} {TRACE}")).seconds * 1e3;
+fn time_seeks(workdir: &Workdir, trace: &str) {
+    let milliseconds = |view: &str| workdir.time(&format!("$G {view} {trace}")).seconds * 1e3;
     let runs_of = |view| Samples::from_iter((0..RUNS).map(|_| milliseconds(view)));
     let report = runs_of("report");
     for view in ["info", "stacks", "replay --last 100"] {
-        print_row(&format!("`{view}`, {label}"), "ms", &runs_of(view), "`report`", &report);
+        print_row(&format!("`{view}`, {trace}"), "ms", &runs_of(view), "`report`", &report);
     }
 
-    let info = workdir.info(TRACE);
+    let info = workdir.info(trace);
+    let began = info.recording_began_ns.unwrap();
     let ranges = (1..20).map(|step| {
-        let start = info.recording_began_ns + (info.end_ns - info.recording_began_ns) * step / 20;
+        let start = began + (info.end_ns - began) * step / 20;
         milliseconds(&format!("replay -r {start}ns~{}ns", start + 1_000_000))
     });
-    print_row(&format!("`replay -r` of 1 ms, in 19 places, {label}"), "ms", &ranges.collect(), "`report`", &report);
+    print_row(&format!("`replay -r` of 1 ms, in 19 places, {trace}"), "ms", &ranges.collect(), "`report`", &report);
 }
 
-/// Records the tasks a few at a time, and then all at once, and reads each trace with every view.
+/// Records the tasks a few at a time on one vCPU, and then all at once on two, and reads each trace with every view.
 pub fn views(workdir: &Workdir) {
     workdir.shell("gcc -O2 -Wall -Wextra -Werror -static crowd.c -o crowd");
-    for at_once in [20, TASKS] {
-        let command = format!("./crowd {TASKS} {at_once} {SYSCALLS_PER_TASK}");
-        workdir.shell(&format!("$G {RECORD} --host qemu --cpus 2 --memory 4G --copy crowd -o {TRACE} -- {command}"));
-        let info = workdir.info(TRACE);
-        let label = format!("{at_once} tasks at once");
+    let traces = [(20, 1), (TASKS, 2)].map(|(at_once, cpus)| {
+        let (trace, command) = (format!("{at_once}-at-once"), format!("./crowd {TASKS} {at_once} {SYSCALLS_PER_TASK}"));
+        workdir
+            .shell(&format!("$G {RECORD} --host qemu --cpus {cpus} --memory 4G --copy crowd -o {trace} -- {command}"));
+        let info = workdir.info(&trace);
         println!(
-            "| {label} | {:.1} M calls in {} tasks | {:.0} MB | |",
+            "| {trace} | {:.1} M calls in {} tasks | {:.0} MB | |",
             info.calls / 1e6,
             info.tasks,
             info.bytes / 1e6
         );
-
-        time_seeks(workdir, &label);
-        for view in VIEWS {
-            let usage = workdir.time(&format!("$G {} {TRACE}", view.replace("OTHER", TRACE)));
-            println!("| `{view}`, {label} | {:.0} MB at the peak | {:.1} s | |", usage.peak_megabytes, usage.seconds);
-        }
+        time_seeks(workdir, &trace);
+        trace
+    });
+    for view in VIEWS {
+        let [few, all] = traces
+            .each_ref()
+            .map(|trace| workdir.time(&format!("$G {} {trace}", view.replace("OTHER", trace))).peak_megabytes);
+        println!("| peak memory of `{view}` | {}: {few:.0} MB | {}: {all:.0} MB | |", traces[0], traces[1]);
     }
 }

@@ -24,7 +24,7 @@ pub struct TraceInfo {
     pub vm_exits: f64,
     pub bytes: f64,
     pub tasks: u64,
-    pub recording_began_ns: u64,
+    pub recording_began_ns: Option<u64>,
     pub end_ns: u64,
     lost: u64,
     truncated: bool,

@@ -75,6 +75,34 @@ fn linux_6_12_sleeping_and_migrating_calls_balance() {
     sleeping_and_migrating_calls_balance("6.12", "breakpoint");
 }
 
+/// Both rings are busy here, so they are drained on a thread each.
+#[test]
+#[ignore = "slow: scripts/test --slow runs it"]
+fn busy_tasks_that_migrate_keep_every_call_on_its_vcpu() {
+    const ROUNDS: usize = 30;
+    const CALLS: usize = 300;
+    let desk = Desk::new();
+    desk.compile("migrate", "migrate", "");
+    let pids = desk
+        .record(&debian("6.12"), &format!("--engine inline --cpus 2 -- ./migrate 5 {ROUNDS} {CALLS}"))
+        .exits(0)
+        .stdout;
+    assert_healthy(&desk.ended("exit"));
+
+    let expected = Vec::from_iter((0..ROUNDS * CALLS).map(|call| call / CALLS % 2));
+    assert_eq!(pids.lines().count(), 5);
+    for pid in pids.lines() {
+        let calls: Vec<Call> = desk.dump(&format!("jsonl --pid {pid} --no-irqs -g __x64_sys_access"));
+        assert!(calls.iter().all(|call| !call.inferred && !call.open));
+        assert_times_nest(&calls);
+        assert_eq!(Vec::from_iter(named(&calls, "do_faccessat").iter().map(|call| usize::from(call.cpu))), expected);
+    }
+    // The index is made from what each thread has seen, and must agree with one pass over the whole.
+    let (mut indexed, verified) = (desk.info(), desk.json("info --json -v --verify"));
+    indexed.as_object_mut().unwrap().remove("unverified");
+    assert_eq!(indexed, verified);
+}
+
 /// The failing `mount` makes the kernel start a thread for `modprobe`, which exits since there is no such program.
 const FORKING: &str = "echo /absent >/proc/sys/kernel/modprobe
                        ls / >/dev/null; mount -t absent none /tmp 2>/dev/null; sleep 0.2; mkdir /x; true";

@@ -8,7 +8,7 @@ use super::printer::{Label, Printer};
 use crate::{Call, Identity, Nanos, TaskId};
 
 /// An index into [`Layout::tasks`], which saves a hash lookup on each line.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct TaskIndex(usize);
 
 /// The state of a task as of its last line.
@@ -38,7 +38,7 @@ struct CpuState {
 }
 
 /// Where a line goes: on which vCPU, whether in an interrupt, and how deep.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Placement {
     pub cpu: u16,
     pub irq: bool,

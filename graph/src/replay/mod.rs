@@ -9,7 +9,8 @@ use std::path::Path;
 
 pub use self::view::Replay;
 use crate::lines::SourceTree;
-use crate::{Error, Selection, Trace, walk};
+use crate::walk::walk_plain;
+use crate::{Error, Selection, Trace};
 
 /// How the graph looks.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,7 +48,7 @@ pub fn write_with_source(
     if trace.summary().is_some_and(|summary| summary.probe_cost_ns > 0) && !selection.raw_time {
         view.printer().heading_line("# durations are less the tracer's own cost, as measured in this run");
     }
-    let walked = walk(trace, selection, &mut view);
+    let walked = walk_plain(trace, selection, &mut view);
     // The calls before an impossible record are valid, so they are still shown.
     if matches!(walked, Ok(()) | Err(Error::Damaged { .. })) {
         match trace.summary() {

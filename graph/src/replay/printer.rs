@@ -23,6 +23,8 @@ const MARKS: [(u64, &str); 6] = [
     (100_000, "! "),
     (10_000, "+ "),
 ];
+/// A line that is deeper than this takes a slower way.
+const MAX_FIXED_DEPTH: usize = 29;
 const RESET_COLOUR: &str = "\x1b[0m";
 
 /// The colour of a piece of text, by its purpose.
@@ -70,6 +72,13 @@ impl Label {
         };
         Self::new(format!("{text:^TASK_WIDTH$}"))
     }
+}
+
+/// Formats a duration of under 10 µs.
+#[inline(always)]
+fn short_duration(ns: u64) -> [u8; 8] {
+    let digit = |unit: u16| b'0' + (ns as u16 / unit % 10) as u8;
+    [digit(1000), b'.', digit(100), digit(10), digit(1), b' ', b'u', b's']
 }
 
 pub struct Printer<W> {
@@ -133,6 +142,23 @@ impl<W: Write> Printer<W> {
     /// Prints everything to the left of the function's name.
     #[inline(always)]
     pub fn begin_line(&mut self, cpu: u16, task: &Label, duration: Option<Nanos>, depth: usize) {
+        const INDENT: usize = " 0) ".len() + TASK_WIDTH + " | ".len() + MARK_WIDTH + DURATION_WIDTH + "|  ".len();
+        // Most lines have no colour, no overhead mark and one digit before the point, and so have a fixed layout.
+        if let (false, 0..10, TASK_WIDTH, ..=MAX_FIXED_DEPTH, None | Some(Nanos(..10_000))) =
+            (self.uses_colour, cpu, task.text.len(), depth, duration)
+        {
+            let start = self.buffer.len();
+            self.buffer.extend_from_slice(&[b' '; INDENT + 2 * MAX_FIXED_DEPTH]);
+            let line = &mut self.buffer[start..start + INDENT];
+            line[1..3].copy_from_slice(&[b'0' + cpu as u8, b')']);
+            line[4..][..TASK_WIDTH].copy_from_slice(&task.padded[..TASK_WIDTH]);
+            (line[TASK_WIDTH + 5], line[INDENT - 3]) = (b'|', b'|');
+            if let Some(Nanos(ns)) = duration {
+                line[TASK_WIDTH + 7 + MARK_WIDTH..][..8].copy_from_slice(&short_duration(ns));
+            }
+            return self.buffer.truncate(start + INDENT + 2 * depth);
+        }
+
         self.cpu_and_task(cpu, task);
         self.plain(" | ");
         match duration {
@@ -194,11 +220,10 @@ impl<W: Write> Printer<W> {
     /// Prints an overhead mark and a duration in microseconds, with up to three decimals.
     #[inline(always)]
     fn duration(&mut self, Nanos(ns): Nanos) {
-        // Most durations have no mark and one digit before the point, and so have a fixed layout.
         if ns < 10_000 {
-            let digit = |unit: u16| b'0' + (ns as u16 / unit % 10) as u8;
-            self.buffer.extend_from_slice(&[b' ', b' ', digit(1000), b'.', digit(100), digit(10), digit(1), b' ']);
-            self.plain("us    ");
+            self.plain("  ");
+            self.buffer.extend_from_slice(&short_duration(ns));
+            self.plain("    ");
         } else {
             self.long_duration(ns);
         }

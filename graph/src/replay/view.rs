@@ -9,7 +9,9 @@ use crate::branch::{Seen, Source};
 use crate::branch_list::describe;
 use crate::lines::SourceTree;
 use crate::text::printable;
+use crate::trace::Order;
 use crate::value::{error_name, join};
+use crate::walk::{PlainCalls, Run};
 use crate::{Branch, Call, Close, Ending, Event, Moment, Nanos, Note, Origin, SymbolId, Symbols, TaskId, Visitor};
 
 /// An entry that has not been printed yet. If its vCPU's next step is the matching exit, the two share a line.
@@ -29,6 +31,14 @@ enum Form {
     Full(Box<Call>),
 }
 
+/// The task of a run of plain calls, and where its next entry goes.
+#[derive(Clone, Copy, Default)]
+struct RunState {
+    task: TaskId,
+    index: TaskIndex,
+    placement: Placement,
+}
+
 /// The visitor behind [`write`](super::write). Use it directly for a trace that is still being recorded.
 pub struct Replay<W> {
     style: Style,
@@ -40,6 +50,7 @@ pub struct Replay<W> {
     pending: Vec<Option<PendingEntry>>,
     /// Where the lines at which errors start are read from.
     pub(super) source: Option<SourceTree>,
+    run: RunState,
 }
 
 fn name_colour(irq: bool) -> Colour {
@@ -58,6 +69,7 @@ impl<W: Write> Replay<W> {
             layout: Layout::new(printer),
             pending: Vec::new(),
             source: None,
+            run: RunState::default(),
         }
     }
 
@@ -342,5 +354,53 @@ impl<W: Write> Visitor for Replay<W> {
     fn flush(&mut self) -> io::Result<()> {
         self.print_pending(|_, _| true)?;
         self.printer().flush()
+    }
+}
+
+impl<W: Write> PlainCalls for Replay<W> {
+    const ORDER: Order = Order::ByTime;
+
+    #[inline]
+    fn begin_run(&mut self, Run { task, identity, cpu, irq, depth }: Run<'_>) -> bool {
+        let placement = Placement { cpu, irq, depth };
+        let is_name_only = !(self.style.callers || self.style.lines || self.style.split_time);
+        let index = self.layout.if_labelled(Owner { task, identity, placement }).filter(|_| is_name_only);
+        index.inspect(|&index| self.run = RunState { task, index, placement }).is_some()
+    }
+
+    #[inline(always)]
+    fn open(&mut self, function: SymbolId) -> io::Result<u32> {
+        let RunState { task, index, placement: Placement { cpu, irq, depth } } = self.run;
+        self.print_pending(|other, _| other == cpu)?;
+        let form = Form::NameOnly(index);
+        *self.pending_on(cpu) = Some(PendingEntry { index: u64::MAX, task, function, depth, irq, form });
+        self.run.placement.depth += 1;
+        Ok(function.0)
+    }
+
+    #[inline(always)]
+    fn close(&mut self, function: u32, duration: Nanos, _: Nanos) -> io::Result<()> {
+        self.run.placement.depth -= 1;
+        let RunState { index: task, placement, .. } = self.run;
+        let is_leaf = self.pending_on(placement.cpu).take().is_some();
+        self.layout.begin_labelled_line(task, placement, LineKind::Close(duration))?;
+        let name = &self.names[function as usize];
+        if is_leaf {
+            self.layout.printer.label(name_colour(placement.irq), name);
+            self.layout.printer.plain("();");
+        } else {
+            self.layout.printer.plain("}");
+            if self.layout.close_brace(task, placement.depth) {
+                self.layout.printer.comment(Colour::Faint, &name.text);
+            }
+        }
+        self.printer().end_line()
+    }
+
+    fn keep_open(&mut self, _: u32, call: &Call) -> io::Result<()> {
+        if let Some(entry) = self.pending_on(call.cpu).as_mut().filter(|entry| entry.depth == call.depth) {
+            entry.index = call.index;
+        }
+        Ok(())
     }
 }

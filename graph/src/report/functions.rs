@@ -6,7 +6,8 @@ use std::io;
 use super::Histogram;
 use super::by_task::TaskRows;
 use super::totals::{OpenCalls, RowNames, Totals};
-use crate::walk::{Analysis, PlainCalls, analyse};
+use crate::trace::Order;
+use crate::walk::{Analysis, PlainCalls, Run, analyse};
 use crate::{Call, Close, Error, Identity, Nanos, Selection, SymbolId, TaskId, Trace, Visitor};
 
 /// The field of a [`FunctionRow`] that rows are ordered by. The largest comes first, except with [`Sort::Name`].
@@ -115,22 +116,30 @@ impl Visitor for Collector<'_> {
 }
 
 impl PlainCalls for Collector<'_> {
+    const ORDER: Order = Order::ByTask;
+
+    fn begin_run(&mut self, _: Run<'_>) -> bool {
+        true
+    }
+
     #[inline(always)]
-    fn open(&mut self, function: SymbolId) -> u32 {
+    fn open(&mut self, function: SymbolId) -> io::Result<u32> {
         let name = self.names.index_of(function);
         *self.open.count_mut(name) += 1;
-        name
+        Ok(name)
     }
 
     #[inline(always)]
-    fn close(&mut self, name: u32, duration: Nanos, self_time: Nanos) {
-        self.withdraw(name);
-        self.totals[name as usize].add_inner(duration, self_time, *self.open.count_mut(name) > 0);
+    fn close(&mut self, name: u32, duration: Nanos, self_time: Nanos) -> io::Result<()> {
+        let count = self.open.count_mut(name);
+        *count -= 1;
+        self.totals[name as usize].add_inner(duration, self_time, *count > 0);
+        Ok(())
     }
 
-    #[inline(always)]
-    fn withdraw(&mut self, name: u32) {
+    fn keep_open(&mut self, name: u32, call: &Call) -> io::Result<()> {
         *self.open.count_mut(name) -= 1;
+        self.enter(call)
     }
 }
 

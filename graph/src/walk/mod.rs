@@ -7,7 +7,7 @@
 //! - `filter` decides what the selection shows, with what `lookahead` has found in earlier passes.
 //! - `trail` gathers what shows the way that a call took to its return.
 //! - `walker` decodes the records, consults those parts, and calls the visitor.
-//! - `shortcut` takes most calls to an analysis that needs only their times.
+//! - `shortcut` takes most calls to a view that needs only their times.
 //! - `resume` gives a walker the state that a checkpoint holds.
 //! - `pass` takes a walker through the parts of a file that it needs, and `parallel` divides those among threads.
 
@@ -28,11 +28,12 @@ mod walker;
 pub use self::live::Live;
 use self::lookahead::Lookahead;
 pub(crate) use self::parallel::{Analysis, analyse};
-use self::pass::{Route, walk_along};
+use self::pass::{Pass, Route, walk_along};
 pub(crate) use self::pass::{walk_from_last_checkpoint, walk_spans_with_log};
-pub(crate) use self::shortcut::PlainCalls;
+pub(crate) use self::shortcut::{PlainCalls, Run};
 pub use self::trail::{Outcome, Trail};
 pub use self::visitor::{Branch, Call, Close, Moment, Note, Visitor};
+use self::walker::Walker;
 use crate::{Error, Selection, Trace};
 
 /// Passes the calls of `trace` that `selection` keeps to `visitor`.
@@ -63,11 +64,22 @@ use crate::{Error, Selection, Trace};
 /// # Ok::<(), guestgraph_graph::Error>(())
 /// ```
 pub fn walk(trace: &Trace, selection: &Selection, visitor: &mut impl Visitor) -> Result<(), Error> {
+    let (route, lookahead) = look_ahead(trace, selection, visitor)?;
+    walk_along(trace, &route, selection, lookahead, visitor)
+}
+
+/// Does the same more quickly, for a visitor that can take plain calls.
+pub(crate) fn walk_plain(trace: &Trace, selection: &Selection, visitor: &mut impl PlainCalls) -> Result<(), Error> {
+    let (route, lookahead) = look_ahead(trace, selection, visitor)?;
+    let mut pass = Pass::new(trace, selection, lookahead, visitor);
+    pass.walk_segment = Walker::walk_plain_segment;
+    pass.run(&route)
+}
+
+fn look_ahead(trace: &Trace, selection: &Selection, visitor: &impl Visitor) -> Result<(Route, Lookahead), Error> {
     selection.check(trace)?;
     // Where an error has started depends on all that its callers have called before.
-    let may_skip = allows_skipping(visitor) && !selection.errors_only;
-    let (route, lookahead) = Lookahead::of(trace, selection, may_skip)?;
-    walk_along(trace, &route, selection, lookahead, visitor)
+    Lookahead::of(trace, selection, allows_skipping(visitor) && !selection.errors_only)
 }
 
 /// Makes one pass over `trace`, in which the parts of `selection` that need other passes have no effect on calls.

@@ -7,8 +7,8 @@ use std::thread;
 use super::lookahead::Lookahead;
 use super::pass::{Pass, Place, TO_THE_END};
 use super::shortcut::PlainCalls;
+use super::walk;
 use super::walker::Walker;
-use super::{Visitor, walk};
 use crate::{Error, Nanos, Selection, Trace};
 
 /// Each thread has tables of its own, which take some megabytes.
@@ -23,7 +23,7 @@ const PARTS_PER_THREAD: usize = 16;
 /// A visitor that can be given any parts of a trace in any order, with the calls of different tasks in any order too.
 ///
 /// A call that is open at the start of a part is entered there again. Each call is left only once.
-pub trait Analysis: Visitor + PlainCalls + Send {
+pub trait Analysis: PlainCalls + Send {
     /// Called at the end of a part.
     fn forget_open_calls(&mut self);
 
@@ -87,11 +87,12 @@ fn analyse_parts<A: Analysis>(trace: &Trace, selection: &Selection, make: &(impl
 
 fn analyse_part(trace: &Trace, selection: &Selection, part: Range<usize>, analysis: &mut impl Analysis) -> Option<()> {
     let mut pass = Pass::new(trace, selection, Lookahead::default(), analysis);
+    pass.walk_segment = Walker::walk_plain_segment;
     if part.start > 0 {
         pass.resume(&Place::after(trace, part.start)?).ok()?;
     }
     let is_last = part.end == TO_THE_END;
-    pass.take_chunks(&mut trace.records(part), Walker::analyse_segment).ok()?;
+    pass.take_chunks(&mut trace.records(part)).ok()?;
     if is_last {
         pass.finish().ok()?;
     }

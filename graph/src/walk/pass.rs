@@ -86,7 +86,11 @@ pub enum Halt {
     Failed(Error),
 }
 
+/// One of the walker's methods for a segment.
+pub type WalkSegment<V> = fn(&mut Walker, &Segment, &mut V) -> Result<(), Stop>;
+
 pub struct Pass<'a, V> {
+    pub walk_segment: WalkSegment<V>,
     trace: &'a Trace,
     walker: Walker,
     visitor: &'a mut V,
@@ -96,7 +100,7 @@ impl<'a, V: Visitor> Pass<'a, V> {
     pub fn new(trace: &'a Trace, selection: &Selection, lookahead: Lookahead, visitor: &'a mut V) -> Self {
         let mut walker = Walker::new(selection, lookahead);
         walker.update_symbols(trace.symbols(), visitor);
-        Self { trace, walker, visitor }
+        Self { walk_segment: |walker, segment, visitor| walker.walk_segment(segment, visitor), trace, walker, visitor }
     }
 
     /// Lets the walker take a step with what the chunk at `offset` holds.
@@ -112,12 +116,8 @@ impl<'a, V: Visitor> Pass<'a, V> {
         self.step(place.span.offset, |walker, visitor| walker.resume(&place.span, &place.tasks, visitor))
     }
 
-    /// Gives each segment to `walk`.
-    pub fn take_chunks(
-        &mut self,
-        chunks: &mut dyn Iterator<Item = Result<RecordsChunk, Error>>,
-        walk: impl Fn(&mut Walker, &Segment, &mut V) -> Result<(), Stop>,
-    ) -> Result<(), Halt> {
+    pub fn take_chunks(&mut self, chunks: &mut dyn Iterator<Item = Result<RecordsChunk, Error>>) -> Result<(), Halt> {
+        let walk = self.walk_segment;
         for chunk in chunks {
             let RecordsChunk { offset, contents } = chunk.map_err(Halt::Failed)?;
             self.step(offset, |walker, visitor| match contents {
@@ -130,9 +130,7 @@ impl<'a, V: Visitor> Pass<'a, V> {
     }
 
     fn take_spans(&mut self, spans: Range<usize>) -> Result<(), Halt> {
-        self.trace.read_ahead(spans, |chunks| {
-            self.take_chunks(chunks, |walker, segment, visitor| walker.walk_segment(segment, visitor))
-        })
+        self.trace.read_ahead(spans, |chunks| self.take_chunks(chunks))
     }
 
     /// Returns whether damage has closed the open calls, so that checkpoints no longer agree with the walker.
@@ -166,6 +164,15 @@ impl<'a, V: Visitor> Pass<'a, V> {
         self.take_spans(next..TO_THE_END)?;
         self.finish()
     }
+
+    /// Makes the whole pass.
+    pub fn run(mut self, route: &Route) -> Result<(), Error> {
+        self.trace.progress().begin_pass();
+        match self.follow(route) {
+            Ok(()) | Err(Halt::VisitorDone) => Ok(self.visitor.flush()?),
+            Err(Halt::Failed(error)) => Err(error),
+        }
+    }
 }
 
 /// Makes one pass over `trace`.
@@ -176,11 +183,7 @@ pub fn walk_along(
     lookahead: Lookahead,
     visitor: &mut impl Visitor,
 ) -> Result<(), Error> {
-    trace.progress().begin_pass();
-    match Pass::new(trace, selection, lookahead, visitor).follow(route) {
-        Ok(()) | Err(Halt::VisitorDone) => Ok(visitor.flush()?),
-        Err(Halt::Failed(error)) => Err(error),
-    }
+    Pass::new(trace, selection, lookahead, visitor).run(route)
 }
 
 /// Passes the calls that are open at the last checkpoint to `visitor`, and all later ones.

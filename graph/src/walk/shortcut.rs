@@ -1,25 +1,51 @@
-//! Takes calls to an analysis that needs only their functions and their times, without making a [`Call`](super::Call) for each.
+//! Takes calls to a view that needs only their functions and their times, without making a [`Call`] for each.
 //!
-//! Most calls end before anything else happens in their stream. Those that are still open when something does are then entered in the
-//! ordinary way.
+//! Most calls end before anything else happens in their stream. Only those that are still open when something does get a frame.
 
-use super::Visitor;
+use std::io;
+
 use super::nesting::MAX_DEPTH;
 use super::walker::{Callee, Stamp, Stop, Walker};
+use super::{Call, Visitor};
 use crate::trace::{CallSite, Decoder, Order, Segment};
-use crate::{Nanos, Origin, SymbolId};
+use crate::{Identity, Nanos, Origin, SymbolId, TaskId};
 
 const LEVELS: usize = 1 << u8::BITS;
 
-/// Receives calls that lie inside one which the visitor has entered, in the task of its latest entry or return.
-pub trait PlainCalls {
+/// What the calls of one run have in common. Their task is that of the visitor's latest entry or return.
+pub struct Run<'a> {
+    pub task: TaskId,
+    pub identity: &'a Option<Identity>,
+    pub cpu: u16,
+    pub irq: bool,
+    /// The depth of the outermost ones, which is above 0.
+    pub depth: usize,
+}
+
+/// A visitor that can take runs of probed calls which have no values, in place of [`Visitor::enter`] and [`Visitor::leave`].
+pub trait PlainCalls: Visitor {
+    /// How much of the order among vCPUs it needs.
+    const ORDER: Order;
+
+    /// Returns whether it can take this run.
+    fn begin_run(&mut self, run: Run<'_>) -> bool;
+
     /// Notes that a call begins, and returns a number that the other methods are given for it.
-    fn open(&mut self, function: SymbolId) -> u32;
+    fn open(&mut self, function: SymbolId) -> io::Result<u32>;
 
-    fn close(&mut self, number: u32, duration: Nanos, self_time: Nanos);
+    fn close(&mut self, number: u32, duration: Nanos, self_time: Nanos) -> io::Result<()>;
 
-    /// Forgets a call that is still open.
-    fn withdraw(&mut self, number: u32);
+    /// Notes that a call is still open at the end of its run, and so will end with [`Visitor::leave`].
+    fn keep_open(&mut self, number: u32, call: &Call) -> io::Result<()>;
+}
+
+/// Passes the one call that it is given on to [`PlainCalls::keep_open`].
+struct KeepOpen<'a, V>(&'a mut V, u32);
+
+impl<V: PlainCalls> Visitor for KeepOpen<'_, V> {
+    fn enter(&mut self, call: &Call) -> io::Result<()> {
+        self.0.keep_open(self.1, call)
+    }
 }
 
 /// An open call. The first level stands for the task's innermost frame.
@@ -33,35 +59,38 @@ struct Level {
 }
 
 impl Walker {
-    /// Does what [`Self::walk_segment`] does, but keeps only each task's own calls in order.
-    pub(super) fn analyse_segment<A: Visitor + PlainCalls>(
-        &mut self,
-        segment: &Segment,
-        analysis: &mut A,
-    ) -> Result<(), Stop> {
+    /// Does what [`Self::walk_segment`] does, and takes the shortcut wherever it can.
+    pub(super) fn walk_plain_segment<V: PlainCalls>(&mut self, segment: &Segment, visitor: &mut V) -> Result<(), Stop> {
         let levels = &mut [Level::default(); LEVELS];
-        self.walk_streams(segment, Order::ByTask, analysis, |walker, decoder, sites, analysis| {
-            let task = &walker.tasks.current;
-            let is_plain = walker.filter.shows_every_call()
+        self.walk_streams(segment, V::ORDER, visitor, |walker, decoder, sites, visitor| {
+            let task = &*walker.tasks.current;
+            let depth = task.frames.len();
+            if walker.filter.shows_every_call()
                 && task.is_selected
                 && task.clock.real_time() == decoder.time()
-                && task.frames.len() < MAX_DEPTH - LEVELS
-                && task.frames.last().is_some_and(|top| top.verdict.is_shown());
-            if is_plain { walker.take_plain_calls(decoder, sites, levels, analysis) } else { Ok(()) }
+                && depth < MAX_DEPTH - LEVELS
+                && let Some(top) = task.frames.last().filter(|top| top.verdict.is_shown())
+                && let (cpu, irq) = (decoder.context.cpu, top.call.irq)
+                && visitor.begin_run(Run { task: task.id, identity: &task.identity, cpu, irq, depth })
+            {
+                walker.take_run(decoder, sites, irq, levels, visitor)?;
+            }
+            Ok(())
         })
     }
 
     /// This is the hot loop. It stops where an interrupt begins, and at the end of the call that it started in.
     #[inline(never)]
-    fn take_plain_calls(
+    fn take_run(
         &mut self,
         decoder: &mut Decoder<'_>,
         sites: &[CallSite],
+        irq: bool,
         levels: &mut [Level; LEVELS],
-        analysis: &mut (impl Visitor + PlainCalls),
+        visitor: &mut impl PlainCalls,
     ) -> Result<(), Stop> {
         let task = &*self.tasks.current;
-        let irq = task.frames.last().is_some_and(|top| top.call.irq);
+        let mut failure = None;
         let (mut depth, mut now, max_cost) = (0u8, task.clock.corrected_time().0, self.correction.max_cost());
         levels[0].in_callees = 0;
 
@@ -72,13 +101,19 @@ impl Walker {
                 let Level { number, start, in_callees, .. } = levels[usize::from(depth)];
                 let duration = time - start;
                 levels[usize::from(outer)].in_callees += duration;
-                analysis.close(number, Nanos(duration), Nanos(duration - in_callees));
+                if let Err(error) = visitor.close(number, Nanos(duration), Nanos(duration - in_callees)) {
+                    failure = Some(error);
+                    return false;
+                }
+                self.calls_entered += 1;
                 depth = outer;
             } else if let Some(inner) = depth.checked_add(1)
                 && let Some(site) = sites.get(step.site() as usize)
                 && step.is_in_interrupt() == irq
             {
-                let number = analysis.open(site.function);
+                let Ok(number) = visitor.open(site.function).map_err(|error| failure = Some(error)) else {
+                    return false;
+                };
                 levels[usize::from(inner)] =
                     Level { site: step.site(), number, real_start: step.time.0, start: time, in_callees: 0 };
                 depth = inner;
@@ -88,17 +123,14 @@ impl Walker {
             now = time;
             true
         });
+        failure.map_or(Ok(()), |error| Err(Stop::VisitorFailed(error)))?;
 
         for (index, level) in levels[..=usize::from(depth)].iter().enumerate() {
             if index > 0 {
-                analysis.withdraw(level.number);
                 self.tasks.current.clock.jump_to(level.real_start, level.start);
                 let stamp = Stamp { time: Nanos(level.real_start), cost: Nanos(0), cpu: decoder.context.cpu };
-                self.enter_rarely(
-                    stamp,
-                    Callee { site: sites[level.site as usize], irq, origin: Origin::Probe },
-                    analysis,
-                )?;
+                let callee = Callee { site: sites[level.site as usize], irq, origin: Origin::Probe };
+                self.enter_rarely(stamp, callee, &mut KeepOpen(visitor, level.number))?;
             }
             if let Some(top) = self.tasks.current.frames.last_mut() {
                 top.timer.add_callees(level.in_callees);

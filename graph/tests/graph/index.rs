@@ -11,7 +11,7 @@ use guestgraph_graph::value::{Schema, SchemaId, Value};
 use guestgraph_graph::warnings::Warning;
 use guestgraph_graph::{
     Architecture, Comm, Ending, Error, FileStore, Handover, Header, Identity, Kind, Location, MemoryFile, Nanos,
-    Origin, Record, Selection, Spacing, Summary, Symbol, SymbolId, TaskId, Trace, Writer, jsonl, replay,
+    Origin, Record, Selection, Spacing, Summary, Symbol, SymbolId, TaskId, Trace, Writer, jsonl, replay, walk,
 };
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -245,6 +245,12 @@ fn report_of(trace: &Trace, selection: &Selection, by_task: bool) -> String {
 fn views(trace: &Trace, selection: &Selection) -> Vec<String> {
     let mut texts =
         vec![replay_of(trace, selection), report_of(trace, selection, false), report_of(trace, selection, true)];
+    // This is the quick way, and the one that a consumer of a live trace has.
+    let (mut quick, mut ordinary) = (Vec::new(), Vec::new());
+    replay::write(trace, selection, replay::Style::default(), &mut quick).unwrap();
+    walk(trace, selection, &mut replay::Replay::new(replay::Style::default(), &mut ordinary)).unwrap();
+    assert_eq!(String::from_utf8(quick).unwrap(), String::from_utf8(ordinary).unwrap());
+
     let perfetto =
         |trace: &_, selection: &_, out: &mut dyn std::io::Write| perfetto::write(trace, selection, out).map(drop);
     for export in [jsonl::write, export::folded, trace_dat::write, perfetto] {

@@ -1,6 +1,6 @@
 /*
  * Makes a known number of system calls that sleep, and that move their task to another CPU as they do.
- * Usage: migrate TASKS ROUNDS. Prints each task's pid.
+ * Usage: migrate TASKS ROUNDS [CALLS]. Prints each task's pid. Each round ends with CALLS calls of `access`.
  */
 #define _GNU_SOURCE
 #include <sched.h>
@@ -11,7 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
-static int work(int rounds)
+static int work(int rounds, int calls)
 {
 	const struct timespec nap = { 0, 1000000 };
 
@@ -21,6 +21,8 @@ static int work(int rounds)
 		if (syscall(SYS_sched_setaffinity, 0, sizeof(only_cpu), &only_cpu) || sched_getcpu() != round % 2 ||
 		    syscall(SYS_nanosleep, &nap, NULL))
 			return 1;
+		for (int call = 0; call < calls; call++)
+			access("/tmp/../tmp", F_OK);
 	}
 	return 0;
 }
@@ -29,13 +31,13 @@ int main(int argc, char **argv)
 {
 	int status, failed = 0;
 
-	if (argc != 3)
+	if (argc < 3)
 		return 1;
 	for (int task = 0; task < atoi(argv[1]); task++) {
 		pid_t pid = fork();
 
 		if (!pid)
-			_exit(work(atoi(argv[2])));
+			_exit(work(atoi(argv[2]), argc > 3 ? atoi(argv[3]) : 0));
 		printf("%d\n", pid);
 	}
 	while (wait(&status) > 0)
