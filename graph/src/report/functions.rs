@@ -41,7 +41,7 @@ pub struct FunctionRow {
     pub function: String,
     /// The function's [`Symbol::sympos`](crate::Symbol::sympos).
     pub sympos: Option<u32>,
-    /// The function's [`Symbols::label`], which tells it from others of that name.
+    /// The function's [`Symbols::label`](crate::Symbols::label), which tells it from others of that name.
     pub label: String,
     /// The task that made the calls, in a report by task.
     pub task: Option<TaskId>,
