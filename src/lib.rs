@@ -33,6 +33,8 @@
 //! The library logs through the `tracing` crate, under targets that start with `guestgraph`. Events from inside the
 //! emulated host are emitted again, with their level and target, on the thread that called `Recording::run`.
 
+#[cfg(feature = "record")]
+pub use guestgraph_graph::sieve::Keep;
 #[cfg(feature = "script")]
 pub use guestgraph_record::script;
 #[cfg(feature = "record")]
@@ -79,8 +81,8 @@ pub mod bts {
 pub mod graph {
     pub use guestgraph_graph::{
         Architecture, Branch, Call, Close, Comm, Damage, End, Ending, Error, Event, FORMAT_VERSION, Field, Header,
-        Identity, Location, Moment, Nanos, Note, Origin, Patch, ReadProgress, Selection, Summary, Symbol, SymbolId,
-        Symbols, TaskId, Trace, Visitor, Whereabouts, branch, branch_list, export, info, jsonl, lines, pattern, replay,
-        report, stacks, text, tree, value, walk, warnings,
+        Identity, Location, Moment, Nanos, Note, Origin, Patch, ReadProgress, Selection, StackFrame, Summary, Symbol,
+        SymbolId, Symbols, TaskId, Trace, TriggerHit, Visitor, Whereabouts, branch, branch_list, export, info, jsonl,
+        lines, pattern, replay, report, stacks, text, tree, value, walk, warnings, why,
     };
 }

@@ -1,6 +1,7 @@
 //! The `guestgraph` command.
 
 mod cli;
+mod tui;
 
 #[global_allocator]
 static ALLOCATOR: guestgraph::script::MeteringAllocator = guestgraph::script::MeteringAllocator;

@@ -10,7 +10,7 @@ const SYSCALLS_PER_TASK: u32 = 12;
 const RUNS: usize = 5;
 
 /// Every view and export. `OTHER` stands for the same trace.
-const VIEWS: [&str; 18] = [
+const VIEWS: [&str; 19] = [
     "info --verify",
     "stacks",
     "replay",
@@ -29,6 +29,7 @@ const VIEWS: [&str; 18] = [
     "dump --format folded",
     "dump --format flamegraph",
     "dump --format dot",
+    "dump --format flamegraph --diff OTHER",
 ];
 
 /// Compares the views that use the index with `report`.
@@ -47,6 +48,17 @@ fn time_seeks(workdir: &Workdir, trace: &str) {
         milliseconds(&format!("replay -r {start}ns~{}ns", start + 1_000_000))
     });
     print_row(&format!("`replay -r` of 1 ms, in 19 places, {trace}"), "ms", &ranges.collect(), "`report`", &report);
+
+    let why = Vec::from_iter((0..RUNS).map(|_| workdir.time(&format!("$G why {trace} __do_sys_wait4"))));
+    print_row(
+        &format!("`why`, {trace}"),
+        "ms",
+        &why.iter().map(|run| run.seconds * 1e3).collect(),
+        "`report`",
+        &report,
+    );
+    println!("| peak memory of `why`, {trace} | {:.0} MB | | |", why[0].peak_megabytes);
+    crate::viewer::against_report(workdir, trace, &report);
 }
 
 /// Records the tasks a few at a time on one vCPU, and then all at once on two, and reads each trace with every view.

@@ -6,6 +6,7 @@ mod guests;
 mod large;
 mod qemu;
 mod samples;
+mod viewer;
 mod views;
 mod workdir;
 

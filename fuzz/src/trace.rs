@@ -6,10 +6,12 @@ use std::io::{Write, sink};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
+use guestgraph_graph::browse::{self, Direction, Outline, Sought};
 use guestgraph_graph::export::{self, perfetto, trace_dat};
 use guestgraph_graph::info::Info;
 use guestgraph_graph::pattern::Pattern;
 use guestgraph_graph::stacks::Stacks;
+use guestgraph_graph::why::Explanation;
 use guestgraph_graph::{
     Chunk, FileStore, Nanos, Selection, Spacing, Store, Trace, branch_list, jsonl, misses, replay, report,
 };
@@ -77,10 +79,19 @@ fn run_views(trace: &Trace) {
         min_duration: Nanos(9),
         range: Some(Nanos(1)..Nanos(1 << 34)),
         no_sleep_time: true,
+        no_hard_irqs: true,
         ..Selection::default()
     };
 
-    let style = replay::Style { colour: true, callers: true, log: true, branches: true, split_time: true, lines: true };
+    let style = replay::Style {
+        colour: true,
+        callers: true,
+        log: true,
+        branches: true,
+        split_time: true,
+        lines: true,
+        timestamps: true,
+    };
     for selection in [&everything, &last_errors, &by_time] {
         replay::write(trace, selection, style, out).ok();
     }
@@ -108,4 +119,21 @@ fn run_views(trace: &Trace) {
     if let Ok(stacks) = Stacks::of(trace) {
         std::hint::black_box(stacks.to_string());
     }
+    if let Ok(explanation) = Explanation::of(trace, &everything, &[Pattern::new("*")], None) {
+        std::hint::black_box(explanation.to_string());
+    }
+    browse_a_little(trace);
+}
+
+fn browse_a_little(trace: &Trace) -> Option<()> {
+    let mut outline = Outline::new(trace);
+    let task = browse::task_rows(trace).ok()?.pop()?;
+    let first = outline.browser.locate(task.first).ok()??;
+    let last = outline.browser.end(first, Direction::Forward).ok()?;
+    outline.fold_all(true);
+    outline.step(first, Direction::Forward).ok()?;
+    outline.sibling(last, Direction::Backward).ok()?;
+    outline.shown(last).ok()?;
+    let start = Sought::Error.start(trace, &*outline.browser.row(last).ok()?);
+    browse::find(trace, &Sought::Error, start, Direction::Backward, || false).ok().map(drop)
 }

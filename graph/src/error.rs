@@ -44,6 +44,14 @@ pub enum Error {
         /// The likely cause, and any similar names, ready to append to a message.
         hint: String,
     },
+    /// The trace knows the functions that a pattern names, but has no call of them that fits.
+    #[error("this trace has no call of '{pattern}'{hint}")]
+    NoCall {
+        /// The pattern as typed.
+        pattern: String,
+        /// The rest of the message, with what the trace has instead.
+        hint: String,
+    },
     /// The view could not be written.
     #[error("cannot write the output: {0}")]
     Output(#[from] io::Error),

@@ -12,8 +12,9 @@
 //! While recording, a [`builder::Builder`] turns entries and exits into nested [`Record`]s, which a [`Writer`] stores.
 //! Afterwards [`walk`] streams the calls of a [`Trace`] to a [`Visitor`]. Every view is built on that:
 //!
-//! - An analysis returns typed rows, which a separate renderer formats: [`report`], [`tree`], [`stacks`], [`info`] and
-//!   [`branch_list::last_rows`].
+//! - An analysis returns typed rows, which a separate renderer formats: [`report`], [`tree`], [`stacks`], [`info`],
+//!   [`why`] and [`branch_list::last_rows`].
+//! - [`browse`] reads a trace a page at a time, in any order.
 //! - A view whose output grows with the trace writes each call as it comes: [`replay`], [`jsonl`],
 //!   [`branch_list::write_json`], [`export::perfetto`] and [`export::trace_dat`].
 
@@ -22,7 +23,9 @@
 mod arch;
 pub mod branch;
 pub mod branch_list;
+pub mod browse;
 pub mod builder;
+mod diff;
 mod error;
 pub mod export;
 pub mod info;
@@ -35,6 +38,7 @@ mod record;
 pub mod replay;
 pub mod report;
 mod selection;
+pub mod sieve;
 mod spill;
 pub mod stacks;
 mod symbols;
@@ -44,14 +48,15 @@ pub mod tree;
 pub mod value;
 mod walk;
 pub mod warnings;
+pub mod why;
 
 pub use arch::Architecture;
 pub use error::Error;
-pub use record::{Comm, Ending, Event, Field, Identity, Kind, Nanos, Origin, Patch, Record, TaskId};
+pub use record::{Comm, Ending, Event, Field, Identity, Kind, Nanos, Origin, Patch, Record, StackFrame, TaskId};
 pub use selection::Selection;
 pub use symbols::{Location, Symbol, SymbolId, Symbols};
 pub use trace::{
     Annotator, Chunk, Damage, End, FORMAT_VERSION, FileStore, Handover, Header, MemoryFile, ReadProgress, Replace,
-    Resolver, Spacing, Store, Summary, Trace, Whereabouts, Window, Writer,
+    Resolver, Spacing, Store, Summary, Trace, TriggerHit, Whereabouts, Window, Writer,
 };
 pub use walk::{Branch, Call, Close, Live, Moment, Note, Outcome, Trail, Visitor, walk};

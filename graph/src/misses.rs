@@ -57,8 +57,8 @@ struct Search<'a> {
     range: Option<Range<Nanos>>,
     /// Whether the search is still waiting for its first call.
     wants_call: bool,
-    /// Whether only a call that failed counts. A single pass does not filter for that by itself.
-    errors_only: bool,
+    /// The selection, if it keeps only calls that failed. A single pass does not filter for that by itself.
+    errors_of: Option<&'a Selection>,
     /// Indexed by symbol.
     was_called: Vec<bool>,
     latest_identity: Option<Identity>,
@@ -71,14 +71,14 @@ impl<'a> Search<'a> {
     fn new(symbols: &'a Symbols, wanted: &Selection) -> Self {
         Self {
             symbols,
-            functions: wanted.roots.clone(),
+            functions: [&wanted.roots[..], &wanted.only].concat(),
             events: Vec::new(),
             pids: wanted.pids.iter().copied().collect(),
             comms: wanted.comms.clone(),
             cpus: wanted.cpus.clone(),
             range: wanted.range.clone(),
             wants_call: false,
-            errors_only: false,
+            errors_of: None,
             was_called: vec![false; symbols.len()],
             latest_identity: None,
             seen_comms: FxHashSet::default(),
@@ -133,7 +133,7 @@ impl Visitor for Search<'_> {
     }
 
     fn enter(&mut self, call: &Call) -> io::Result<()> {
-        if !self.errors_only {
+        if self.errors_of.is_none() {
             self.see_call(call);
         }
         self.see(call.identity, call.cpu, call.real_start, call.real_start);
@@ -141,7 +141,10 @@ impl Visitor for Search<'_> {
     }
 
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
-        if self.errors_only && close.result.and_then(|word| self.symbols[call.function].error(word)).is_some() {
+        if let Some(selection) = self.errors_of
+            && let Some(number) = close.result.and_then(|word| self.symbols[call.function].error(word))
+            && selection.keeps_error(number)
+        {
             self.see_call(call);
         }
         self.see(None, call.cpu, call.real_start, close.real_end);
@@ -185,11 +188,12 @@ pub fn find(trace: &Trace, selection: &Selection, functions: &[Pattern], events:
     each_filter.run(trace, &everything)?;
     let mut misses: Vec<Miss> = each_filter.misses().collect();
 
+    let errors_of = selection.errors_only.then_some(selection);
     let mut all_filters = Search {
         functions: functions.to_vec(),
         events: events.to_vec(),
         wants_call: filters_calls && !each_filter.wants_call && misses.is_empty(),
-        errors_only: selection.errors_only,
+        errors_of,
         ..Search::new(trace.symbols(), &everything)
     };
     // Depth counts among the failed calls, which one pass cannot tell at their entries.
@@ -198,11 +202,7 @@ pub fn find(trace: &Trace, selection: &Selection, functions: &[Pattern], events:
     misses.extend(all_filters.misses().chain(all_filters.wants_call.then_some(Miss::EveryCall)));
 
     let has_call = |with_relay| -> Result<bool, Error> {
-        let mut search = Search {
-            wants_call: true,
-            errors_only: selection.errors_only,
-            ..Search::new(trace.symbols(), &everything)
-        };
+        let mut search = Search { wants_call: true, errors_of, ..Search::new(trace.symbols(), &everything) };
         search.run(trace, &Selection { max_depth, with_relay, ..selection.clone() })?;
         Ok(!search.wants_call)
     };

@@ -11,7 +11,7 @@ use crate::value::{SchemaId, Value};
 use crate::{Location, SymbolId};
 
 /// Real time on the host: an instant counted from the guest's first instruction, or a span.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Nanos(pub u64);
 
 impl Nanos {
@@ -206,6 +206,15 @@ pub struct Patch {
     pub writer: Location,
 }
 
+/// One of the open calls of a task, which the trace need not have as a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StackFrame {
+    /// The function.
+    pub function: SymbolId,
+    /// Whether it runs inside a hard or soft interrupt or an NMI.
+    pub irq: bool,
+}
+
 /// One step of a trace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -262,7 +271,7 @@ pub enum Kind {
     Change(Box<str>),
     /// Some calls cannot be seen for a while from here on. The text says why.
     Gap(Box<str>),
-    /// The task, which is inside a call, leaves its CPU.
+    /// The task, which is inside a call or has just had a [`Self::Stack`], leaves its CPU.
     Off,
     /// The task is back on a CPU.
     On,
@@ -284,6 +293,14 @@ pub enum Kind {
     Patch(Box<Patch>),
     /// The task has just logged this line, with which the kernel says that something is wrong with itself.
     Warning(Box<str>),
+    /// The task, or an interrupt that has come in it, wakes the task with this pid.
+    Wakeup(u32),
+    /// The task starts a new one with this pid. For task 0, the new one is the guest's command.
+    NewTask(u32),
+    /// The open calls, outermost first, at the task's next [`Self::Off`] or [`Self::Wakeup`].
+    Stack(Box<[StackFrame]>),
+    /// The task, which is off its CPU, has been woken. This stands in for a [`Self::Wakeup`] that is not among the records around it.
+    Runnable,
 }
 
 impl Kind {
@@ -291,6 +308,6 @@ impl Kind {
     #[inline(always)]
     pub fn is_timed(&self) -> bool {
         matches!(self, Self::Enter { .. } | Self::Leave(_) | Self::Off | Self::On | Self::Patch(_))
-            || matches!(self, Self::Occurrence(..) | Self::Event(_) | Self::Warning(_))
+            || matches!(self, Self::Occurrence(..) | Self::Event(_) | Self::Warning(_) | Self::Wakeup(_))
     }
 }

@@ -15,6 +15,11 @@ const RELAY_NAME: &[u8] = b"guestgraph-init";
 pub struct Selection {
     /// Leave out calls inside interrupts.
     pub no_irqs: bool,
+    /// Leave out calls inside hard interrupts, but keep the soft ones that follow. They are told apart by the functions that they come
+    /// through, so a call stays if the trace has none of those.
+    pub no_hard_irqs: bool,
+    /// Leave out the kernel's events.
+    pub no_events: bool,
     /// Keep calls entered by these pids.
     pub pids: Vec<u32>,
     /// Keep calls entered by tasks that one of these globs names; see [`Comm::is_named_by`](crate::Comm::is_named_by).
@@ -30,10 +35,16 @@ pub struct Selection {
     pub max_depth: Option<usize>,
     /// Keep these functions and what they call.
     pub roots: Vec<Pattern>,
+    /// Keep only these functions.
+    pub only: Vec<Pattern>,
+    /// Leave out these functions, but keep what they call.
+    pub hidden: Vec<Pattern>,
     /// Keep what overlaps this interval of real time.
     pub range: Option<std::ops::Range<Nanos>>,
     /// Keep calls whose result is an error.
     pub errors_only: bool,
+    /// With [`Self::errors_only`], count only these errors, such as 2 for `ENOENT`.
+    pub error_numbers: Vec<u16>,
     /// Leave out a call that repeats the one before it, callees included, and count it in that call's
     /// [`Close::repeats`](crate::Close::repeats).
     pub fold: bool,
@@ -55,9 +66,25 @@ impl Selection {
         Self { with_relay: true, ..Self::default() }
     }
 
-    /// Fails if one of [`Self::roots`] matches no function in `trace`. Every view makes this check before it writes.
+    /// Iterates over all of the patterns for functions.
+    pub(crate) fn patterns(&self) -> impl Iterator<Item = &Pattern> {
+        self.roots.iter().chain(&self.only).chain(&self.hidden)
+    }
+
+    /// Fails if one of the patterns matches no function in `trace`. Every view makes this check before it writes.
     pub fn check(&self, trace: &Trace) -> Result<(), Error> {
-        self.roots.iter().try_for_each(|pattern| pattern.check(trace.symbols()))
+        self.patterns().try_for_each(|pattern| pattern.check(trace.symbols()))
+    }
+
+    /// Returns whether [`Self::only`] and [`Self::hidden`] let a call to `symbol` pass.
+    pub(crate) fn keeps_function(&self, symbol: &Symbol) -> bool {
+        let is_among = |patterns: &[Pattern]| patterns.iter().any(|pattern| pattern.names(symbol));
+        (self.only.is_empty() || is_among(&self.only)) && !is_among(&self.hidden)
+    }
+
+    /// Returns whether [`Self::error_numbers`] lets this error count.
+    pub(crate) fn keeps_error(&self, number: u16) -> bool {
+        self.error_numbers.is_empty() || self.error_numbers.contains(&number)
     }
 
     /// Returns whether a call to `symbol` starts a shown subtree.
@@ -88,10 +115,11 @@ impl Selection {
     /// Returns whether the selection keeps only some of a task's calls. Branches outside those are then left out too.
     pub(crate) fn filters_calls(&self) -> bool {
         self.no_irqs
+            || self.no_hard_irqs
             || self.errors_only
             || self.min_duration > Nanos(0)
             || self.max_depth.is_some()
-            || !self.roots.is_empty()
+            || self.patterns().next().is_some()
     }
 
     /// Returns whether the selection keeps only some tasks or vCPUs.

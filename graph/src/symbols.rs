@@ -71,6 +71,13 @@ impl Symbol {
         }
     }
 
+    /// Returns whether the function's result is that of a system call. Not every kernel's callers of those return it in turn.
+    pub(crate) fn is_system_call(&self) -> bool {
+        const PREFIXES: [&str; 7] =
+            ["sys_", "compat_sys_", "__se_sys_", "__x64_sys_", "__ia32_sys_", "__arm64_sys_", "__powerpc_sys_"];
+        self.syscall.is_some() || PREFIXES.iter().any(|prefix| self.name.starts_with(prefix))
+    }
+
     fn with_module(&self, name: &str) -> String {
         match &self.module {
             Some(module) => format!("{name} [{module}]"),

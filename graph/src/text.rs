@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
-use crate::{Identity, TaskId};
+use crate::{Identity, Nanos, TaskId};
 
 /// Returns `comm-pid`, or `<task N>` if those are unknown. The name is neither shortened nor escaped.
-pub(crate) fn task_name(task: TaskId, identity: Option<Identity>) -> String {
+pub fn task_name(task: TaskId, identity: Option<Identity>) -> String {
     match identity {
         Some(Identity { pid, comm }) => format!("{}-{pid}", comm.to_text()),
         None => format!("<task {}>", task.0),
@@ -13,13 +13,18 @@ pub(crate) fn task_name(task: TaskId, identity: Option<Identity>) -> String {
 }
 
 /// Formats a duration in seconds, milliseconds or microseconds, whichever suits its size.
-pub(crate) fn short_time(ns: u64) -> String {
+pub fn short_time(ns: u64) -> String {
     let (scale, unit) = match ns {
         1_000_000_000.. => (1e9, " s"),
         1_000_000.. => (1e6, "ms"),
         _ => (1e3, "us"),
     };
     format!("{:.3} {unit}", ns as f64 / scale)
+}
+
+/// Formats an instant in seconds. It drops what is less than a microsecond, so that the time does not lie after the instant.
+pub fn timestamp(Nanos(ns): Nanos) -> String {
+    format!("{}.{:06}", ns / 1_000_000_000, ns / 1000 % 1_000_000)
 }
 
 /// Converts nanoseconds to seconds, for display.

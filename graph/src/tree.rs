@@ -7,6 +7,7 @@ use std::io;
 
 use rustc_hash::FxHashMap;
 
+use crate::arch::landmarks::is_halt;
 use crate::names::Names;
 use crate::text::task_name;
 use crate::{Call, Close, Error, Nanos, Note, Selection, TaskId, Trace, Visitor, walk};
@@ -25,6 +26,16 @@ pub struct Node {
     pub total: Nanos,
     /// The sum of their self times.
     pub self_time: Nanos,
+    /// The part of `self_time` in which other tasks had the CPU, or in which the idle task had halted it.
+    pub off_cpu: Nanos,
+}
+
+/// Names the root of a call's task by that task's name, without its pid.
+pub(crate) fn task_root(call: &Call) -> String {
+    match call.identity {
+        Some(identity) => identity.comm.to_text().into(),
+        None => task_name(call.task, None),
+    }
 }
 
 /// How often a function was called, either in all or from one caller.
@@ -49,11 +60,7 @@ pub struct CallTree {
 impl CallTree {
     /// Builds the tree of the selected calls, with one root for each task name.
     pub fn by_task_name(trace: &Trace, selection: &Selection) -> Result<Self, Error> {
-        let root_name = |call: &Call| match call.identity {
-            Some(identity) => identity.comm.to_text().into(),
-            None => task_name(call.task, None),
-        };
-        Self::build(trace, selection, Names::labels(trace.symbols()), root_name)
+        Self::build(trace, selection, Names::labels(trace.symbols()), task_root)
     }
 
     /// Builds the tree with these names for functions. `root_name` names the root that an outermost call goes under.
@@ -68,6 +75,7 @@ impl CallTree {
             children: FxHashMap::default(),
             innermost: FxHashMap::default(),
             root_name,
+            is_halt: trace.symbols().iter().map(|symbol| is_halt(&symbol.name)).collect(),
         };
         walk(trace, selection, &mut builder)?;
         Ok(builder.tree)
@@ -96,7 +104,7 @@ impl CallTree {
         path
     }
 
-    fn parent(&self, node: &Node) -> Option<&Node> {
+    pub(crate) fn parent(&self, node: &Node) -> Option<&Node> {
         node.parent.map(|index| &self.nodes[index])
     }
 
@@ -129,6 +137,8 @@ struct TreeBuilder<F> {
     /// The node of each task's innermost open call.
     innermost: FxHashMap<TaskId, usize>,
     root_name: F,
+    /// Indexed by symbol.
+    is_halt: Vec<bool>,
 }
 
 impl<F> TreeBuilder<F> {
@@ -165,6 +175,9 @@ impl<F: Fn(&Call) -> String> Visitor for TreeBuilder<F> {
         node.calls += 1;
         node.total = node.total.plus(close.duration);
         node.self_time = node.self_time.plus(close.self_time);
+        let is_idle =
+            self.is_halt[call.function.0 as usize] && !call.irq && call.identity.is_none_or(|task| task.pid == 0);
+        node.off_cpu = node.off_cpu.plus(if is_idle { close.self_time } else { close.self_asleep });
         *innermost = node.parent.unwrap_or(*innermost);
         Ok(())
     }

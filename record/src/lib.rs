@@ -7,6 +7,7 @@
 mod backlog;
 mod backup;
 mod branch_tracers;
+mod catching;
 pub mod consumers;
 pub mod control;
 mod debug_info;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use guestgraph_bts::Source;
+use guestgraph_graph::sieve::Keep;
 use serde::{Deserialize, Serialize};
 
 use crate::consumers::Consumers;
@@ -93,6 +94,17 @@ pub struct Options {
     pub trace_command: Option<TraceCommand>,
     /// Which calls to record.
     pub filter: Filter,
+    /// Which of the outermost of those calls to keep. Consumers get only what is kept.
+    pub keep: Keep,
+    /// Triggers, each as `GLOB[:CONDITION]`, such as `vfs_write: retval == -EFAULT`. The trace ends with the first call or event that
+    /// meets one, and the run just after it.
+    pub stop_on: Vec<String>,
+    /// Triggers at each of which the newest part of the trace is saved, under the name of its [`TraceFile`](crate::TraceFile) with
+    /// `.1`, `.2` and so on. That part is the window of [`Self::ring`], or else 16 MiB.
+    pub snapshot_on: Vec<String>,
+    /// Whether to record each wake-up and each wait with its stack, even outside the calls that are recorded. That costs the guest as
+    /// much as recording every call does. A run that records every call has wake-ups anyway.
+    pub wakers: bool,
     /// Patterns that name the kernel events to record.
     pub events: Vec<String>,
     /// Whether to record each call's arguments, with the strings, paths and so on that they point to.
@@ -160,6 +172,10 @@ impl Options {
             terminal: false,
             trace_command: None,
             filter: Filter::default(),
+            keep: Keep::default(),
+            stop_on: Vec::new(),
+            snapshot_on: Vec::new(),
+            wakers: false,
             events: Vec::new(),
             args: false,
             retval: false,

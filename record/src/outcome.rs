@@ -1,5 +1,7 @@
 //! The result of a run that got as far as starting its machine.
 
+use std::path::PathBuf;
+
 use guestgraph_graph::{End, Summary};
 use serde::{Deserialize, Serialize};
 
@@ -32,6 +34,9 @@ pub struct Outcome {
     /// What else the user should know, such as a pattern that selected nothing or a disk that was not written back.
     #[serde(default)]
     pub warnings: Vec<String>,
+    /// The files that [`Options::snapshot_on`](crate::Options::snapshot_on) has saved.
+    #[serde(default)]
+    pub snapshots: Vec<PathBuf>,
 }
 
 impl Outcome {
@@ -42,7 +47,7 @@ impl Outcome {
             end => end,
         };
         match end {
-            End::Exit | End::Poweroff | End::Stopped => self.summary.exit_status.unwrap_or(0),
+            End::Exit | End::Poweroff | End::Stopped | End::Trigger => self.summary.exit_status.unwrap_or(0),
             End::Timeout => 124,
             End::Panic | End::Crash => 126,
             End::Interrupted => 130,

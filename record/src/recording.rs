@@ -8,6 +8,7 @@ use guestgraph_graph::{Annotator, End, FileStore, Store, Window};
 use tracing::{debug, info};
 
 use crate::backlog::spool_outputs;
+use crate::catching::{Catcher, Surroundings};
 use crate::consumers::Consumers;
 use crate::control::{Control, Inbox};
 use crate::host::{self, ChosenHost, Host};
@@ -26,6 +27,7 @@ pub struct Recording {
     consumers: Consumers,
     /// The size of the flight recorder's window, if there is one.
     ring_bytes: Option<usize>,
+    catcher: Option<Catcher>,
     progress: Arc<Progress>,
     inputs: Vec<PathBuf>,
 }
@@ -47,6 +49,7 @@ impl Recording {
         plan.header.host = host.name().into();
         options.consumers.mark_prepared(options.control.clone());
         Ok(Self {
+            catcher: Catcher::new(&options.keep, &plan.triggers),
             plan,
             host,
             host_notice: notice,
@@ -70,27 +73,35 @@ impl Recording {
 
     /// Boots the guest, and records until the run ends. The trace is finished however the run ends.
     pub fn run(self, mut streams: Streams) -> Result<Outcome, Error> {
-        let Self { mut plan, host, inbox, consumers, ring_bytes, progress, inputs, .. } = self;
+        let Self { mut plan, host, inbox, consumers, ring_bytes, catcher, progress, inputs, .. } = self;
         let mut trace_path = None;
         if let Destination::File(file) = &mut streams.trace {
             file.protect(&inputs)?;
-            trace_path = Some(file.path());
+            trace_path = Some(file.path().to_owned());
         }
-        let (channels, _servers) = std::mem::take(&mut plan.services).start(trace_path, &mut streams.notices)?;
+        let (channels, _servers) =
+            std::mem::take(&mut plan.services).start(trace_path.as_deref(), &mut streams.notices)?;
         streams.channels = channels;
         progress.set_limits(streams.interrupt.clone(), plan.timeout);
         let window = ring_bytes.map(Window::new);
         if let Some(inbox) = &inbox
             && let Some(window) = &window
         {
-            inbox.allow_snapshots_of(window.clone(), inputs);
+            inbox.allow_snapshots_of(window.clone(), inputs.clone());
         }
-        let trace = trace_store(streams.take_trace(), window, progress.clone());
-        let store = consumers.fan_out(trace, &streams.backlog);
-        let store: Box<dyn Store> = match plan.tracing.as_ref().and_then(|tracing| lock(&tracing.sources).take()) {
-            Some(sources) => Box::new(Annotator::new(store, sources)),
-            None => Box::new(store),
-        };
+        let mut store = trace_store(streams.take_trace(), window.clone(), progress.clone());
+        let mut surroundings = Surroundings { halt: streams.halt.clone(), path: trace_path, window, inputs };
+        if let Some(catcher) = &catcher {
+            store = catcher.add_window(store, &mut surroundings)?;
+        }
+        store = Box::new(consumers.fan_out(store, &streams.backlog));
+        // Lines come after the sieve, because those of returns depend on the records that a reader will see.
+        if let Some(sources) = plan.tracing.as_ref().and_then(|tracing| lock(&tracing.sources).take()) {
+            store = Box::new(Annotator::new(store, sources));
+        }
+        if let Some(catcher) = &catcher {
+            store = catcher.sieve(store, &plan.header, surroundings);
+        }
         let store = CountingStore { store, progress: progress.clone() };
         let outputs = spool_outputs(&mut streams);
         for notice in &plan.notices {
@@ -100,7 +111,10 @@ impl Recording {
 
         let header = &plan.header;
         info!(kernel = header.kernel, engine = header.engine, cpus = header.cpus, "starting the run");
-        let result = host.run(plan, store, streams, inbox.as_ref());
+        let mut result = host.run(plan, store, streams, inbox.as_ref());
+        if let (Some(catcher), Ok(outcome)) = (&catcher, &mut result) {
+            catcher.amend(outcome);
+        }
         match &result {
             Ok(outcome) => info!(end = outcome.summary.end.name(), calls = outcome.calls, "the run has ended"),
             Err(error) => info!(?error, "the run has failed"),

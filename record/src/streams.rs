@@ -35,6 +35,8 @@ pub struct Streams {
     pub interrupt: Arc<AtomicBool>,
     /// The command's terminal, if [`Options::terminal`](crate::Options::terminal) gives it one.
     pub terminal: Terminal,
+    /// Setting this flag ends the run too, for a trigger. Outputs are still given their time.
+    pub(crate) halt: Arc<AtomicBool>,
     pub(crate) backlog: Backlog,
     pub(crate) channels: Channels,
 }
@@ -50,6 +52,7 @@ impl Streams {
             stdin: Box::new(io::empty()),
             interrupt: Arc::default(),
             terminal: Terminal::default(),
+            halt: Arc::default(),
             backlog: Backlog::default(),
             channels: Channels::default(),
         }

@@ -75,7 +75,10 @@ static void run_command(char **command, char **environment, char **settings, con
 
 	/* What this process does from here on is the command's, and is not hidden with the relay. */
 	sys(prctl, PR_SET_NAME, "init");
-	sys(setsid);
+
+	/* A new session has the id of its leader. */
+	long pid = sys(setsid);
+
 	sys(chdir, command[COMMAND_DIRECTORY]);
 	for (int stream = 0; stream < STREAM_COUNT; stream++)
 		sys(dup3, command_ends[stream], stream);
@@ -83,7 +86,7 @@ static void run_command(char **command, char **environment, char **settings, con
 		sys(ioctl, STDIN, TIOCSCTTY, 0);
 	become_user(settings);
 	sys(rt_sigprocmask, SIG_SETMASK, &no_signals, 0, sizeof(no_signals));
-	request(REQUEST_START, 0, 0);
+	request(REQUEST_START, 0, pid);
 	give_up_direct_requests();
 
 	long error = sys(execve, program, command + COMMAND_ARGV, environment);

@@ -13,7 +13,7 @@ use guestgraph::graph::{Error, Trace, branch_list, jsonl};
 use super::misses::{self, Sought};
 use super::progress::ViewOutput;
 use super::say;
-use super::source::TraceArgs;
+use super::source::{OpenTrace, TraceArgs};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
@@ -41,6 +41,9 @@ pub struct Args {
     /// Where to write it [default: standard output]
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
+    /// Colour the flame graph by what OTHER takes more or less time for
+    #[arg(long, value_name = "OTHER")]
+    diff: Option<PathBuf>,
     #[command(flatten)]
     trace: TraceArgs,
 }
@@ -75,7 +78,24 @@ fn open_output(args: &Args) -> anyhow::Result<Box<dyn Write>> {
     Ok(Box::new(file))
 }
 
+fn run_diff(args: &Args, other: &Path) -> anyhow::Result<()> {
+    if !matches!(args.format, Format::Flamegraph) {
+        bail!(Usage("--diff needs --format flamegraph; `report --diff` gives a table".into()));
+    }
+    let (before, after) = (OpenTrace::new(&args.trace.file)?, OpenTrace::new(other)?);
+    let selection = args.trace.selection(&before.trace)?;
+    // The page is made first, so that a mistake in a pattern leaves an earlier file alone.
+    let mut page = Vec::new();
+    export::flamegraph_diff(&before.trace, &after.trace, &selection, &mut page)?;
+    misses::warn(&before.trace, Some(&after.trace), &selection, &Sought::default());
+    let mut out = open_output(args)?;
+    Ok(out.write_all(&page).and_then(|()| out.flush())?)
+}
+
 pub fn run(args: &Args) -> anyhow::Result<()> {
+    if let Some(other) = &args.diff {
+        return run_diff(args, other);
+    }
     let (opened, selection) = args.trace.open()?;
     let trace = &opened.trace;
     let mut out = open_output(args)?;

@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand, and a few for what they share.
 
+mod catching;
 mod ctl;
 mod demo;
 mod doctor;
@@ -23,8 +24,10 @@ mod source;
 mod stacks;
 mod terminal;
 mod tty;
+mod tui;
 mod values;
 mod vocabulary;
+mod why;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -74,6 +77,15 @@ enum Command {
     /// Summarise a trace by function or by call path, or compare it with another
     #[command(after_help = "Example: guestgraph report --sort self --top 20")]
     Report(report::Args),
+    /// Say where the time of one call went, and whom it waited for
+    #[command(
+        after_help = "Example: guestgraph why vfs_fsync",
+        override_usage = "guestgraph why [OPTIONS] [FILE] <FUNCTION>"
+    )]
+    Why(why::Args),
+    /// Browse a trace in the terminal
+    #[command(after_help = "Example: guestgraph tui\nThere, ? lists the keys.")]
+    Tui(tui::Args),
     /// Show the calls that were open in every vCPU and task when a trace ended
     #[command(after_help = "Example: guestgraph stacks panic.trace")]
     Stacks(stacks::Args),
@@ -125,6 +137,8 @@ fn run(command: Command) -> anyhow::Result<u8> {
         Command::Ctl(args) => ctl::run(args)?,
         Command::Replay(args) => replay::run(&args)?,
         Command::Report(args) => report::run(&args)?,
+        Command::Why(args) => why::run(&args)?,
+        Command::Tui(args) => tui::run(&args)?,
         Command::Stacks(args) => stacks::run(&args)?,
         Command::Dump(args) => dump::run(&args)?,
         Command::Info(args) => info::run(&args)?,
@@ -146,7 +160,7 @@ fn is_closed_output(error: &anyhow::Error) -> bool {
 fn exit_status(error: &anyhow::Error) -> u8 {
     if let Some(error) = error.downcast_ref::<guestgraph::Error>() {
         error.exit_status()
-    } else if let Some(graph::Error::NoMatch { .. }) = error.downcast_ref() {
+    } else if let Some(graph::Error::NoMatch { .. } | graph::Error::NoCall { .. }) = error.downcast_ref() {
         EXIT_USAGE
     } else {
         EXIT_FAILURE

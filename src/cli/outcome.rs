@@ -41,6 +41,12 @@ pub fn report(outcome: &Outcome, path: &Path, log_was_shown: bool) {
     if summary.end == End::Interrupted {
         say("interrupted");
     }
+    if let Some(trigger) = &summary.trigger {
+        say(format_args!("stopped on '{}'", printable(&trigger.text)));
+    }
+    for path in &outcome.snapshots {
+        say(format_args!("saved a snapshot in {}", path.display()));
+    }
     report_omissions(outcome);
 }
 

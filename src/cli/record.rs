@@ -15,6 +15,7 @@ use guestgraph::script::Script;
 use guestgraph::{Disk, Options, Outcome, Recording, Streams, TraceFile};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 
+use super::catching::CatchingArgs;
 use super::environment::EnvironmentArgs;
 use super::outlet::{Outlet, Stream};
 use super::progress::{ProgressLine, SharedTerminal};
@@ -65,8 +66,10 @@ pub struct Args {
     /// Stop the guest where recording begins, until `ctl go`
     #[arg(long)]
     hold: bool,
+    #[command(flatten)]
+    catching: CatchingArgs,
     /// A program on this host to run in the guest; recording lasts while it runs
-    #[arg(last = true, value_name = "CMD")]
+    #[arg(last = true, value_name = "CMD", help_heading = "Arguments")]
     command: Vec<OsString>,
 }
 
@@ -82,6 +85,7 @@ pub fn run_adjusted(args: Args, adjust: impl FnOnce(&mut Options)) -> anyhow::Re
     options.memory = args.memory;
     options.disks = args.disk;
     args.environment.apply_to(&mut options);
+    args.catching.apply_to(&mut options);
     options.command = args.command;
     options.boot = args.boot;
     options.ring = args.ring.map(|bytes| bytes as usize);

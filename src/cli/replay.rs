@@ -37,7 +37,10 @@ pub struct Args {
     /// Show a repeated call once, with a count
     #[arg(long)]
     fold: bool,
-    /// Say how much of each duration was spent off the CPU and in interrupts
+    /// Begin each line with its time, in seconds from the guest's first instruction
+    #[arg(short = 'T', long, aliases = ["timestamp", "abstime"])]
+    timestamps: bool,
+    /// Say how much of each duration was spent blocked, runnable and in interrupts
     #[arg(long)]
     split_time: bool,
     /// List the taken branches inside each call
@@ -129,6 +132,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         log: args.verbose || args.last.is_some(),
         branches: args.branches,
         split_time: args.split_time,
+        timestamps: args.timestamps,
     };
     pager::with_output(!args.no_pager, |out| {
         match args.last_branches {

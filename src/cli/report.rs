@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use anyhow::bail;
+use guestgraph::Error::Usage;
 use guestgraph::graph::pattern::Pattern;
 use guestgraph::graph::report;
 
@@ -37,6 +39,8 @@ enum Sort {
     P50,
     P99,
     Max,
+    Runnable,
+    Blocked,
     Name,
 }
 
@@ -50,6 +54,8 @@ impl From<Sort> for report::Sort {
             Sort::P50 => Self::P50,
             Sort::P99 => Self::P99,
             Sort::Max => Self::Max,
+            Sort::Runnable => Self::Runnable,
+            Sort::Blocked => Self::Blocked,
             Sort::Name => Self::Name,
         }
     }
@@ -66,7 +72,7 @@ pub struct Args {
     /// Instead, list every path that led to these functions
     #[arg(long, value_name = "FN", value_parser = values::patterns, group = "other_table")]
     callers: Vec<Vec<String>>,
-    /// Instead, list the functions and call edges that OTHER has more or fewer of
+    /// Instead, list the functions and call edges that differ in OTHER, with those first that explain its time
     #[arg(long, value_name = "OTHER", group = "other_table")]
     diff: Option<PathBuf>,
     /// Instead, list the guest's writes to its own text
@@ -90,6 +96,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let opened = OpenTrace::new(&args.trace.file)?;
     let trace = &opened.trace;
     let selection = args.trace.selection(trace)?;
+    if matches!(args.sort, Sort::Runnable | Sort::Blocked) && !trace.header().wakeups {
+        bail!(Usage(opened.explain_no_wakeups()));
+    }
     let other = args.diff.as_deref().map(OpenTrace::new).transpose()?;
     let other = other.as_ref().map(|opened| &opened.trace);
     let functions: Vec<Pattern> = args.callers.iter().flatten().map(|text| Pattern::new(text)).collect();

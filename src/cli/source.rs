@@ -22,6 +22,12 @@ pub struct TraceArgs {
     /// Only these functions and what they call
     #[arg(short, long, value_name = "GLOB", value_parser = values::patterns)]
     graph: Vec<Vec<String>>,
+    /// Only these functions
+    #[arg(short = 'l', long, value_name = "GLOB", value_parser = values::patterns)]
+    only: Vec<Vec<String>>,
+    /// Hide these functions, but keep what they call
+    #[arg(short = 'n', long, value_name = "GLOB", value_parser = values::patterns)]
+    hide: Vec<Vec<String>>,
     /// Only calls whose depth is less than N
     #[arg(short = 'D', long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     depth: Option<u16>,
@@ -43,12 +49,18 @@ pub struct TraceArgs {
     /// Only calls entered on these vCPUs
     #[arg(long, value_parser = values::vcpus)]
     cpu: Vec<Vec<u16>>,
-    /// Only calls that failed; this needs a trace with --retval
-    #[arg(long)]
-    errors: bool,
-    /// Leave out interrupts
+    /// Only calls that failed, or failed with one of these errors; this needs a trace with --retval
+    #[arg(long, value_name = "ERRNO", num_args = 0..=1, require_equals = true, value_parser = values::errors)]
+    errors: Option<Vec<Vec<u16>>>,
+    /// Leave out interrupts, both hard and soft
     #[arg(long)]
     no_irqs: bool,
+    /// Leave out hard interrupts, but keep soft ones, in which the network receives
+    #[arg(long, alias = "no-hardirqs")]
+    no_hard_irqs: bool,
+    /// Leave out the kernel's events
+    #[arg(long, alias = "no-event")]
+    no_events: bool,
     /// Leave the tracer's own cost in the times
     #[arg(long)]
     raw_time: bool,
@@ -85,6 +97,14 @@ impl OpenTrace {
         Ok(Self { _progress: ProgressLine::of_reading(&trace), trace, path: path.into() })
     }
 
+    /// Says what follows from a trace's having no wake-ups, and how to get them.
+    pub fn explain_no_wakeups(&self) -> String {
+        format!(
+            "{} has no wake-ups, so it cannot tell runnable time from blocked time, or name a waker; record with --wakers",
+            self.path.display()
+        )
+    }
+
     /// Explains why a view of branches will be empty, if no branch tracer was attached.
     pub fn warn_if_no_branches(&self) {
         if self.trace.summary().is_some_and(|summary| summary.branch_tracers == 0) {
@@ -109,24 +129,31 @@ impl TraceArgs {
         if let Some(cpu) = self.cpu.iter().flatten().find(|&&cpu| cpu >= cpus) {
             bail!(Usage(format!("there is no vCPU {cpu}: the guest had {cpus}, numbered from 0")));
         }
-        if self.errors && !trace.header().retval {
+        let errors_only = self.errors.is_some();
+        if errors_only && !trace.header().retval {
             bail!(Usage(format!("--errors needs results, and {} has none; record with --retval", self.file.display())));
         }
-        if self.errors && trace.symbols().iter().all(|symbol| symbol.signature.is_none()) {
+        if errors_only && trace.symbols().iter().all(|symbol| symbol.signature.is_none()) {
             say("no function in this trace has a type, so none is known to have failed; that takes a kernel with BTF");
         }
         trace.header().time_caveat().into_iter().for_each(say);
+        let patterns = |lists: &[Vec<String>]| lists.iter().flatten().map(|text| Pattern::new(text)).collect();
         Ok(Selection {
             no_irqs: self.no_irqs,
+            no_hard_irqs: self.no_hard_irqs,
+            no_events: self.no_events,
             pids: self.pid.concat(),
             comms: self.comm.concat(),
             with_relay: self.relay,
             cpus: self.cpu.concat(),
             min_duration: self.time.unwrap_or_default().into(),
             max_depth: self.depth.map(usize::from),
-            roots: self.graph.iter().flatten().map(|text| Pattern::new(text)).collect(),
+            roots: patterns(&self.graph),
+            only: patterns(&self.only),
+            hidden: patterns(&self.hide),
             range: self.time_range.clone(),
-            errors_only: self.errors,
+            errors_only,
+            error_numbers: self.errors.as_deref().unwrap_or_default().concat(),
             raw_time: self.raw_time,
             no_sleep_time: self.no_sleep_time,
             no_irq_time: self.no_irq_time,

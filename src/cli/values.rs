@@ -10,6 +10,7 @@ use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser}
 use guestgraph::bts::Source;
 use guestgraph::graph::Nanos;
 use guestgraph::graph::pattern::{split_list, split_patterns};
+use guestgraph::graph::value::error_number;
 use guestgraph::{Copied, Disk, Share};
 
 const MAX_SIZE: u64 = 1 << 40;
@@ -81,6 +82,17 @@ pub fn names(list: &str) -> Result<Vec<String>, &'static str> {
 /// Parses a list of patterns. Commas and any white space separate them.
 pub fn patterns(list: &str) -> Result<Vec<String>, &'static str> {
     non_empty(split_patterns(list))
+}
+
+/// Parses a list of errors, such as `ENOENT,-EACCES` or `2`.
+pub fn errors(list: &str) -> Result<Vec<u16>, String> {
+    let parse = |text: &str| error_number(text).ok_or_else(|| format!("'{text}' is not an error such as ENOENT or 2"));
+    Ok(non_empty(split_list(list).flat_map(str::split_whitespace).map(parse).collect::<Result<_, _>>()?)?)
+}
+
+/// Parses `2.5s` or `300ms`, counted from the guest's first instruction. A bare number is in seconds.
+pub fn instant(text: &str) -> Result<Nanos, &'static str> {
+    duration(text, SECOND).map(Nanos::from).ok_or("expected a time such as 2.5s")
 }
 
 fn non_empty<T>(items: Vec<T>) -> Result<Vec<T>, &'static str> {

@@ -2,16 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use guestgraph_graph::{
-    Comm, Ending, Header, Identity, Kind, Location, Nanos, Origin, Record, Summary, Symbol, TaskId, Writer,
-};
 use serde_json::Value;
 
 use crate::graph::{Call, by_task};
-use crate::harness::{Desk, source, stay_on_this_machine};
+use crate::harness::{Desk, stay_on_this_machine};
 use crate::kernels::cached;
 
-const AWKWARD_SYMBOL: &str = "a\"<b>&;\\\x1b[0m";
+pub const AWKWARD_SYMBOL: &str = "a\"<b>&;\\\x1b[0m";
 
 /// Records a trace whose tasks, log and one function have awkward names.
 fn with_awkward_names() -> (Desk, Vec<Call>) {
@@ -23,32 +20,6 @@ fn with_awkward_names() -> (Desk, Vec<Call>) {
     let calls = desk.calls();
     assert_eq!(by_task(&calls).len(), 7);
     assert_eq!((calls[0].comm.as_deref(), &*calls[1].name), (Some("</script><b>"), AWKWARD_SYMBOL));
-    (desk, calls)
-}
-
-/// Writes a trace like that of [`with_awkward_names`] with no guest, for a test that must not need KVM.
-fn with_awkward_names_and_no_guest() -> (Desk, Vec<Call>) {
-    let desk = Desk::new();
-    let file = std::fs::File::create(desk.path("guestgraph.trace")).unwrap();
-    let mut writer = Writer::new(file, &Header { cpus: 1, ..Header::default() }).unwrap();
-    let functions = ["named_task", AWKWARD_SYMBOL, "move_disc"]
-        .map(|name| writer.define(Symbol { name: name.into(), ..Symbol::default() }));
-    let comms: [&[u8]; 7] =
-        [b"</script><b>", b"a;b", b"=1+1", b"q\"u,o'\\", b"new\nline", b"\x1b[2J\x1b]0;x\x07", b"\xff\xfe"];
-    let caller = Location { symbol: None, offset: 0 };
-    let mut time = Nanos(0);
-    for (pid, comm) in (2..).zip(comms) {
-        let mut kinds = vec![Kind::Name(Identity { pid, comm: Comm::new(comm) })];
-        kinds.extend(functions.map(|function| Kind::Enter { function, caller, irq: false, origin: Origin::Probe }));
-        kinds.extend(functions.map(|_| Kind::Leave(Ending::Returned)));
-        for kind in kinds {
-            // Each task takes a different time, and so gets a different width.
-            time.0 += 1000 * u64::from(pid);
-            writer.push(Record::new(time, 0, TaskId(pid), kind));
-        }
-    }
-    writer.finish(&Summary::default()).unwrap();
-    let calls = desk.calls();
     (desk, calls)
 }
 
@@ -229,53 +200,6 @@ fn flamegraph_pl_sums_the_folded_weights_to_the_reports_total() {
         assert_eq!(weights("all"), desk.json("report --format json")["total_ns"]);
         assert_eq!(weights(name), calls.iter().filter(|call| call.name == name).map(|call| call.dur_ns).sum::<u64>());
     }
-}
-
-struct FlameBox {
-    name: String,
-    width: f64,
-}
-
-/// Undoes JavaScript's `encodeURIComponent`.
-fn percent_decode(text: &str) -> Vec<u8> {
-    let mut parts = text.split('%');
-    let mut bytes = parts.next().unwrap().as_bytes().to_vec();
-    for part in parts {
-        let (hex, rest) = part.split_at(2);
-        bytes.push(u8::from_str_radix(hex, 16).unwrap());
-        bytes.extend(rest.bytes());
-    }
-    bytes
-}
-
-#[test]
-fn flame_graphs_page_draws_zooms_searches_and_explains_in_chromium() {
-    let (desk, calls) = with_awkward_names_and_no_guest();
-    let page = desk.run("dump --format flamegraph --raw-time").exits(0).stdout;
-    assert!(!page.contains("http"), "it needs nothing else");
-    let user = std::fs::read_to_string(source("tests/e2e/programs/flamegraph.js")).unwrap();
-    desk.write("page.html", format!("{page}<script>{user}</script>"));
-    let dom = desk.shell(
-        "HOME=$PWD chromium --headless --no-sandbox --disable-gpu --disable-background-networking \
-         --host-resolver-rules='MAP * ~NOTFOUND' --window-size=1200,600 --dump-dom page.html",
-    );
-    let seen: Value = serde_json::from_slice(&percent_decode(dom.split("SEEN").nth(1).unwrap())).unwrap();
-
-    // The boxes are grouped into rows by their distance from the top of the page.
-    let mut rows = BTreeMap::<u64, Vec<FlameBox>>::new();
-    for (name, top, width) in serde_json::from_value::<Vec<(String, u64, f64)>>(seen["boxes"].clone()).unwrap() {
-        rows.entry(top).or_default().push(FlameBox { name, width });
-    }
-    let [all, tasks, roots, ..] = Vec::from_iter(rows.values().rev())[..] else { panic!("{seen}") };
-    let raw = desk.dump::<Call>("jsonl --raw-time -D 1");
-    for call in &raw {
-        let task = tasks.iter().find(|task| task.name == printable(call.comm.as_ref().unwrap())).unwrap();
-        let share = call.dur_ns as f64 / raw.iter().map(|call| call.dur_ns).sum::<u64>() as f64;
-        assert!((task.width - share * all[0].width).abs() < 1.0, "{call:?}");
-    }
-    assert!(roots.len() == 7 && rows.len() <= 3 + calls.iter().map(|call| call.depth).max().unwrap());
-    assert!(seen["found"][0] == "move_disc" && seen["tip"].as_str().unwrap().ends_with("\n1 calls"), "{seen}");
-    assert!(seen["zoomed"] == true && seen["reset"] == true, "{seen}");
 }
 
 #[test]

@@ -103,7 +103,9 @@ fn each_return_is_the_one_that_the_source_takes() {
 
     // The trace needs the kernel no more.
     fs::remove_file(desk.path("kernel")).unwrap();
-    let text = desk.run("replay --errors --lines").exits(0).stdout;
+    // The scenario ignores each result, so an error is passed up only as far as `parse`.
+    assert!(!desk.run("replay --errors --lines").exits(0).stdout.contains("starts here"));
+    let text = desk.run("replay --errors --lines -g parse").exits(0).stdout;
     for part in [
         "returns.c:30 in /",
         "returns.c:30: return -34; /* parse 5 */",

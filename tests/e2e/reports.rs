@@ -57,7 +57,7 @@ fn callers_are_every_path_that_led_there() {
 }
 
 #[test]
-fn diff_of_two_kernels_sees_through_the_compilers_suffixes() {
+fn diff_of_two_kernels_sees_through_the_compilers_suffixes_and_a_new_name() {
     let desk = Desk::new();
     desk.build_kernel("old", "-pg -mfentry -mrecord-mcount");
     desk.shell("objcopy --redefine-sym hanoi=hanoi.isra.0.constprop.1 --redefine-sym square=squared old new");
@@ -68,9 +68,10 @@ fn diff_of_two_kernels_sees_through_the_compilers_suffixes() {
         let line = |row: &Value| format!("{} {} {}", row["change"], row["name"], row["difference"]).replace('"', "");
         Vec::from_iter(rows(&desk, options, "differences").iter().map(line))
     };
-    let renamed = ["added squared 1", "removed square -1"];
-    let edges = ["added square_next -> squared 1", "removed square_next -> square -1"];
-    assert_eq!(differences("before --diff after"), [renamed, edges].concat());
+    // Times differ between any two runs, and the counts here do not.
+    let paired = rows(&desk, "before --diff after", "differences");
+    assert!(paired.iter().all(|row| row["kind"] == "function" && row["difference"] == 0), "{paired:?}");
+    assert!(paired.iter().any(|row| row["name"] == "squared" && row["old_name"] == "square"), "{paired:?}");
     assert!(differences("before --diff cut").contains(&"changed hanoi -> hanoi -4".into()));
     assert_eq!(desk.run("report before --diff before").exits(0).stdout, "# no differences\n");
 }

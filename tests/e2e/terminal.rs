@@ -50,6 +50,13 @@ impl Terminal {
         tcsetwinsize(&self.master, Winsize { ws_row: rows, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }).unwrap();
     }
 
+    /// Returns what has been written to the terminal since the last read.
+    pub fn read_bytes(&mut self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        _ = self.master.read_to_end(&mut bytes);
+        bytes
+    }
+
     pub fn await_text(&mut self, text: &str) {
         self.await_text_after("", text);
     }
@@ -57,8 +64,7 @@ impl Terminal {
     /// Waits until the screen has `text` somewhere after `earlier`.
     pub fn await_text_after(&mut self, earlier: &str, text: &str) {
         wait_for(text, || {
-            let mut bytes = Vec::new();
-            _ = self.master.read_to_end(&mut bytes);
+            let bytes = self.read_bytes();
             self.screen += &String::from_utf8_lossy(&bytes);
             self.screen.split_once(earlier).is_some_and(|(_, rest)| rest.contains(text)).then_some(())
         });

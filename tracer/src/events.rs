@@ -1,10 +1,12 @@
 //! Sets up the probes for the events that are wanted, in the kernel and in its modules.
 //!
-//! These probes are added only once their event is wanted, so a run without events pays nothing for them.
+//! These probes are added only once their event is wanted, so a run pays nothing for the others.
 
 use std::ops::Range;
 
-use guestgraph_guest::events::{Abi, InnerSite, Probes, SYS_ENTER, SYS_EXIT, Syscalls, Tracepoint};
+use guestgraph_fetch::Operand;
+use guestgraph_guest::events::{Abi, InnerSite, Probes, SYS_ENTER, SYS_EXIT, Syscalls, Tracepoint, TracepointSite};
+use guestgraph_guest::{Capability, Kernel};
 use guestgraph_values::{EventSource, syscall_number};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -12,7 +14,7 @@ use crate::order::Core;
 use crate::plan::matching::{names_event, syscall_event_names};
 use crate::plan::{ArmWhen, Probe, Replacement, Role};
 use crate::recipes::Needs;
-use crate::recorder::events::{InnerReadings, Reading, SyscallExits};
+use crate::recorder::events::{InnerReadings, Reading, SyscallExits, TaskEvent};
 use crate::target::{ProbeId, Target};
 
 /// A tracepoint that is wanted, at the addresses where it runs.
@@ -26,6 +28,7 @@ struct Wanted {
 pub struct EventProbes {
     /// The patterns for the events that are wanted.
     patterns: Vec<String>,
+    task_events: Vec<TaskEvent>,
     /// Every probe that has been added for an event, by its address.
     by_address: FxHashMap<u64, ProbeId>,
 }
@@ -33,6 +36,10 @@ pub struct EventProbes {
 impl EventProbes {
     fn wants(&self, event: &str, module: Option<&str>) -> bool {
         self.patterns.iter().any(|pattern| names_event(pattern, event, module))
+    }
+
+    fn task_event(&self, tracepoint: &str) -> Option<TaskEvent> {
+        self.task_events.iter().copied().find(|event| event.tracepoint() == tracepoint)
     }
 
     /// Forgets the probes in text that is about to be removed.
@@ -47,11 +54,32 @@ impl EventProbes {
     }
 }
 
+/// Returns how to read the pid of the task that is the first argument at `site`. That needs no types.
+fn pid_of_first_argument(kernel: &Kernel, site: &TracepointSite) -> Option<Operand> {
+    // A callback's first parameter is its own data.
+    let task = site.words.get(1)?.clone()?;
+    let (pid_offset, _) = kernel.tasks().identity_offsets()?;
+    Some(task.plus(pid_offset).load(size_of::<u32>() as u8))
+}
+
+/// Succeeds if every occurrence of `event` can be recorded, and otherwise says why not.
+pub fn check_task_event(kernel: &Kernel, event: TaskEvent) -> Result<(), String> {
+    let name = event.tracepoint();
+    let explain = |missing: guestgraph_guest::Missing| format!("{}; {}", missing.reason, missing.fix);
+    kernel.capabilities().check(Capability::Event(name)).map_err(explain)?;
+    let is_readable = kernel.tracepoints().is_some_and(|tracepoints| {
+        let own = tracepoints.all.iter().find(|tracepoint| tracepoint.name == name).map(|found| found.address);
+        let mut sites = tracepoints.probes.sites.iter().filter(|site| Some(site.tracepoint) == own).peekable();
+        sites.peek().is_some() && sites.all(|site| pid_of_first_argument(kernel, site).is_some())
+    });
+    if is_readable { Ok(()) } else { Err(format!("the task's pid cannot be read at {name}")) }
+}
+
 fn wanted_tracepoints<T>(core: &Core<'_, T>) -> Vec<Wanted> {
     let code = core.recorder.code();
     let mut wanted = Vec::new();
     for tracepoint in code.kernel.tracepoints().iter().flat_map(|tracepoints| &tracepoints.all) {
-        if core.events.wants(&tracepoint.name, None) {
+        if core.events.wants(&tracepoint.name, None) || core.events.task_event(&tracepoint.name).is_some() {
             wanted.push(Wanted { tracepoint: tracepoint.slid(code.slide), module: None });
         }
     }
@@ -66,13 +94,19 @@ fn wanted_tracepoints<T>(core: &Core<'_, T>) -> Vec<Wanted> {
     wanted
 }
 
-/// Makes the events that `patterns` name the wanted ones, and sets up the kernel's probes for them. Those of modules are
-/// left off, for [`ModuleProbes`]. The probes have to be armed afterwards.
-pub fn prepare_kernel<T: Target>(core: &mut Core<'_, T>, patterns: &[String], init_text: Option<Range<u64>>) {
+/// Makes `task_events` and the events that `patterns` name the wanted ones, and sets up the kernel's probes for them. Those of
+/// modules are left off, for [`ModuleProbes`]. The probes have to be armed afterwards.
+pub fn prepare_kernel<T: Target>(
+    core: &mut Core<'_, T>,
+    patterns: &[String],
+    task_events: Vec<TaskEvent>,
+    init_text: Option<Range<u64>>,
+) {
     core.events.patterns = patterns.to_vec();
+    core.events.task_events = task_events;
     core.events.by_address.values().for_each(|&id| core.table.set_arm_when(id, ArmWhen::Never));
     core.recorder.events_mut().clear();
-    if patterns.is_empty() {
+    if patterns.is_empty() && core.events.task_events.is_empty() {
         return;
     }
     let code = core.recorder.code();
@@ -82,7 +116,7 @@ pub fn prepare_kernel<T: Target>(core: &mut Core<'_, T>, patterns: &[String], in
         let wanted = wanted_tracepoints(core);
         add_tracepoints(core, &wanted, &tracepoints.probes, slide, &texts);
     }
-    if let Some(syscalls) = kernel.syscalls() {
+    if let Some(syscalls) = kernel.syscalls().filter(|_| !patterns.is_empty()) {
         add_syscall_entries(core, syscalls);
         add_syscall_exits(core, syscalls, slide);
     }
@@ -100,6 +134,10 @@ impl ModuleProbes {
     pub fn find<T: Target>(core: &Core<'_, T>, index: usize) -> Self {
         let code = core.recorder.code();
         let loaded = &code.modules[index];
+        // Only the scheduler itself has the events of tasks.
+        if core.events.patterns.is_empty() {
+            return Self::default();
+        }
         let wanted = wanted_tracepoints(core);
         if wanted.is_empty() {
             return Self::default();
@@ -137,8 +175,15 @@ fn add_tracepoints<T: Target>(
     let mut added = Vec::new();
     for site in probes.sites.iter().filter(|site| is_present(site.site.address)) {
         let Some(Wanted { tracepoint, module }) = by_address.get(&running(site.tracepoint)) else { continue };
-        let reading = plan_reading(core, &tracepoint.name, *module, EventSource::Tracepoint(&site.words));
-        let readings = InnerReadings { always: Some(reading), by_syscall: None };
+        let mut readings = InnerReadings::default();
+        if module.is_some() || core.events.wants(&tracepoint.name, None) {
+            readings.always = Some(plan_reading(core, &tracepoint.name, *module, EventSource::Tracepoint(&site.words)));
+        }
+        if let Some(event) = core.events.task_event(&tracepoint.name)
+            && let Some(pid) = pid_of_first_argument(core.recorder.code().kernel, site)
+        {
+            readings.of_task = Some((event, core.recorder.graph.sink.capture_mut().reads.word(pid)));
+        }
         added.push(add_inner(core, InnerSite { address: running(site.site.address), ..site.site }, readings));
     }
     for switch in
@@ -217,7 +262,7 @@ fn add_syscall_exits<T: Target>(core: &mut Core<'_, T>, syscalls: &Syscalls, sli
         is_compat: reads.word(syscalls.is_compat.clone()),
         by_number,
     });
-    let readings = InnerReadings { always, by_syscall };
+    let readings = InnerReadings { of_task: None, always, by_syscall };
     for site in sites {
         add_inner(core, InnerSite { address: site.address.wrapping_add(slide), ..*site }, readings.clone());
     }

@@ -47,6 +47,7 @@ mod traps;
 
 pub use branches::hardware_needs_traps;
 pub use error::{ControlError, Error};
+pub use events::check_task_event;
 pub use filter::{Filter, event_words, fetch_words, filter_words};
 pub use log::{KernelLog, LogTail};
 pub use output::{Counts, Output};
@@ -54,6 +55,7 @@ pub use plan::matching::{Candidates, event_names, explain_no_event, names_event,
 pub use plan::{ProbePlan, Replacement, RequestCheck, RunSettings, TraceSpec};
 pub use recipes::{Fetch, MAX_EMITTED_WORDS, Recipe, RecipeId, ValueCapture};
 pub use recorder::RecorderSink;
+pub use recorder::events::TaskEvent;
 pub use target::{
     BranchRecord, BranchTracers, Callee, CollectReason, CpuSnapshot, EntryHit, FetchPoint, Fetched, Hit, HitKind,
     HitSink, HitTask, HostSymbols, InlineSupport, KernelMemory, Overhead, PlainEntry, PlainHit, PlainHits, ProbeCosts,

@@ -4,39 +4,8 @@ use std::io;
 use std::time::Instant;
 
 use guestgraph_graph::branch::Seen;
+pub use guestgraph_graph::sieve::Counts;
 use guestgraph_graph::{Kind, Nanos, Record, Summary, TaskId, Writer};
-
-/// How many records of each kind the trace holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
-    /// Calls.
-    pub calls: u64,
-    /// The kernel's events.
-    pub events: u64,
-    /// Stretches in which some calls could not be seen.
-    pub gaps: u64,
-    /// Hits that could not be recorded.
-    pub lost: u64,
-    /// Calls that were left out for being past the depth limit.
-    pub overruns: u64,
-    /// Taken branches.
-    pub branches: u64,
-    /// Places where branches are missing.
-    pub branch_gaps: u64,
-}
-
-impl Counts {
-    fn add(&mut self, other: Self) {
-        let Self { calls, events, gaps, lost, overruns, branches, branch_gaps } = other;
-        self.calls += calls;
-        self.events += events;
-        self.gaps += gaps;
-        self.lost += lost;
-        self.overruns += overruns;
-        self.branches += branches;
-        self.branch_gaps += branch_gaps;
-    }
-}
 
 /// Writes records, counts them, and gives each the cost that tracing has had since the one before.
 pub struct Output {
@@ -136,6 +105,11 @@ impl Output {
     /// Writes a record that belongs to no task, at the present time.
     pub(crate) fn push_now(&mut self, cpu: u16, kind: Kind) {
         self.push(Record::new(self.now(), cpu, TaskId(0), kind));
+    }
+
+    /// Notes in the trace that the guest's command has this pid.
+    pub fn note_command(&mut self, pid: u32) {
+        self.push_now(0, Kind::NewTask(pid));
     }
 
     /// Notes in the trace that what is recorded changes here.

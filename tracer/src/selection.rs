@@ -11,6 +11,7 @@ use crate::error::{ControlError, ControlResult};
 use crate::modules::Modules;
 use crate::order::Core;
 use crate::plan::{ProbePlan, RunSettings, TraceSpec};
+use crate::recorder::events::TaskEvent;
 use crate::target::{BranchTracers, CollectReason, Target};
 use crate::{arming, capture, events};
 
@@ -34,7 +35,13 @@ impl<'k> Selection<'k> {
     /// Sets up the kernel's events and the values of its calls, once the table has the plan. Arming must follow.
     pub fn prepare_kernel<T: Target>(&self, core: &mut Core<'_, T>) {
         let patterns = if self.settings.has_probes { &self.spec.events[..] } else { &[] };
-        events::prepare_kernel(core, patterns, self.init_text(core));
+        let wakeups = self.settings.wakeups && !self.spec.records_no_calls();
+        let task_events = TaskEvent::ALL.into_iter().filter(|event| match event {
+            TaskEvent::Wakeup => wakeups,
+            TaskEvent::NewTask => self.settings.new_tasks,
+        });
+        core.recorder.graph.records_stacks = self.spec.follows_every_call();
+        events::prepare_kernel(core, patterns, task_events.collect(), self.init_text(core));
         capture::prepare_calls(core, 0..core.recorder.code().kernel.functions().count() as u32);
     }
 
@@ -68,7 +75,7 @@ impl<'k> Selection<'k> {
         let pause = core.pause();
         // Open calls are normally followed until they return. But a task that sleeps for good would then keep every exit
         // armed, even when nothing at all is to be recorded.
-        let turns_recording_off = spec.filter.hides_everything() && spec.standalone_calls.is_empty();
+        let turns_recording_off = spec.records_no_calls();
         let mut open_calls = Vec::new();
         if !turns_recording_off {
             open_calls.extend(core.recorder.graph.builder.open_sites().map(FunctionId));

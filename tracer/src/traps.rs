@@ -204,7 +204,7 @@ impl Traps {
     fn is_below_depth_limit<T: Target>(&mut self, core: &Core<'_, T>, id: ProbeId) -> bool {
         let graph = &core.recorder.graph;
         let Some(probe) = core.table.get(id) else { return false };
-        if !graph.has_depth_limit || core.recorder.shadows.is_in_use {
+        if !graph.has_depth_limit || graph.records_stacks || core.recorder.shadows.is_in_use {
             return false;
         }
         let code = core.recorder.code();

@@ -125,6 +125,12 @@ const OWN_FIELDS: &[(&[&str], &str, &[Field])] = &[
     (&["module:module_load"], "%s %s", &[field("name", &["arg1->name"]), derived("taints", &["arg1->taints"], taints)]),
 ];
 
+/// Returns the names of the fields of the kernel's own event, as far as those are recorded.
+pub fn own_field_names(event: &str) -> impl Iterator<Item = &'static str> {
+    let found = OWN_FIELDS.iter().find(|(names, ..)| names.contains(&event));
+    found.into_iter().flat_map(|(.., fields)| fields.iter().map(|field| field.name))
+}
+
 /// The letter that ftrace prints for a task that is switched out, given whether that is a preemption and its two states.
 fn task_state(values: &[Value]) -> Value {
     /// The letter for each bit of `TASK_REPORT`, from bit 0 up.

@@ -25,7 +25,7 @@ mod scope;
 mod syscalls;
 
 pub use calls::CallValues;
-pub use events::{EventSource, EventValues};
+pub use events::{EventSource, EventValues, own_field_names};
 pub use read::{Data, ReadId, Reads};
 pub use reader::Reader;
 pub use request::Request;

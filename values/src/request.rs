@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::expression::{Expression, parse_list};
+use crate::expression::{Expression, parse, parse_list};
 use crate::scope::RESULT;
 
 /// Some expressions, and the functions or events to read them at.
@@ -22,6 +22,12 @@ impl Request {
         let (pattern, expressions) =
             parts.ok_or("it has to be GLOB:EXPR, such as 'vfs_write:file->f_inode->i_size'")?;
         Ok(Self { pattern: pattern.trim().into(), expressions: parse_list(expressions)? })
+    }
+
+    /// Makes a request for these expressions, or says what is wrong with one.
+    pub fn new(pattern: &str, expressions: &[&str]) -> Result<Self, String> {
+        let parsed = expressions.iter().map(|&text| Ok((text.into(), parse(text)?)));
+        Ok(Self { pattern: pattern.into(), expressions: parsed.collect::<Result<_, String>>()? })
     }
 
     /// Each expression as it was typed.

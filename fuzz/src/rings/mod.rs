@@ -50,6 +50,8 @@ const SETTINGS: RunSettings = RunSettings {
     is_live: false,
     has_init_text: false,
     values: ValueCapture { arguments: true, results: true, exit_sites: false },
+    wakeups: false,
+    new_tasks: false,
 };
 
 static PLAN: LazyLock<Plan> = LazyLock::new(|| {

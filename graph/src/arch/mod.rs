@@ -1,6 +1,7 @@
 //! What the views need to know about the guest's CPU. Only this folder names registers.
 
 mod arm64;
+pub(crate) mod landmarks;
 mod powerpc;
 pub(crate) mod x86_64;
 

@@ -17,7 +17,7 @@ pub use self::fast_path::{EncodedCall, FastPath};
 pub use self::task::ParkedTasks;
 use self::task::{Frame, ReturnSeenBy, Tasks};
 use crate::value::Value;
-use crate::{Ending, Identity, Kind, Location, Nanos, Origin, Record, SymbolId, TaskId};
+use crate::{Ending, Identity, Kind, Location, Nanos, Origin, Record, StackFrame, SymbolId, TaskId};
 
 /// The maximum number of calls that one task can have open. Deeper calls are counted as overruns.
 pub const DEPTH_LIMIT: usize = 256;
@@ -78,6 +78,8 @@ pub struct Entry<'a> {
     pub shown: bool,
     /// Whether the call appears in the trace even outside any root. That does not make its callees appear.
     pub alone: bool,
+    /// Whether the call gets a frame even if it does not appear, so that [`Builder::record_stack`] has it.
+    pub followed: bool,
     /// How the call was seen.
     pub origin: Origin,
     /// The raw arguments, if arguments are recorded.
@@ -157,7 +159,7 @@ impl Builder {
     #[inline(always)]
     pub fn enter(&mut self, entry: &Entry<'_>, sink: &mut impl Sink) -> bool {
         let at = &entry.at;
-        let task = if entry.root || entry.alone {
+        let task = if entry.root || entry.alone || entry.followed {
             Some(self.tasks.get_or_create(at.task))
         } else {
             self.tasks.get_mut(at.task)
@@ -173,10 +175,12 @@ impl Builder {
         let in_root = parent_in_root || entry.root;
         let shown = entry.alone || (entry.shown && in_root);
         let starts_subtree = entry.root && !parent_in_root;
-        if !(shown || starts_subtree) || task.depth >= self.max_depth {
+        let is_selected = (shown || starts_subtree) && task.depth < self.max_depth;
+        if !(is_selected || (entry.followed && task.frames.len() < DEPTH_LIMIT)) {
             return false;
         }
-        if task.depth >= DEPTH_LIMIT {
+        let shown = shown && is_selected;
+        if is_selected && task.depth >= DEPTH_LIMIT {
             sink.push(at.record(Kind::Overrun));
             return false;
         }
@@ -280,6 +284,26 @@ impl Builder {
             task.is_off_cpu = true;
             sink.push(at.record(Kind::Off));
         }
+    }
+
+    /// Does the same, with its stack, for a task that has any frame at all.
+    pub fn switch_out_with_stack(&mut self, at: &Position, identity: Option<Identity>, sink: &mut impl Sink) {
+        if self.tasks.get_mut(at.task).is_some_and(|task| !task.is_off_cpu && !task.frames.is_empty()) {
+            self.record_stack(at, identity, sink);
+            self.tasks.get_or_create(at.task).is_off_cpu = true;
+            sink.push(at.record(Kind::Off));
+        }
+    }
+
+    /// Records every frame of `at.task`, whether or not its call appears in the trace.
+    pub fn record_stack(&mut self, at: &Position, identity: Option<Identity>, sink: &mut impl Sink) {
+        let task = self.tasks.get_or_create(at.task);
+        task.record_identity(at, identity, sink);
+        // A guest can open any number of frames by tail calls of a hidden root.
+        let innermost = &task.frames[task.frames.len().saturating_sub(DEPTH_LIMIT)..];
+        let frames = innermost.iter().map(|frame| StackFrame { function: sink.function(frame.site), irq: frame.irq });
+        let stack = Kind::Stack(frames.collect());
+        sink.push(at.record(stack));
     }
 
     /// Records that `at.task` is back on a CPU, if its leaving was recorded.

@@ -50,6 +50,9 @@ impl Info {
             None if self.truncated => row(f, "end", format!("{end} (the trace is truncated)"))?,
             None => row(f, "end", end)?,
         }
+        if let Some(trigger) = &summary.trigger {
+            row(f, "", &trigger.text)?;
+        }
         if let Some(end) = summary.after_kexec {
             row(f, "", format!("the kernel that kexec started ended with {}", end.name()))?;
         }

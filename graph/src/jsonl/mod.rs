@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use self::objects::{write_call, write_event};
 use crate::spill::{Spill, Spilled};
+use crate::trace::Delays;
 use crate::value::Occurrence;
 use crate::{Call, Close, Error, Event, Moment, Nanos, Note, Selection, Symbols, TaskId, Trace, Visitor, walk};
 
@@ -22,7 +23,8 @@ const MAX_BUFFERED_BYTES: usize = if cfg!(test) { 1 << 10 } else { 24 << 20 };
 
 /// Writes the selected calls and events of `trace` to `out`.
 pub fn write(trace: &Trace, selection: &Selection, out: &mut dyn Write) -> Result<(), Error> {
-    let format = LineFormat { symbols: trace.symbols(), has_values: trace.format_version() > 1 };
+    let format =
+        LineFormat { symbols: trace.symbols(), has_values: trace.format_version() > 1, delays: trace.delays() };
     let mut finder =
         LargeCallFinder { format, tasks: FxHashMap::default(), lines: FxHashMap::default(), spill: Spill::default() };
     walk(trace, selection, &mut finder)?;
@@ -44,11 +46,13 @@ struct LineFormat<'a> {
     symbols: &'a Symbols,
     /// In a trace of format 1 nothing was read from memory, so `values` would say no more than `args` does.
     has_values: bool,
+    delays: Option<&'a Delays>,
 }
 
 impl LineFormat<'_> {
     fn write(self, out: &mut impl Write, call: &Call, close: &Close) -> io::Result<()> {
-        write_call(out, self.symbols, call, close, self.has_values)
+        let runnable = self.delays.map(|delays| delays.runnable(call, close));
+        write_call(out, self.symbols, call, close, runnable, self.has_values)
     }
 }
 

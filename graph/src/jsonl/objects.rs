@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use crate::lines::Site;
 use crate::value::{NamedValue, Occurrence, ReadAt};
-use crate::{Call, Close, Ending, Event, Field, Moment, Origin, Symbols};
+use crate::{Call, Close, Ending, Event, Field, Moment, Nanos, Origin, Symbols};
 
 /// A JSON object whose members keep their order.
 struct OrderedMap<K, V>(Vec<(K, V)>);
@@ -120,6 +120,8 @@ struct CallObject<'a> {
     dur_ns: u64,
     self_ns: u64,
     sleep_ns: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    runnable_ns: Option<u64>,
     irq_ns: u64,
     irq: bool,
     open: bool,
@@ -144,6 +146,7 @@ pub fn write_call(
     symbols: &Symbols,
     call: &Call,
     close: &Close,
+    runnable: Option<Nanos>,
     has_values: bool,
 ) -> io::Result<()> {
     let function = &symbols[call.function];
@@ -162,6 +165,7 @@ pub fn write_call(
         dur_ns: close.duration.0,
         self_ns: close.self_time.0,
         sleep_ns: close.asleep.0,
+        runnable_ns: runnable.map(|time| time.0),
         irq_ns: close.interrupted.0,
         irq: call.irq,
         open: close.ending == Ending::Open,

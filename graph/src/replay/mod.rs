@@ -23,7 +23,9 @@ pub struct Style {
     pub log: bool,
     /// List the taken branches inside each call.
     pub branches: bool,
-    /// Say how much of each duration was spent off the CPU and in interrupts.
+    /// Begin each line with its real time, in seconds.
+    pub timestamps: bool,
+    /// Say how much of each duration was spent blocked, runnable and in interrupts. Without wake-ups, the first two are one figure.
     pub split_time: bool,
     /// Give the source line at which each call was made, and that at which it returned.
     pub lines: bool,
@@ -45,6 +47,7 @@ pub fn write_with_source(
 ) -> Result<(), Error> {
     let mut view = Replay::new(style, out);
     view.source = Some(SourceTree::new(trace.symbols(), directory));
+    view.delays = style.split_time.then(|| trace.delays().cloned()).flatten();
     if trace.summary().is_some_and(|summary| summary.probe_cost_ns > 0) && !selection.raw_time {
         view.printer().heading_line("# durations are less the tracer's own cost, as measured in this run");
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use crate::text::{printable, task_name};
+use crate::text::{printable, task_name, timestamp};
 use crate::{Identity, Nanos, TaskId};
 
 /// Output is buffered until it is about this long.
@@ -25,6 +25,7 @@ const MARKS: [(u64, &str); 6] = [
 ];
 /// A line that is deeper than this takes a slower way.
 const MAX_FIXED_DEPTH: usize = 29;
+const TIMESTAMP_WIDTH: usize = 12;
 const RESET_COLOUR: &str = "\x1b[0m";
 
 /// The colour of a piece of text, by its purpose.
@@ -85,11 +86,14 @@ pub struct Printer<W> {
     out: W,
     buffer: Vec<u8>,
     uses_colour: bool,
+    has_timestamps: bool,
+    /// The timestamp of the next lines.
+    pub time: Nanos,
 }
 
 impl<W: Write> Printer<W> {
-    pub fn new(out: W, uses_colour: bool) -> Self {
-        Self { out, buffer: Vec::with_capacity(2 * BUFFER_LEN), uses_colour }
+    pub fn new(out: W, uses_colour: bool, has_timestamps: bool) -> Self {
+        Self { out, buffer: Vec::with_capacity(2 * BUFFER_LEN), uses_colour, has_timestamps, time: Nanos(0) }
     }
 
     #[inline(always)]
@@ -135,14 +139,24 @@ impl<W: Write> Printer<W> {
     pub fn heading(&mut self) {
         self.heading_line("# tracer: function_graph");
         self.heading_line("#");
-        self.heading_line("# CPU  TASK/PID         DURATION                  FUNCTION CALLS");
-        self.heading_line("# |     |    |           |   |                     |   |   |   |");
+        let [title, rule] = if self.has_timestamps { ["    TIME       ", "     |         "] } else { [""; 2] };
+        self.heading_line(&format!("#{title} CPU  TASK/PID         DURATION                  FUNCTION CALLS"));
+        self.heading_line(&format!("#{rule} |     |    |           |   |                     |   |   |   |"));
+    }
+
+    /// Prints the column of ftrace's `funcgraph-abstime`, if that is wanted.
+    #[inline(always)]
+    fn timestamp(&mut self) {
+        if self.has_timestamps {
+            self.plain(&format!("{:>TIMESTAMP_WIDTH$} | ", timestamp(self.time)));
+        }
     }
 
     /// Prints everything to the left of the function's name.
     #[inline(always)]
     pub fn begin_line(&mut self, cpu: u16, task: &Label, duration: Option<Nanos>, depth: usize) {
         const INDENT: usize = " 0) ".len() + TASK_WIDTH + " | ".len() + MARK_WIDTH + DURATION_WIDTH + "|  ".len();
+        self.timestamp();
         // Most lines have no colour, no overhead mark and one digit before the point, and so have a fixed layout.
         if let (false, 0..10, TASK_WIDTH, ..=MAX_FIXED_DEPTH, None | Some(Nanos(..10_000))) =
             (self.uses_colour, cpu, task.text.len(), depth, duration)
@@ -189,6 +203,7 @@ impl<W: Write> Printer<W> {
 
     /// Prints the arrow that marks the entry into an interrupt, or the return from one.
     pub fn interrupt_arrow(&mut self, cpu: u16, task: &Label, is_entry: bool) -> io::Result<()> {
+        self.timestamp();
         self.cpu_and_task(cpu, task);
         self.plain(" |   ");
         self.coloured(Colour::Interrupt, if is_entry { "==========>" } else { "<==========" });

@@ -9,7 +9,7 @@ use crate::branch::{Seen, Source};
 use crate::branch_list::describe;
 use crate::lines::SourceTree;
 use crate::text::printable;
-use crate::trace::Order;
+use crate::trace::{Delays, Order};
 use crate::value::{error_name, join};
 use crate::walk::{PlainCalls, Run};
 use crate::{Branch, Call, Close, Ending, Event, Moment, Nanos, Note, Origin, SymbolId, Symbols, TaskId, Visitor};
@@ -50,6 +50,8 @@ pub struct Replay<W> {
     pending: Vec<Option<PendingEntry>>,
     /// Where the lines at which errors start are read from.
     pub(super) source: Option<SourceTree>,
+    /// With these, time off the CPU is split into runnable and blocked.
+    pub(super) delays: Option<Delays>,
     run: RunState,
 }
 
@@ -60,7 +62,7 @@ fn name_colour(irq: bool) -> Colour {
 impl<W: Write> Replay<W> {
     /// Makes a view that writes to `out`, starting with the heading.
     pub fn new(style: Style, out: W) -> Self {
-        let mut printer = Printer::new(out, style.colour);
+        let mut printer = Printer::new(out, style.colour, style.timestamps);
         printer.heading();
         Self {
             style,
@@ -69,12 +71,19 @@ impl<W: Write> Replay<W> {
             layout: Layout::new(printer),
             pending: Vec::new(),
             source: None,
+            delays: None,
             run: RunState::default(),
         }
     }
 
     pub(super) fn printer(&mut self) -> &mut Printer<W> {
         &mut self.layout.printer
+    }
+
+    /// Returns whether the style adds nothing to the line of an entry.
+    #[inline(always)]
+    fn has_bare_entries(&self) -> bool {
+        !(self.style.callers || self.style.lines || self.style.timestamps)
     }
 
     #[inline(always)]
@@ -99,6 +108,7 @@ impl<W: Write> Replay<W> {
                     self.printer().plain("() {");
                 }
                 Form::Full(call) => {
+                    self.printer().time = call.real_start;
                     self.layout.begin_line(Owner::of(&call), LineKind::Open)?;
                     self.print_call(&call, " {");
                 }
@@ -151,6 +161,7 @@ impl<W: Write> Replay<W> {
         self.print_pending(|cpu, task| cpu == close.cpu || task == call.task)?;
         let placement = Placement { cpu: close.cpu, irq: call.irq, depth: call.depth };
         let owner = Owner { task: call.task, identity: &close.identity, placement };
+        self.printer().time = close.real_end;
         let task = self.layout.begin_line(owner, LineKind::Close(close.duration))?;
         let needs_name = self.layout.close_brace(task, call.depth);
 
@@ -201,7 +212,11 @@ impl<W: Write> Replay<W> {
         if close.repeats > 0 {
             printer.comment(Colour::Highlight, &format!("{} times", close.repeats + 1));
         }
-        for (time, label) in [(close.asleep, "off CPU"), (close.interrupted, "in interrupts")] {
+        let off_cpu = match self.delays.as_ref().map(|delays| delays.runnable(call, close)) {
+            Some(runnable) => [(close.asleep.since(runnable), "blocked"), (runnable, "runnable")],
+            None => [(close.asleep, "off CPU"), (Nanos(0), "")],
+        };
+        for (time, label) in off_cpu.into_iter().chain([(close.interrupted, "in interrupts")]) {
             if self.style.split_time && time.0 > 0 {
                 printer.comment(Colour::Faint, &format!("{:.3} us {label}", time.0 as f64 / 1e3));
             }
@@ -223,6 +238,7 @@ impl<W: Write> Replay<W> {
         let placement = Placement { cpu: close.cpu, irq: call.irq, depth: call.depth + 1 };
         for line in Vec::from_iter(source.excerpt(site).into_iter().map(show)) {
             self.print_comment_line(
+                close.real_end,
                 Owner { task: call.task, identity: &close.identity, placement },
                 Colour::Highlight,
                 &line,
@@ -232,8 +248,9 @@ impl<W: Write> Replay<W> {
     }
 
     /// Prints a comment on a line of its own, among a task's calls.
-    fn print_comment_line(&mut self, owner: Owner<'_>, colour: Colour, text: &str) -> io::Result<()> {
+    fn print_comment_line(&mut self, time: Nanos, owner: Owner<'_>, colour: Colour, text: &str) -> io::Result<()> {
         self.print_pending(|cpu, task| cpu == owner.placement.cpu || task == owner.task)?;
+        self.printer().time = time;
         self.layout.begin_line(owner, LineKind::Comment)?;
         self.printer().coloured(colour, &format!("/* {text} */"));
         self.printer().end_line()
@@ -244,7 +261,7 @@ impl<W: Write> Replay<W> {
         let irq = self.layout.task(moment.task).in_irq && moment.depth > 0;
         let placement = Placement { cpu: moment.cpu, irq, depth: moment.depth };
         let owner = Owner { task: moment.task, identity: &moment.identity, placement };
-        self.print_comment_line(owner, Colour::Task, &printable(&event.line()))
+        self.print_comment_line(moment.real_time, owner, Colour::Task, &printable(&event.line()))
     }
 
     /// Prints a line that concerns every vCPU.
@@ -274,7 +291,7 @@ impl<W: Write> Visitor for Replay<W> {
     fn enter(&mut self, call: &Call) -> io::Result<()> {
         self.print_pending(|cpu, task| cpu == call.cpu || task == call.task)?;
         let has_values = call.arguments.is_some() || call.values.is_some();
-        let is_name_only = !has_values && call.origin == Origin::Probe && !self.style.callers && !self.style.lines;
+        let is_name_only = !has_values && call.origin == Origin::Probe && self.has_bare_entries();
         let form = match self.layout.if_labelled(Owner::of(call)) {
             Some(task) if is_name_only => Form::NameOnly(task),
             _ => Form::Full(Box::new(call.clone())),
@@ -294,6 +311,7 @@ impl<W: Write> Visitor for Replay<W> {
         let is_leaf = pending.as_ref().is_some_and(|entry| entry.index == call.index);
         if is_leaf && close.ending == Ending::Returned && close.overruns == 0 {
             *pending = None;
+            self.printer().time = call.real_start;
             self.layout.begin_line(Owner::of(call), LineKind::Close(close.duration))?;
             self.print_call(call, ";");
         } else {
@@ -327,7 +345,7 @@ impl<W: Write> Visitor for Replay<W> {
         let identity = self.layout.task(call.task).identity;
         let placement = Placement { cpu: branch.cpu, irq: call.irq, depth: call.depth + 1 };
         let colour = if is_gap { Colour::Warning } else { Colour::Faint };
-        self.print_comment_line(Owner { task: call.task, identity: &identity, placement }, colour, &text)
+        self.print_comment_line(branch.time, Owner { task: call.task, identity: &identity, placement }, colour, &text)
     }
 
     fn note(&mut self, _: Nanos, note: Note<'_>) -> io::Result<()> {
@@ -363,7 +381,7 @@ impl<W: Write> PlainCalls for Replay<W> {
     #[inline]
     fn begin_run(&mut self, Run { task, identity, cpu, irq, depth }: Run<'_>) -> bool {
         let placement = Placement { cpu, irq, depth };
-        let is_name_only = !(self.style.callers || self.style.lines || self.style.split_time);
+        let is_name_only = self.has_bare_entries() && !self.style.split_time;
         let index = self.layout.if_labelled(Owner { task, identity, placement }).filter(|_| is_name_only);
         index.inspect(|&index| self.run = RunState { task, index, placement }).is_some()
     }

@@ -12,6 +12,7 @@ use super::functions::sort_rows;
 use super::totals::{OpenCalls, RowNames, Totals};
 use super::{FunctionRow, Sort};
 use crate::spill::{Spill, Spilled};
+use crate::trace::Delays;
 use crate::trace::index::{decode, encode};
 use crate::{Call, Close, Error, Identity, Nanos, Selection, TaskId, Trace, Visitor, walk};
 
@@ -40,7 +41,8 @@ pub struct TaskRows {
     pub outermost: Nanos,
 }
 
-struct Collector {
+struct Collector<'a> {
+    delays: Option<&'a Delays>,
     rows: TaskRows,
     open: OpenCalls<Owner>,
     owner_indices: FxHashMap<(TaskId, Option<Identity>), Owner>,
@@ -50,7 +52,7 @@ struct Collector {
     calls: usize,
 }
 
-impl Collector {
+impl Collector<'_> {
     fn owner_of(&mut self, call: &Call) -> Owner {
         let owners = &mut self.rows.owners;
         if owners.get(self.latest_owner).is_none_or(|(task, identity)| (*task, identity) != (call.task, &call.identity))
@@ -78,7 +80,7 @@ impl Collector {
     }
 }
 
-impl Visitor for Collector {
+impl Visitor for Collector<'_> {
     fn allows_skipping(&self) -> bool {
         true
     }
@@ -91,7 +93,7 @@ impl Visitor for Collector {
 
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
         let Some((name, owner, is_recursive)) = self.open.leave(call.task) else { return Ok(()) };
-        self.totals.entry((owner, name)).or_default().add(call, close, is_recursive);
+        self.totals.entry((owner, name)).or_default().add(call, close, is_recursive, self.delays);
         self.calls += 1;
         self.rows.calls += 1;
         if call.depth == 0 {
@@ -108,8 +110,9 @@ impl Visitor for Collector {
 
 impl TaskRows {
     pub fn collect(trace: &Trace, selection: &Selection, sort: Sort) -> Result<Self, Error> {
-        let names = RowNames::new(trace.symbols());
+        let names = RowNames::new(trace);
         let mut collector = Collector {
+            delays: trace.delays(),
             open: OpenCalls::new(names.len()),
             rows: Self {
                 names,

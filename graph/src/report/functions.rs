@@ -6,8 +6,8 @@ use std::io;
 use super::Histogram;
 use super::by_task::TaskRows;
 use super::totals::{OpenCalls, RowNames, Totals};
-use crate::trace::Order;
-use crate::walk::{Analysis, PlainCalls, Run, analyse};
+use crate::trace::{Delays, Order};
+use crate::walk::{Analysis, PlainCalls, analyse};
 use crate::{Call, Close, Error, Identity, Nanos, Selection, SymbolId, TaskId, Trace, Visitor};
 
 /// The field of a [`FunctionRow`] that rows are ordered by. The largest comes first, except with [`Sort::Name`].
@@ -31,6 +31,10 @@ pub enum Sort {
     Max,
     /// The function's name, in alphabetical order.
     Name,
+    /// The time in which the task was runnable.
+    Runnable,
+    /// The time in which the task was blocked.
+    Blocked,
 }
 
 /// The figures for one function, or for one function in one task.
@@ -55,6 +59,10 @@ pub struct FunctionRow {
     pub outermost: Nanos,
     /// The sum of the calls' self times.
     pub self_time: Nanos,
+    /// The part of `total` in which the task waited for a CPU. This and the next are `None` if the trace has no wake-ups.
+    pub runnable: Option<Nanos>,
+    /// The part of `total` in which the task waited to be woken.
+    pub blocked: Option<Nanos>,
     /// The mean duration.
     pub average: Nanos,
     /// The median duration.
@@ -78,18 +86,21 @@ impl FunctionRow {
             Sort::P99 => self.p99.0,
             Sort::Max => self.max.0,
             Sort::Name => 0,
+            Sort::Runnable => self.runnable.unwrap_or_default().0,
+            Sort::Blocked => self.blocked.unwrap_or_default().0,
         }
     }
 }
 
 /// Orders rows by `sort`, and then by function.
-pub(super) fn sort_rows(rows: &mut [FunctionRow], sort: Sort) {
+pub fn sort_rows(rows: &mut [FunctionRow], sort: Sort) {
     let key = |row: &FunctionRow| Reverse(row.sort_value(sort));
     rows.sort_unstable_by(|left, right| key(left).cmp(&key(right)).then_with(|| left.label.cmp(&right.label)));
 }
 
 struct Collector<'a> {
     names: &'a RowNames,
+    delays: Option<&'a Delays>,
     open: OpenCalls<()>,
     /// Indexed by name.
     totals: Vec<Totals>,
@@ -109,7 +120,7 @@ impl Visitor for Collector<'_> {
     #[inline(always)]
     fn leave(&mut self, call: &Call, close: &Close) -> io::Result<()> {
         if let Some((name, (), is_recursive)) = self.open.leave(call.task) {
-            self.totals[name as usize].add(call, close, is_recursive);
+            self.totals[name as usize].add(call, close, is_recursive, self.delays);
         }
         Ok(())
     }
@@ -117,10 +128,6 @@ impl Visitor for Collector<'_> {
 
 impl PlainCalls for Collector<'_> {
     const ORDER: Order = Order::ByTask;
-
-    fn begin_run(&mut self, _: Run<'_>) -> bool {
-        true
-    }
 
     #[inline(always)]
     fn open(&mut self, function: SymbolId) -> io::Result<u32> {
@@ -165,9 +172,9 @@ pub fn function_rows(
     if by_task {
         return Ok(TaskRows::collect(trace, selection, sort)?.by_task().collect::<io::Result<Vec<_>>>()?.concat());
     }
-    let names = &RowNames::new(trace.symbols());
+    let (names, delays) = (&RowNames::new(trace), trace.delays());
     let collector =
-        || Collector { names, open: OpenCalls::new(names.len()), totals: vec![Totals::default(); names.len()] };
+        || Collector { names, delays, open: OpenCalls::new(names.len()), totals: vec![Totals::default(); names.len()] };
     let totals = (0..).zip(analyse(trace, selection, collector)?.totals);
     let mut rows = Vec::from_iter(totals.filter_map(|(name, totals)| names.row(name, totals)));
     sort_rows(&mut rows, sort);

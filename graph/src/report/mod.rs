@@ -27,7 +27,6 @@
 
 mod by_task;
 mod callers;
-mod diff;
 mod functions;
 mod histogram;
 mod patches;
@@ -36,18 +35,19 @@ mod table;
 mod totals;
 
 pub use self::callers::{CallerRow, caller_rows, caller_rows_of_any};
-pub use self::diff::{Change, DiffRow, diff_rows};
-pub use self::functions::{FunctionRow, Sort, function_rows};
+pub use self::functions::{FunctionRow, Sort, function_rows, sort_rows};
 pub use self::histogram::{Bucket, Histogram};
 pub use self::patches::{PatchRow, patch_rows};
 pub use self::table::{Format, Table};
+pub use crate::diff::{Change, DiffRow, diff_rows};
 use crate::pattern::Pattern;
 use crate::{Error, Selection, Trace};
 
 /// Returns the table of [`function_rows`]. If there are many rows by task, those wait in a temporary file and not in memory.
 pub fn functions(trace: &Trace, selection: &Selection, sort: Sort, by_task: bool) -> Result<Table, Error> {
     if by_task {
-        return Ok(render::functions_by_task(by_task::TaskRows::collect(trace, selection, sort)?));
+        let rows = by_task::TaskRows::collect(trace, selection, sort)?;
+        return Ok(render::functions_by_task(rows, trace.header().wakeups));
     }
     Ok(Table::of_functions(&function_rows(trace, selection, sort, false)?))
 }

@@ -6,13 +6,16 @@ use super::{CallerRow, DiffRow, FunctionRow, PatchRow};
 use crate::Nanos;
 use crate::text::task_name;
 
-fn function_table(has_task_column: bool, calls: u64, time: Nanos) -> Table {
+fn function_table(has_task_column: bool, has_wakeups: bool, calls: u64, time: Nanos) -> Table {
     let mut columns = vec!["calls", "total_ns", "self_ns", "avg_ns", "p50_ns", "p99_ns", "max_ns"];
     if has_task_column {
         columns.push("task");
     }
     columns.push("fn");
     let mut table = Table::new("functions", &columns);
+    if has_wakeups {
+        table.add_figures(&["runnable_ns", "blocked_ns"]);
+    }
     table.totals = vec![("calls", Cell::Count(calls)), ("total_ns", Cell::Duration(time))];
     table
 }
@@ -24,11 +27,12 @@ pub(super) fn function_cells(row: &FunctionRow, has_task_column: bool) -> Vec<Ce
         cells.push(Cell::Text(row.task.map(|task| task_name(task, row.identity)).unwrap_or_default()));
     }
     cells.push(Cell::Function { name: row.function.clone(), sympos: row.sympos, label: row.label.clone() });
+    cells.extend([row.runnable, row.blocked].into_iter().flatten().map(Cell::Duration));
     cells
 }
 
-pub(super) fn functions_by_task(rows: TaskRows) -> Table {
-    function_table(true, rows.calls, rows.outermost).with_task_rows(rows)
+pub(super) fn functions_by_task(rows: TaskRows, has_wakeups: bool) -> Table {
+    function_table(true, has_wakeups, rows.calls, rows.outermost).with_task_rows(rows)
 }
 
 impl Table {
@@ -40,7 +44,8 @@ impl Table {
         let outermost = rows.iter().map(|row| row.outermost).fold(Nanos(0), Nanos::plus);
         // The rows may be only some of a report's, without the outermost calls.
         let time = rows.iter().map(|row| row.total).fold(outermost, Nanos::max);
-        let mut table = function_table(has_task_column, calls, time);
+        let mut table =
+            function_table(has_task_column, rows.iter().all(|row| row.blocked.is_some()) && calls > 0, calls, time);
         rows.iter().for_each(|row| table.push(function_cells(row, has_task_column)));
         table
     }
@@ -58,6 +63,7 @@ impl Table {
     pub fn of_diff(rows: &[DiffRow]) -> Self {
         let mut table =
             Self::new("differences", &["change", "kind", "calls_before", "calls_after", "difference", "name"]);
+        table.add_figures(&["total_before_ns", "total_after_ns", "self_difference_ns"]);
         for row in rows {
             let (kind, name) = match &row.caller {
                 Some(caller) => ("edge", format!("{caller} -> {}", row.function)),
@@ -69,7 +75,13 @@ impl Table {
                 Cell::Count(row.calls_before),
                 Cell::Count(row.calls_after),
                 Cell::Difference(row.difference()),
-                Cell::Text(name),
+                match &row.old_name {
+                    Some(old_name) => Cell::Renamed { name, old_name: old_name.clone() },
+                    None => Cell::Text(name),
+                },
+                Cell::Duration(row.total_before),
+                Cell::Duration(row.total_after),
+                Cell::TimeDifference(row.self_difference),
             ]);
         }
         table

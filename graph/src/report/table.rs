@@ -29,6 +29,7 @@ pub(super) enum Cell {
     Count(u64),
     Difference(i64),
     Duration(Nanos),
+    TimeDifference(i64),
     Instant(Nanos),
     Text(String),
     /// JSON has the name, and the sympos in a member of its own. The other formats have the label.
@@ -37,19 +38,24 @@ pub(super) enum Cell {
         sympos: Option<u32>,
         label: String,
     },
+    /// JSON has the old name in a member of its own.
+    Renamed {
+        name: String,
+        old_name: String,
+    },
     Path(Vec<String>),
 }
 
 impl Cell {
     fn is_number(&self) -> bool {
-        !matches!(self, Self::Text(_) | Self::Function { .. } | Self::Path(_))
+        !matches!(self, Self::Text(_) | Self::Function { .. } | Self::Renamed { .. } | Self::Path(_))
     }
 
     fn json(&self) -> Value {
         match self {
             Self::Count(number) | Self::Duration(Nanos(number)) | Self::Instant(Nanos(number)) => json!(number),
-            Self::Difference(number) => json!(number),
-            Self::Text(text) | Self::Function { name: text, .. } => json!(text),
+            Self::Difference(number) | Self::TimeDifference(number) => json!(number),
+            Self::Text(text) | Self::Function { name: text, .. } | Self::Renamed { name: text, .. } => json!(text),
             Self::Path(names) => json!(names),
         }
     }
@@ -59,6 +65,8 @@ impl Cell {
             Self::Count(number) => number.to_string(),
             Self::Difference(number) => format!("{number:+}"),
             Self::Duration(time) => short_time(time.0),
+            Self::TimeDifference(ns) => format!("{}{}", if *ns < 0 { '-' } else { '+' }, short_time(ns.unsigned_abs())),
+            Self::Renamed { name, old_name } => printable(&format!("{name} (was {old_name})")).into(),
             Self::Instant(time) => format!("{:.6} s", seconds(time.0)),
             Self::Text(text) | Self::Function { label: text, .. } => printable(text).into(),
             Self::Path(names) => printable(&names.join(" > ")).into(),
@@ -89,6 +97,9 @@ pub struct Table {
     name: &'static str,
     /// The names of the columns in CSV and JSON.
     columns: Vec<&'static str>,
+    /// How many of the last columns are figures that follow the names, so that a program finds the other columns in the same places with
+    /// and without them. Text has them before the names.
+    added_figures: usize,
     rows: Vec<Vec<Cell>>,
     /// A report by task has these in place of `rows`, because there can be many millions.
     task_rows: Option<TaskRows>,
@@ -102,11 +113,17 @@ impl Table {
         Self {
             name,
             columns: columns.into(),
+            added_figures: 0,
             rows: Vec::new(),
             task_rows: None,
             max_rows: usize::MAX,
             totals: Vec::new(),
         }
+    }
+
+    pub(super) fn add_figures(&mut self, columns: &[&'static str]) {
+        self.columns.extend(columns);
+        self.added_figures += columns.len();
     }
 
     pub(super) fn with_task_rows(self, rows: TaskRows) -> Self {
@@ -153,6 +170,7 @@ impl Table {
     fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
         let member = |name: &str, cell: &Cell| match cell {
             Cell::Function { sympos: Some(sympos), .. } => format!("\"{name}\":{},\"sympos\":{sympos}", cell.json()),
+            Cell::Renamed { old_name, .. } => format!("\"{name}\":{},\"old_name\":{}", cell.json(), json!(old_name)),
             _ => format!("\"{name}\":{}", cell.json()),
         };
         write!(out, "{{")?;
@@ -187,12 +205,17 @@ impl Table {
         })?;
         let Some(are_numbers) = are_numbers else { return writeln!(out, "# no {}", self.name) };
 
+        let mut order = Vec::from_iter(0..self.columns.len());
+        let names = are_numbers.iter().rev().skip(self.added_figures).take_while(|&&is_number| !is_number).count();
+        order[self.columns.len() - self.added_figures - names..].rotate_left(names);
+
         let mut line = String::new();
-        let mut write_line = |texts: &mut dyn Iterator<Item = String>| {
+        let mut write_line = |text_of: &dyn Fn(usize) -> String| {
             line.clear();
-            for ((text, &width), &is_number) in texts.zip(&widths).zip(&are_numbers) {
-                let padding = std::iter::repeat_n(' ', width.saturating_sub(text.chars().count()));
-                if is_number {
+            for &column in &order {
+                let text = text_of(column);
+                let padding = std::iter::repeat_n(' ', widths[column].saturating_sub(text.chars().count()));
+                if are_numbers[column] {
                     line.extend(padding.chain(text.chars()));
                 } else {
                     line.extend(text.chars().chain(padding));
@@ -201,7 +224,7 @@ impl Table {
             }
             writeln!(out, "{}", line.trim_end())
         };
-        write_line(&mut heading.into_iter())?;
-        self.for_each_row(|row| write_line(&mut row.iter().map(Cell::text)))
+        write_line(&|column| heading[column].clone())?;
+        self.for_each_row(|row| write_line(&|column| row[column].text()))
     }
 }

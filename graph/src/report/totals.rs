@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::histogram::HistogramDef;
 use super::{FunctionRow, Histogram};
 use crate::names::Names;
-use crate::{Call, Close, Nanos, SymbolId, Symbols, TaskId};
+use crate::trace::Delays;
+use crate::{Call, Close, Nanos, SymbolId, Symbols, TaskId, Trace};
 
 /// The running totals for one row, in nanoseconds.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -15,6 +16,9 @@ pub struct Totals {
     outermost: u64,
     /// The sum of the durations of the calls that are not recursive.
     total: u64,
+    /// The part of that which was off the CPU, and the part of this in which the task was runnable.
+    off_cpu: u64,
+    runnable: u64,
     /// The sum of the durations of all calls.
     sum: u64,
     self_time: u64,
@@ -25,7 +29,11 @@ pub struct Totals {
 
 impl Totals {
     #[inline(always)]
-    pub fn add(&mut self, call: &Call, close: &Close, is_recursive: bool) {
+    pub fn add(&mut self, call: &Call, close: &Close, is_recursive: bool, delays: Option<&Delays>) {
+        if let Some(delays) = delays.filter(|_| close.asleep > Nanos(0) && !is_recursive) {
+            self.off_cpu = self.off_cpu.saturating_add(close.asleep.0);
+            self.runnable = self.runnable.saturating_add(delays.runnable(call, close).0);
+        }
         if call.depth == 0 {
             self.outermost = self.outermost.saturating_add(close.duration.0);
         }
@@ -49,6 +57,8 @@ impl Totals {
         self.calls += other.calls;
         self.outermost = self.outermost.saturating_add(other.outermost);
         self.total = self.total.saturating_add(other.total);
+        self.off_cpu = self.off_cpu.saturating_add(other.off_cpu);
+        self.runnable = self.runnable.saturating_add(other.runnable);
         self.sum = self.sum.saturating_add(other.sum);
         self.self_time = self.self_time.saturating_add(other.self_time);
         self.max = self.max.max(other.max);
@@ -62,14 +72,16 @@ pub struct RowNames {
     names: Names,
     /// One symbol that has each name.
     symbol_by_name: Vec<SymbolId>,
+    has_wakeups: bool,
 }
 
 impl RowNames {
-    pub fn new(symbols: &Symbols) -> Self {
+    pub fn new(trace: &Trace) -> Self {
+        let symbols = trace.symbols();
         let names = Names::labels(symbols);
         let mut symbol_by_name = vec![SymbolId(0); names.all().len()];
         symbols.ids().for_each(|id| symbol_by_name[names.index_of(id)] = id);
-        Self { symbols: symbols.clone(), names, symbol_by_name }
+        Self { symbols: symbols.clone(), names, symbol_by_name, has_wakeups: trace.header().wakeups }
     }
 
     pub fn len(&self) -> usize {
@@ -96,6 +108,8 @@ impl RowNames {
             calls: totals.calls,
             total: Nanos(totals.total),
             self_time: Nanos(totals.self_time),
+            runnable: self.has_wakeups.then_some(Nanos(totals.runnable)),
+            blocked: self.has_wakeups.then_some(Nanos(totals.off_cpu).since(Nanos(totals.runnable))),
             // The middle of the last bucket can lie above the longest call.
             p50: totals.durations.percentile(50).min(max),
             p99: totals.durations.percentile(99).min(max),

@@ -20,6 +20,7 @@ pub const CALL_SITES: u8 = b'K';
 pub const SEGMENT: u8 = b'G';
 /// What formats 1 and 2 have in place of segments.
 pub const OLD_RECORDS: u8 = b'R';
+pub const DELAYS: u8 = b'W';
 pub const CHECKPOINT: u8 = b'C';
 pub const INDEX: u8 = b'I';
 pub const TRAILER: u8 = b'T';
@@ -61,7 +62,7 @@ pub struct Chunk {
 pub(crate) enum Content<'a> {
     Symbols,
     Records(&'a [u8]),
-    Summary(Summary),
+    Summary(Box<Summary>),
     Other,
 }
 
@@ -121,7 +122,7 @@ impl Chunk {
     }
 
     /// Returns `None` if there are no streams.
-    pub(super) fn segment(streams: Vec<StoredStream>) -> Option<Self> {
+    pub(crate) fn segment(streams: Vec<StoredStream>) -> Option<Self> {
         let digests = streams.iter().map(|stream| stream.digest.clone()).collect();
         let body = streams.into_iter().map(|stream| stream.bytes).reduce(|mut body, next| {
             body.extend(next);
@@ -130,7 +131,7 @@ impl Chunk {
         Some(Self { kind: SEGMENT, body, digests })
     }
 
-    pub(super) fn summary(summary: &Summary) -> Self {
+    pub(crate) fn summary(summary: &Summary) -> Self {
         Self::json(SUMMARY, summary)
     }
 

@@ -26,6 +26,15 @@ pub struct Header {
     pub args: bool,
     /// Whether results were recorded.
     pub retval: bool,
+    /// Whether wake-ups were recorded, without which runnable time cannot be told from blocked time.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub wakeups: bool,
+    /// Whether each wake-up and each switch has its stack, even outside the recorded calls.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub wakers: bool,
+    /// Whether outermost calls were held back until they had qualified. One then comes after the later records of other tasks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub held_back: bool,
     /// The number of vCPUs.
     pub cpus: u16,
     /// The maximum number of calls that one task could have open.
@@ -52,6 +61,8 @@ pub enum End {
     Stopped,
     /// The run had not ended: this trace is a snapshot of it.
     Snapshot,
+    /// The call or the event came that the run was to stop on.
+    Trigger,
     /// The time limit ran out.
     Timeout,
     /// The guest's kernel panicked.
@@ -75,6 +86,7 @@ impl End {
             Self::Poweroff => "poweroff",
             Self::Stopped => "stopped",
             Self::Snapshot => "snapshot",
+            Self::Trigger => "trigger",
             Self::Timeout => "timeout",
             Self::Panic => "panic",
             Self::Crash => "crash",
@@ -106,6 +118,20 @@ pub struct Whereabouts {
     pub comm: Option<String>,
 }
 
+/// The call or the event that has ended a trace.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TriggerHit {
+    /// The trigger, as it was typed.
+    pub text: String,
+    /// The [`TaskId`](crate::TaskId) of the task that it fired in.
+    pub task: u32,
+    /// The real time of the call's entry, or of the event.
+    pub start_ns: u64,
+    /// The number of calls around it.
+    pub depth: usize,
+}
+
 /// What is known only once a run is over.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -116,6 +142,9 @@ pub struct Summary {
     /// [`End::Panic`].
     #[serde(skip_serializing_if = "Option::is_none")]
     pub after_kexec: Option<End>,
+    /// What has ended the trace, if `end` is [`End::Trigger`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trigger: Option<TriggerHit>,
     /// The command's exit status, or 128 plus the signal that killed it.
     pub exit_status: Option<u8>,
     /// When the run ended, counted from the guest's first instruction.
@@ -153,6 +182,7 @@ impl Default for Summary {
         Self {
             end: End::Unknown,
             after_kexec: None,
+            trigger: None,
             exit_status: None,
             end_ns: 0,
             recording_began_ns: None,

@@ -10,6 +10,7 @@ pub(crate) mod index;
 mod meta;
 mod progress;
 mod reader;
+mod runnable;
 mod segment;
 mod sequence;
 mod store;
@@ -20,15 +21,17 @@ pub use annotate::{Annotator, Resolver};
 pub use chunk::Chunk;
 pub(crate) use chunk::Content;
 pub(crate) use codec::{
-    Burst, CallSite, Decoder, Item, MAX_ARGUMENTS, MAX_CPUS, MAX_TIME_NS, Merge, Order, read_operations,
+    Burst, CallSite, Context, Decoder, Encoder, Item, MAX_ARGUMENTS, MAX_CPUS, MAX_TIME_NS, Merge, Order,
+    read_operations,
 };
 pub use file::Damage;
 pub use index::Spacing;
-pub use meta::{End, Header, Summary, Whereabouts};
+pub use meta::{End, Header, Summary, TriggerHit, Whereabouts};
 pub use progress::ReadProgress;
 pub use reader::Trace;
 pub(crate) use reader::{Contents, RecordsChunk};
-pub(crate) use segment::Segment;
+pub(crate) use runnable::Delays;
+pub(crate) use segment::{Encoding, Segment, StoredStream};
 pub use store::{FileStore, MemoryFile, Store};
 pub use window::{Replace, Window};
 pub use writer::{Handover, Writer};

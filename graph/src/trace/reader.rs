@@ -10,6 +10,7 @@ use super::chunk::{self, HeaderBody, MAX_CALL_SITES_PER_CHUNK, MAX_SCHEMAS_PER_C
 use super::file::{ChunkFile, Extent};
 use super::framing::Head;
 use super::index::{self, Checkpoint, Index};
+use super::runnable::{Delay, Delays};
 use super::{Chunk, Damage, FIRST_CHUNK_OFFSET, Header, ReadProgress, Segment, Summary, codec, sequence};
 use crate::{Architecture, Error, Symbols};
 
@@ -23,6 +24,7 @@ pub struct Trace {
     metadata: Metadata,
     /// If the file does not end with an index, this is made when it is first needed.
     index: OnceLock<Index>,
+    delays: OnceLock<Delays>,
     threads: Option<NonZeroUsize>,
     progress: Arc<ReadProgress>,
 }
@@ -129,7 +131,7 @@ impl Trace {
             return Err(file.damaged(FIRST_CHUNK_OFFSET, "is not a whole header"));
         }
         metadata.symbols.name_lost_call_sites();
-        Ok(Self { file, version, metadata, index, threads: None, progress: Arc::default() })
+        Ok(Self { file, version, metadata, index, delays: OnceLock::new(), threads: None, progress: Arc::default() })
     }
 
     /// Limits the threads that an analysis divides the trace among. By default there is one for each of the host's cores.
@@ -196,6 +198,21 @@ impl Trace {
         self.index.get_or_init(|| Index::rebuild(&self.file, &self.metadata.checkpoints).unwrap_or_default())
     }
 
+    /// Returns the times in which tasks were runnable, if the trace has wake-ups. They are read when they are first needed.
+    pub(crate) fn delays(&self) -> Option<&Delays> {
+        let read = || {
+            let mut delays = Delays::default();
+            // The walk that these are for reports a file that cannot be read.
+            for Extent { offset, head, .. } in sequence::extents(&self.file, None).flatten() {
+                let head = head.filter(|head| head.kind == chunk::DELAYS);
+                let found = head.and_then(|head| index::decode::<Vec<Delay>>(&self.file.body(offset, &head).ok()??));
+                found.into_iter().flatten().for_each(|delay| delays.add(delay));
+            }
+            delays
+        };
+        self.header().wakeups.then(|| self.delays.get_or_init(read))
+    }
+
     /// Reads the checkpoint at the end of a span. This and the next method return `None` if one is damaged.
     pub(crate) fn checkpoint(&self, span: usize) -> Option<Checkpoint> {
         self.index().checkpoint(&self.file, span)
@@ -256,7 +273,7 @@ impl Trace {
     pub(crate) fn check_index(&self) -> Result<(), Error> {
         for extent in sequence::extents(&self.file, None) {
             if let Extent { offset, head: Some(head), .. } = extent?
-                && matches!(head.kind, chunk::CHECKPOINT | chunk::INDEX | chunk::TRAILER)
+                && matches!(head.kind, chunk::DELAYS | chunk::CHECKPOINT | chunk::INDEX | chunk::TRAILER)
             {
                 self.file.body(offset, &head)?;
             }

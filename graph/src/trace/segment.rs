@@ -5,9 +5,10 @@
 use std::io;
 use std::sync::Arc;
 
-use super::codec::{CallSite, Stream, read_number, write_number};
+use super::codec::{CallSite, Item, Merge, Order, Stream, read_number, write_number};
 use super::compression::{compress, decompress};
 use super::index::Digest;
+use crate::{Ending, Kind, Origin, Record, Symbols};
 
 /// The limit on the uncompressed size of all of a segment's columns, so that a bad file cannot ask for much memory.
 const MAX_LEN: usize = 64 << 20;
@@ -22,6 +23,18 @@ pub struct Segment {
     pub streams: Vec<Stream>,
     /// A chunk of format 1 or 2 has call sites of its own, in place of the trace's.
     pub own_sites: Option<Vec<CallSite>>,
+}
+
+/// How a stream has a record.
+#[derive(Clone, Copy)]
+pub enum Encoding<'a> {
+    /// As the entry of a probed call from the call site with this number.
+    Enter {
+        site: u32,
+        irq: bool,
+    },
+    Return,
+    Operation(&'a [u8]),
 }
 
 /// A stream as it is in the body of a segment, and its digest if it has been compressed.
@@ -87,6 +100,41 @@ impl Segment {
             streams.push(read_stream(&mut body, &mut room)?);
         }
         body.is_empty().then_some(Self { streams, own_sites: None })
+    }
+
+    /// Gives `take` the records of all streams in their order, for as long as it returns `true`.
+    pub fn for_each_record(
+        &self,
+        symbols: &Symbols,
+        mut take: impl FnMut(Record, Encoding<'_>) -> io::Result<bool>,
+    ) -> io::Result<()> {
+        let mut merge = Merge::new(&self.streams, symbols.len(), Order::ByTime).ok_or_else(malformed)?;
+        while merge.next_turn().ok_or_else(malformed)? {
+            loop {
+                let (time, cost, kind, encoding) = match merge.decoder().next_call() {
+                    Some(step) if step.is_return() => {
+                        (step.time, step.cost, Kind::Leave(Ending::Returned), Encoding::Return)
+                    }
+                    Some(step) => {
+                        let (site, irq) = (step.site(), step.is_in_interrupt());
+                        let &CallSite { function, caller } =
+                            symbols.call_sites().get(site as usize).ok_or_else(malformed)?;
+                        let kind = Kind::Enter { function, caller, irq, origin: Origin::Probe };
+                        (step.time, step.cost, kind, Encoding::Enter { site, irq })
+                    }
+                    None if merge.is_turn_over().ok_or_else(malformed)? => break,
+                    None => match merge.decoder().next_item().ok_or_else(malformed)? {
+                        Item::Record { time, cost, kind, bytes } => (time, cost, kind, Encoding::Operation(bytes)),
+                        Item::Context { .. } => continue,
+                    },
+                };
+                let context = merge.decoder().context;
+                if !take(Record { time, cost, cpu: context.cpu, task: context.task, kind }, encoding)? {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
     }
 }
 

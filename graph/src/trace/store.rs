@@ -3,8 +3,10 @@
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::index::{Digest, Indexer, Spacing};
-use super::{Chunk, FORMAT_VERSION, MAGIC, chunk, framing, segment};
+use super::chunk::HeaderBody;
+use super::index::{self, Digest, Indexer, Spacing};
+use super::runnable::{Delay, RunQueue};
+use super::{Chunk, Content, FORMAT_VERSION, MAGIC, chunk, framing, segment};
 
 /// Receives a trace's chunks in order, from the header to the summary.
 pub trait Store: Send {
@@ -19,21 +21,29 @@ impl<S: Store + ?Sized> Store for Box<S> {
 }
 
 /// A chunk as it is stored in a file.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct PackedChunk {
     pub kind: u8,
     pub bytes: Arc<Vec<u8>>,
     /// For a segment, the digest of each stream.
     pub digests: Vec<Arc<Digest>>,
+    /// For a header, whether the trace has wake-ups.
+    pub has_wakeups: bool,
+    /// For a summary, when the trace ends.
+    pub end_ns: Option<u64>,
 }
 
 impl PackedChunk {
-    pub fn new(&Chunk { kind, ref body, ref digests }: &Chunk) -> io::Result<Self> {
+    pub fn new(whole @ &Chunk { kind, ref body, ref digests }: &Chunk) -> io::Result<Self> {
         if kind != chunk::SEGMENT {
-            return Ok(Self { kind, bytes: framing::pack(kind, body)?.into(), digests: Vec::new() });
+            let has_wakeups = kind == chunk::HEADER
+                && serde_json::from_slice::<HeaderBody>(body).is_ok_and(|body| body.header.wakeups);
+            let end_ns = if let Content::Summary(summary) = whole.content() { Some(summary.end_ns) } else { None };
+            let bytes = framing::pack(kind, body)?.into();
+            return Ok(Self { kind, bytes, digests: Vec::new(), has_wakeups, end_ns });
         }
         let (body, digests) = segment::finish(body, digests)?;
-        Ok(Self { kind, bytes: framing::pack(kind, &body)?.into(), digests })
+        Ok(Self { kind, bytes: framing::pack(kind, &body)?.into(), digests, ..Self::default() })
     }
 }
 
@@ -46,6 +56,8 @@ pub struct FileStore<W> {
     len: u64,
     spacing: Spacing,
     indexer: Indexer,
+    /// Only a trace with wake-ups has this.
+    run_queue: Option<RunQueue>,
 }
 
 impl<W: Write> FileStore<W> {
@@ -56,7 +68,7 @@ impl<W: Write> FileStore<W> {
 
     /// Does the same, with this spacing for the checkpoints.
     pub fn with_spacing(out: W, spacing: Spacing) -> Self {
-        Self { out, next: 0, len: 0, spacing, indexer: Indexer::new(spacing) }
+        Self { out, next: 0, len: 0, spacing, indexer: Indexer::new(spacing), run_queue: None }
     }
 
     fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
@@ -73,17 +85,22 @@ impl<W: Write> FileStore<W> {
 
     /// Writes a chunk, and whatever the index needs before or after it.
     pub(super) fn write_packed(&mut self, packed: &PackedChunk) -> io::Result<()> {
+        if let Some(end_ns) = packed.end_ns {
+            self.write_delays(|queue| queue.finish(end_ns))?;
+        }
         if packed.kind == chunk::SUMMARY && self.indexer.wants_last_checkpoint() {
             self.write_checkpoint()?;
         }
         let offset = if packed.kind == chunk::HEADER {
             (self.next, self.len, self.indexer) = (1, 0, Indexer::new(self.spacing));
+            self.run_queue = packed.has_wakeups.then(RunQueue::default);
             self.write(&[&MAGIC[..], &FORMAT_VERSION.to_le_bytes()].concat())?;
             self.len
         } else {
             self.begin_chunk()?
         };
         self.write(&packed.bytes)?;
+        self.write_delays(|queue| queue.absorb(&packed.digests))?;
 
         match packed.kind {
             chunk::SEGMENT if self.indexer.note_segment(&packed.digests, packed.bytes.len()) => {
@@ -97,6 +114,15 @@ impl<W: Write> FileStore<W> {
             self.write_index()?;
         }
         self.out.flush()
+    }
+
+    fn write_delays(&mut self, find: impl FnOnce(&mut RunQueue) -> Vec<Delay>) -> io::Result<()> {
+        let delays = self.run_queue.as_mut().map(find).unwrap_or_default();
+        if delays.is_empty() {
+            return Ok(());
+        }
+        self.begin_chunk()?;
+        self.write(&framing::pack(chunk::DELAYS, &index::encode(&delays))?)
     }
 
     fn write_checkpoint(&mut self) -> io::Result<()> {

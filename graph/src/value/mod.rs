@@ -142,6 +142,23 @@ pub fn error_name(number: u16) -> Option<String> {
     (name != "-").then(|| format!("-{name}"))
 }
 
+/// Parses an error as users write it: `ENOENT`, `-enoent`, `2` or `-2`.
+pub fn error_number(text: &str) -> Option<u16> {
+    let text = text.trim().trim_start_matches('-').trim_start().to_ascii_uppercase();
+    let name = match text.as_str() {
+        "EWOULDBLOCK" => "EAGAIN",
+        "EDEADLOCK" => "EDEADLK",
+        "ENOTSUP" => "EOPNOTSUPP",
+        name => name,
+    };
+    let position = |names: &str, first: u16| {
+        (first..).zip(names.split(' ')).find(|&(_, known)| known == name).map(|found| found.0)
+    };
+    let number =
+        name.parse().ok().or_else(|| position(ERRORS, 1)).or_else(|| position(INTERNAL_ERRORS, FIRST_INTERNAL_ERROR));
+    number.filter(|&number| error_name(number).is_some())
+}
+
 impl Type {
     /// Returns the error number, if `word` is an error code or an error pointer as a result of this type.
     pub fn error(&self, word: u64) -> Option<u16> {
@@ -339,6 +356,15 @@ mod tests {
             assert_eq!(error_name(number), Some(format!("-{name}")));
         }
         assert_eq!([0, 41, 134, 532].map(error_name), [None, None, None, None]);
+    }
+
+    #[test]
+    fn errors_take_the_usual_spellings() {
+        for text in ["EAGAIN", "-EAGAIN", " eagain\r", "11", "-11", "EWOULDBLOCK"] {
+            assert_eq!(error_number(text), Some(11), "{text:?}");
+        }
+        assert_eq!(error_number("EPROBE_DEFER"), Some(517));
+        assert_eq!(["", "-", "0", "41", "EAGAIM", "70000"].map(error_number), [None; 6]);
     }
 
     #[test]

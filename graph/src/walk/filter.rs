@@ -2,7 +2,9 @@
 
 use super::lookahead::Lookahead;
 use super::nesting::Task;
+use crate::arch::landmarks::Interrupt;
 use crate::branch::Seen;
+use crate::trace::CallSite;
 use crate::{Ending, Identity, Nanos, Selection, SymbolId, Symbols};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,10 +24,12 @@ pub struct Verdict {
     pub visibility: Visibility,
     /// Whether the call is one of the selection's roots, or inside one.
     in_root: bool,
+    /// Whether the call is known to be in a hard interrupt. This is worked out only if those are left out.
+    is_in_hard_irq: bool,
 }
 
 impl Verdict {
-    pub const SHOWN: Self = Self { visibility: Visibility::Shown, in_root: true };
+    pub const SHOWN: Self = Self { visibility: Visibility::Shown, in_root: true, is_in_hard_irq: false };
 
     #[inline(always)]
     pub fn is_shown(self) -> bool {
@@ -43,17 +47,25 @@ impl Verdict {
 #[derive(Clone, Copy)]
 pub struct Candidate {
     pub index: u64,
-    pub function: SymbolId,
+    pub site: CallSite,
     pub irq: bool,
     pub cpu: u16,
     pub depth: usize,
 }
 
+/// What the selection makes of one function.
+#[derive(Clone, Copy)]
+struct Role {
+    is_root: bool,
+    is_shown: bool,
+    interrupt: Option<Interrupt>,
+}
+
 pub struct Filter {
     selection: Selection,
     lookahead: Lookahead,
-    /// Whether each symbol is a root, by id.
-    is_root: Vec<bool>,
+    /// Indexed by symbol.
+    roles: Vec<Role>,
     /// Whether a call's function, task, vCPU and depth are all that matter, so that no call is deferred or pruned.
     decides_at_entry: bool,
     shows_every_call: bool,
@@ -64,13 +76,35 @@ impl Filter {
         let selection = Selection { no_irqs: selection.no_irqs || selection.no_irq_time, ..selection.clone() };
         let decides_at_entry = lookahead.is_empty() && selection.min_duration == Nanos(0) && selection.range.is_none();
         let shows_every_call = decides_at_entry && !selection.filters_calls() && !selection.filters_tasks_or_cpus();
-        Self { selection, lookahead, is_root: Vec::new(), decides_at_entry, shows_every_call }
+        Self { selection, lookahead, roles: Vec::new(), decides_at_entry, shows_every_call }
     }
 
     /// Takes account of the symbols that have been added since the last call.
     pub fn update_symbols(&mut self, symbols: &Symbols) {
-        let added = symbols.iter().skip(self.is_root.len());
-        self.is_root.extend(added.map(|symbol| self.selection.is_root(symbol)));
+        let selection = &self.selection;
+        self.roles.extend(symbols.iter().skip(self.roles.len()).map(|symbol| Role {
+            is_root: selection.is_root(symbol),
+            is_shown: selection.keeps_function(symbol),
+            interrupt: selection.no_hard_irqs.then(|| Interrupt::entered_by(&symbol.name)).flatten(),
+        }));
+    }
+
+    #[inline(always)]
+    fn role(&self, function: SymbolId) -> Role {
+        self.roles[function.0 as usize]
+    }
+
+    pub fn shows_events(&self) -> bool {
+        !self.selection.no_events
+    }
+
+    /// The return address counts as well as the function, since many entries to interrupts cannot be traced.
+    #[inline(never)]
+    fn is_in_hard_irq(&self, site: CallSite, parent: Option<Verdict>) -> bool {
+        match self.role(site.function).interrupt.or_else(|| self.role(site.caller.symbol?).interrupt) {
+            Some(interrupt) => interrupt == Interrupt::Hard,
+            None => parent.is_some_and(|parent| parent.is_in_hard_irq),
+        }
     }
 
     /// Returns whether [`Self::judge_call`] would show every call of a selected task, and so can be skipped.
@@ -101,17 +135,20 @@ impl Filter {
     #[inline(always)]
     pub fn judge_call(&self, call: Candidate, task: &Task) -> Verdict {
         let parent = task.frames.last().map(|frame| frame.verdict);
-        let in_root = self.is_root[call.function.0 as usize] || parent.is_some_and(|parent| parent.in_root);
+        let role = self.role(call.site.function);
+        let in_root = role.is_root || parent.is_some_and(|parent| parent.in_root);
+        let is_in_hard_irq = self.selection.no_hard_irqs && call.irq && self.is_in_hard_irq(call.site, parent);
+        let is_wanted = in_root && role.is_shown && !is_in_hard_irq && task.is_selected;
         let visibility = if parent.is_some_and(|parent| parent.visibility == Visibility::Pruned) {
             Visibility::Pruned
-        } else if !(in_root && task.is_selected && self.selection.keeps_call(call.irq, call.cpu, call.depth)) {
+        } else if !(is_wanted && self.selection.keeps_call(call.irq, call.cpu, call.depth)) {
             Visibility::Hidden
         } else if self.decides_at_entry {
             Visibility::Shown
         } else {
             self.judge_by_time_and_lookahead(call.index, task.clock.real_time())
         };
-        Verdict { visibility, in_root }
+        Verdict { visibility, in_root, is_in_hard_irq }
     }
 
     #[inline(never)]
@@ -165,6 +202,7 @@ impl Filter {
                 top.verdict.in_root
                     && top.verdict.visibility != Visibility::Pruned
                     && !(self.selection.no_irqs && top.call.irq)
+                    && !top.verdict.is_in_hard_irq
             }
             None => self.selection.roots.is_empty(),
         };

@@ -3,9 +3,47 @@
 use std::io;
 
 use super::Visitor;
-use super::walker::{Stop, Walker};
+use super::walker::{Stamp, Stop, Walker};
 use crate::trace::{Chunk, Content, Segment};
-use crate::{Nanos, Selection, Symbols};
+use crate::{Nanos, Record, Selection, Symbols};
+
+fn impossible_record() -> io::Error {
+    io::Error::other("the trace holds an impossible record")
+}
+
+/// Passes every call to a visitor, one record at a time.
+pub struct Stepper(Walker);
+
+impl Default for Stepper {
+    fn default() -> Self {
+        Self(Walker::for_live_trace(&Selection::everything()))
+    }
+}
+
+impl Stepper {
+    pub fn update_symbols(&mut self, symbols: &Symbols, visitor: &mut impl Visitor) {
+        self.0.update_symbols(symbols, visitor);
+    }
+
+    pub fn step(
+        &mut self,
+        Record { time, cost, cpu, task, kind }: Record,
+        visitor: &mut impl Visitor,
+    ) -> io::Result<()> {
+        self.0.switch_to(task);
+        match self.0.handle_record(Stamp { time, cost, cpu }, kind, visitor) {
+            Ok(()) | Err(Stop::VisitorDone) => Ok(()),
+            Err(Stop::VisitorFailed(error)) => Err(error),
+            Err(Stop::ImpossibleRecord) => Err(impossible_record()),
+        }
+    }
+
+    /// Returns the corrected time since the last record's task entered its outermost call, if it is inside any.
+    pub fn elapsed_in_calls(&self) -> Option<Nanos> {
+        let task = &self.0.tasks.current;
+        Some(task.clock.corrected_time().since(task.frames.first()?.call.start))
+    }
+}
 
 /// Passes each chunk's calls to a visitor as the chunk arrives.
 ///
@@ -62,7 +100,7 @@ impl Live {
             Ok(()) => {}
             Err(Stop::VisitorDone) => self.is_done = true,
             Err(Stop::VisitorFailed(error)) => return Err(error),
-            Err(Stop::ImpossibleRecord) => return Err(io::Error::other("the trace holds an impossible record")),
+            Err(Stop::ImpossibleRecord) => return Err(impossible_record()),
         }
         self.visitor.flush()
     }

@@ -10,6 +10,7 @@
 //! - `shortcut` takes most calls to a view that needs only their times.
 //! - `resume` gives a walker the state that a checkpoint holds.
 //! - `pass` takes a walker through the parts of a file that it needs, and `parallel` divides those among threads.
+//! - `spans` takes it through the parts that a view names.
 
 mod filter;
 mod frame_stack;
@@ -20,17 +21,20 @@ mod parallel;
 mod pass;
 mod resume;
 mod shortcut;
+mod spans;
 mod timing;
 mod trail;
 mod visitor;
 mod walker;
 
 pub use self::live::Live;
+pub(crate) use self::live::Stepper;
 use self::lookahead::Lookahead;
 pub(crate) use self::parallel::{Analysis, analyse};
 use self::pass::{Pass, Route, walk_along};
 pub(crate) use self::pass::{walk_from_last_checkpoint, walk_spans_with_log};
 pub(crate) use self::shortcut::{PlainCalls, Run};
+pub(crate) use self::spans::{Phase, SpanVisitor, span_count, spans_between, walk_spans};
 pub use self::trail::{Outcome, Trail};
 pub use self::visitor::{Branch, Call, Close, Moment, Note, Visitor};
 use self::walker::Walker;

@@ -7,7 +7,7 @@ use super::lookahead::Lookahead;
 use super::walker::{Stop, Walker};
 use crate::trace::index::{self, EndedCall, Span};
 use crate::trace::{Contents, RecordsChunk, Segment};
-use crate::{Error, Nanos, Selection, Trace};
+use crate::{Error, Nanos, Selection, TaskId, Trace};
 
 /// The end of a range of spans that goes on to the end of the file.
 pub const TO_THE_END: usize = usize::MAX;
@@ -25,6 +25,12 @@ impl Place {
     pub fn after(trace: &Trace, spans: usize) -> Option<Self> {
         let span = *trace.index().spans.get(spans.checked_sub(1)?)?;
         Some(Self { spans, span, tasks: trace.tasks_after(spans)? })
+    }
+
+    /// Leaves out all tasks but this one, if there is one.
+    pub fn only(mut self, task: Option<TaskId>) -> Self {
+        self.tasks.retain(|&id, _| task.is_none_or(|task| id == task));
+        self
     }
 }
 
@@ -63,11 +69,11 @@ impl Route {
         Self { start: Place::after(trace, first), jump: (from < spans.len()).then(jump).flatten() }
     }
 
-    /// Returns the shortest route that has at least this many of the last calls.
+    /// Returns the shortest route that has at least this many of the last calls, and all that comes between them and the one before.
     pub fn through_last_calls(trace: &Trace, count: u64) -> Self {
         let spans = &trace.index().spans;
         let skippable = spans.last().and_then(|last| last.calls.checked_sub(count));
-        let first = spans.partition_point(|span| skippable.is_some_and(|calls| span.calls <= calls));
+        let first = spans.partition_point(|span| skippable.is_some_and(|calls| span.calls < calls || count == 0));
         Self { start: Place::after(trace, first), jump: None }
     }
 
@@ -112,6 +118,20 @@ impl<'a, V: Visitor> Pass<'a, V> {
         })
     }
 
+    pub fn visitor(&mut self) -> &mut V {
+        self.visitor
+    }
+
+    /// Lets a task return from calls that the walker has not been told of.
+    pub fn allow_missing_entries(&mut self) {
+        self.walker.has_missed_records = true;
+    }
+
+    /// Ends calls as the checkpoint at `offset` says.
+    pub fn end_calls(&mut self, offset: u64, ended: &[EndedCall]) -> Result<(), Halt> {
+        self.step(offset, |walker, visitor| ended.iter().try_for_each(|call| walker.end_call(call, visitor)))
+    }
+
     pub fn resume(&mut self, place: &Place) -> Result<(), Halt> {
         self.step(place.span.offset, |walker, visitor| walker.resume(&place.span, &place.tasks, visitor))
     }
@@ -154,9 +174,7 @@ impl<'a, V: Visitor> Pass<'a, V> {
             self.take_spans(next..*from)?;
             next = *from;
             if !self.has_met_damage() {
-                self.step(to.span.offset, |walker, visitor| {
-                    ended.iter().try_for_each(|call| walker.end_call(call, visitor))
-                })?;
+                self.end_calls(to.span.offset, ended)?;
                 self.resume(to)?;
                 next = to.spans;
             }

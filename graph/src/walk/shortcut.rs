@@ -22,21 +22,38 @@ pub struct Run<'a> {
     pub depth: usize,
 }
 
-/// A visitor that can take runs of probed calls which have no values, in place of [`Visitor::enter`] and [`Visitor::leave`].
+/// A visitor that can take runs of probed calls which have no values, in place of [`Visitor::enter`] and [`Visitor::leave`]. By
+/// default it skips those that begin and end within a run.
 pub trait PlainCalls: Visitor {
     /// How much of the order among vCPUs it needs.
     const ORDER: Order;
 
     /// Returns whether it can take this run.
-    fn begin_run(&mut self, run: Run<'_>) -> bool;
+    fn begin_run(&mut self, _run: Run<'_>) -> bool {
+        true
+    }
+
+    /// Returns whether a run has to end before a call of `function`, which then goes to [`Visitor::enter`].
+    #[inline(always)]
+    fn needs_whole_call(&self, _function: SymbolId) -> bool {
+        false
+    }
 
     /// Notes that a call begins, and returns a number that the other methods are given for it.
-    fn open(&mut self, function: SymbolId) -> io::Result<u32>;
+    #[inline(always)]
+    fn open(&mut self, function: SymbolId) -> io::Result<u32> {
+        Ok(function.0)
+    }
 
-    fn close(&mut self, number: u32, duration: Nanos, self_time: Nanos) -> io::Result<()>;
+    #[inline(always)]
+    fn close(&mut self, _number: u32, _duration: Nanos, _self_time: Nanos) -> io::Result<()> {
+        Ok(())
+    }
 
     /// Notes that a call is still open at the end of its run, and so will end with [`Visitor::leave`].
-    fn keep_open(&mut self, number: u32, call: &Call) -> io::Result<()>;
+    fn keep_open(&mut self, _number: u32, call: &Call) -> io::Result<()> {
+        self.enter(call)
+    }
 }
 
 /// Passes the one call that it is given on to [`PlainCalls::keep_open`].
@@ -110,6 +127,7 @@ impl Walker {
             } else if let Some(inner) = depth.checked_add(1)
                 && let Some(site) = sites.get(step.site() as usize)
                 && step.is_in_interrupt() == irq
+                && !visitor.needs_whole_call(site.function)
             {
                 let Ok(number) = visitor.open(site.function).map_err(|error| failure = Some(error)) else {
                     return false;

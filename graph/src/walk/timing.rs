@@ -44,6 +44,7 @@ pub struct TaskClock {
 #[derive(Clone, Copy, Default)]
 pub struct CallTimer {
     in_callees: u64,
+    asleep_in_callees: u64,
     asleep_at_entry: u64,
     interrupted_at_entry: u64,
 }
@@ -60,6 +61,7 @@ pub struct CallTimes {
     pub duration: Nanos,
     pub self_time: Nanos,
     pub asleep: Nanos,
+    pub self_asleep: Nanos,
     pub interrupted: Nanos,
 }
 
@@ -95,6 +97,7 @@ impl TaskClock {
         self.subtracted += correction.part_of(&total);
         self.asleep += total.off_cpu * u64::from(!correction.sleep);
         timer.in_callees = times.callees.elapsed - correction.part_of(&times.callees);
+        timer.asleep_in_callees = times.callees.off_cpu * u64::from(!correction.sleep);
 
         let Spent { elapsed, cost, off_cpu } = if is_in_interrupt { Spent::default() } else { times.interrupts };
         let on_cpu = elapsed - off_cpu - cost * u64::from(correction.tracer_cost);
@@ -146,7 +149,7 @@ impl TaskClock {
     /// Returns the timer for a call that begins now.
     #[inline(always)]
     pub fn start_call(&self) -> CallTimer {
-        CallTimer { in_callees: 0, asleep_at_entry: self.asleep, interrupted_at_entry: self.interrupted }
+        CallTimer { asleep_at_entry: self.asleep, interrupted_at_entry: self.interrupted, ..CallTimer::default() }
     }
 
     /// Divides the time of a call that ends now, after `duration`.
@@ -156,6 +159,7 @@ impl TaskClock {
             duration,
             self_time: Nanos(duration.0.saturating_sub(timer.in_callees)),
             asleep: Nanos(self.asleep - timer.asleep_at_entry),
+            self_asleep: Nanos((self.asleep - timer.asleep_at_entry).saturating_sub(timer.asleep_in_callees)),
             interrupted: Nanos(self.interrupted - timer.interrupted_at_entry),
         }
     }
@@ -180,5 +184,6 @@ impl TaskClock {
             }
         }
         parent.add_callees(charged);
+        parent.asleep_in_callees = parent.asleep_in_callees.saturating_add(callee.asleep.0);
     }
 }

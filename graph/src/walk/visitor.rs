@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::trail::Followed;
 use crate::branch::{Seen, Source};
 use crate::value::{Occurrence, Value};
-use crate::{Ending, Event, Identity, Location, Nanos, Origin, Patch, SymbolId, Symbols, TaskId};
+use crate::{Ending, Event, Identity, Location, Nanos, Origin, Patch, StackFrame, SymbolId, Symbols, TaskId};
 
 /// A call, as known at its entry.
 #[derive(Clone, Debug)]
@@ -77,6 +77,8 @@ pub struct Close {
     pub self_time: Nanos,
     /// The part of `duration` in which other tasks had the CPU, whether this one was asleep or preempted.
     pub asleep: Nanos,
+    /// The part of `self_time` for which that is so.
+    pub self_asleep: Nanos,
     /// The part of `duration` that was spent in recorded interrupts. It is zero if the call is itself in one.
     pub interrupted: Nanos,
     /// The number of calls past the depth limit whose innermost shown ancestor is this call.
@@ -85,7 +87,7 @@ pub struct Close {
     pub result: Option<u64>,
     /// The instruction that the call left through, if that was recorded. After a tail call it is in another function.
     pub exit_site: Option<Location>,
-    /// Whether the error that an outermost failed call returned started in this call. This is set only with
+    /// Whether an error started in this call that was passed up to a system call or to the outermost call. This is set only with
     /// [`Selection::errors_only`](crate::Selection::errors_only).
     pub starts_error: bool,
     /// The number of identical calls after this one that [`Selection::fold`](crate::Selection::fold) left out.
@@ -134,10 +136,16 @@ pub enum Note<'a> {
     Patch(&'a Moment, &'a Patch),
     /// The kernel has logged this title of a `WARN`, an oops, or the report of a sanitizer or of lockdep.
     Warning(&'a Moment, &'a str),
-    /// A task that is inside a call leaves its CPU.
+    /// A task leaves its CPU. It is inside a call, unless the trace has [`Header::wakers`](crate::Header::wakers).
     Off(&'a Moment),
     /// That task is back on a CPU.
     On(&'a Moment),
+    /// A task, or an interrupt that has come in it, wakes the task with this pid.
+    Wakeup(&'a Moment, u32),
+    /// A task that is off its CPU has been woken. A trace has this where the wake-up itself is missing, or comes out of order.
+    Runnable(TaskId),
+    /// All of the task's open calls at its next [`Self::Off`] or [`Self::Wakeup`], whether recorded or not, outermost first.
+    Stack(TaskId, &'a [StackFrame]),
 }
 
 /// Receives the calls of a trace.
@@ -155,7 +163,7 @@ pub trait Visitor {
     /// [`Selection::last`](crate::Selection::last) leave out.
     ///
     /// The same calls are shown either way. But one that began in a skipped part has an [`index`](Call::index) that is only
-    /// unique, and the visitor misses [`Note::Off`], [`Note::On`], [`Note::TaskExit`] and [`Note::Damaged`] in those parts. A
+    /// unique, and the visitor misses the notes about scheduling, [`Note::TaskExit`] and [`Note::Damaged`] in those parts. A
     /// checkpoint does not hold what shows the way to a return, so nothing is skipped for a visitor that wants return sites.
     fn allows_skipping(&self) -> bool {
         false

@@ -169,7 +169,12 @@ impl Walker {
 
     /// Handles a record of the current task.
     #[inline(never)]
-    fn handle_record(&mut self, stamp: Stamp, kind: Kind, visitor: &mut (impl Visitor + ?Sized)) -> Result<(), Stop> {
+    pub(super) fn handle_record(
+        &mut self,
+        stamp: Stamp,
+        kind: Kind,
+        visitor: &mut (impl Visitor + ?Sized),
+    ) -> Result<(), Stop> {
         let (Stamp { time, cpu, .. }, task_id) = (stamp, self.tasks.current.id);
         self.latest_time = self.latest_time.max(time);
         let is_wanted_time = self.filter.keeps_time(time, self.calls_entered);
@@ -198,6 +203,10 @@ impl Walker {
             }
             Kind::Off => visit_note(visitor, time, Note::Off(&self.context_switch(stamp, true)))?,
             Kind::On => visit_note(visitor, time, Note::On(&self.context_switch(stamp, false)))?,
+            Kind::Wakeup(pid) => visit_note(visitor, time, Note::Wakeup(&self.moment(stamp), pid))?,
+            Kind::Stack(frames) => visit_note(visitor, time, Note::Stack(task_id, &frames))?,
+            Kind::Runnable => visit_note(visitor, time, Note::Runnable(task_id))?,
+            Kind::NewTask(_) => {}
             Kind::Event(event) => {
                 if let Some(moment) = self.place_event(stamp, &event.name, visitor)? {
                     visit(visitor, |visitor| visitor.event(&moment, &event, None))?;
@@ -303,7 +312,8 @@ impl Walker {
         visitor: &mut (impl Visitor + ?Sized),
     ) -> Result<Option<Moment>, Stop> {
         let moment = self.moment(stamp);
-        let is_kept = self.filter.keeps_time(stamp.time, self.calls_entered)
+        let is_kept = self.filter.shows_events()
+            && self.filter.keeps_time(stamp.time, self.calls_entered)
             && self.filter.keeps_event(&self.tasks.current, stamp.cpu, name.starts_with("sched:"));
         if is_kept {
             self.show_enclosing_calls(visitor)?;
@@ -391,7 +401,7 @@ impl Walker {
         let mut verdict = Verdict::SHOWN;
         if !(self.filter.shows_every_call() && self.tasks.current.is_selected) {
             depth = self.tasks.current.shown_depth();
-            let candidate = Candidate { index, function: callee.site.function, irq: callee.irq, cpu: stamp.cpu, depth };
+            let candidate = Candidate { index, site: callee.site, irq: callee.irq, cpu: stamp.cpu, depth };
             verdict = self.filter.judge_call(candidate, &self.tasks.current);
             if verdict.is_shown() && self.filter.can_defer() {
                 self.show_deferred(visitor)?;
@@ -488,6 +498,7 @@ impl Walker {
             real_end: task.clock.real_time(),
             self_time: times.self_time,
             asleep: times.asleep,
+            self_asleep: times.self_asleep,
             interrupted: times.interrupted,
             overruns: frame.overruns,
             result,

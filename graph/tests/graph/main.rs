@@ -2,23 +2,29 @@
 
 mod architectures;
 mod branches;
+mod browse;
+mod diff;
 mod fast_path;
 mod file;
 mod filters;
+mod hiding;
 mod index;
 mod names;
 mod programs;
 mod rows;
 mod rules;
+mod runs;
+mod sieve;
 mod views;
+mod waits;
 mod walks;
 
 use std::collections::HashMap;
 
 use guestgraph_graph::builder::{Builder, Entry, Position, Sink, Stack};
 use guestgraph_graph::{
-    Architecture, Comm, FileStore, Header, Identity, Location, MemoryFile, Nanos, Origin, Record, Selection, Summary,
-    Symbol, SymbolId, TaskId, Trace, Writer, jsonl, replay,
+    Architecture, Comm, FileStore, Header, Identity, Location, MemoryFile, Nanos, Origin, Record, Selection, Store,
+    Summary, Symbol, SymbolId, TaskId, Trace, Writer, jsonl, replay,
 };
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::Value;
@@ -65,6 +71,7 @@ struct Guest {
     roots: Vec<&'static str>,
     hidden: Vec<&'static str>,
     arguments: Option<Vec<u64>>,
+    follows_stacks: bool,
 }
 
 impl Guest {
@@ -77,9 +84,19 @@ impl Guest {
     }
 
     fn start(max_depth: Option<usize>, architecture: &Architecture) -> Self {
+        Self::with_store(max_depth, architecture, Header::default(), FileStore::new)
+    }
+
+    /// Starts a guest whose trace goes through the store that `make_store` puts before a file.
+    fn with_store<S: Store + 'static>(
+        max_depth: Option<usize>,
+        architecture: &Architecture,
+        header: Header,
+        make_store: impl FnOnce(MemoryFile) -> S,
+    ) -> Self {
         let file = MemoryFile::default();
-        let header = Header { cpus: 4, ..Header::default() };
-        let writer = Writer::with_store(FileStore::new(file.clone()), &header, architecture).unwrap();
+        let header = Header { cpus: 4, ..header };
+        let writer = Writer::with_store(make_store(file.clone()), &header, architecture).unwrap();
         Self {
             builder: Builder::new(max_depth),
             sink: TraceSink { writer, ids: HashMap::new() },
@@ -95,6 +112,7 @@ impl Guest {
             roots: Vec::new(),
             hidden: Vec::new(),
             arguments: None,
+            follows_stacks: header.wakers,
         }
     }
 
@@ -143,6 +161,7 @@ impl Guest {
             irq: self.irq,
             origin: self.origin,
             alone: false,
+            followed: self.follows_stacks,
             arguments: self.arguments.as_deref(),
             has_values: false,
             root: self.is_root(name),

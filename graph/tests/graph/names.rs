@@ -60,8 +60,8 @@ fn diff_keeps_functions_of_one_name_apart_only_if_their_numbers_mean_the_same() 
         let rows = report::diff_rows(&namesakes(sympos, 1).open(), &namesakes(sympos, 3).open(), &Selection::default());
         Vec::from_iter(rows.unwrap().into_iter().filter(|row| row.caller.is_none()).map(|row| row.function))
     };
-    assert_eq!(changed([Some(2), Some(5)]), ["cpus", "show#2"]);
-    assert_eq!(changed([None; 2]), ["cpus", "show"]);
+    assert_eq!(changed([Some(2), Some(5)]), ["show#2", "cpus"]);
+    assert_eq!(changed([None; 2]), ["show", "cpus"]);
 }
 
 #[test]

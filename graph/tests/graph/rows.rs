@@ -64,6 +64,8 @@ fn diff_rows_list_functions_and_then_edges() {
         });
     let rows = report::diff_rows(&before, &after, &Selection::default()).unwrap();
     let (functions, edges) = rows.split_at(3);
+    let (slower, edges) = edges.split_first().unwrap();
+    assert_eq!((slower.function.as_str(), slower.change(), slower.self_difference), ("outer", Change::Slower, 1000));
     for (rows, caller) in [(functions, None), (edges, Some("outer"))] {
         let found: Vec<_> = rows.iter().map(|row| (row.function.as_str(), row.change(), row.difference())).collect();
         assert_eq!(found, [("new", Change::Added, 1), ("old", Change::Removed, -1), ("more", Change::Changed, 1)]);

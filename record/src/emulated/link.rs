@@ -68,8 +68,8 @@ pub enum FromOuter {
     Heartbeat,
 }
 
-/// Carries a value that holds a trace's summary. That leaves fields out, which postcard cannot read back.
-mod as_json {
+/// Carries a value that holds a trace's header or summary. Those leave fields out, which postcard cannot read back.
+pub(crate) mod as_json {
     use serde::de::{DeserializeOwned, Error as _};
     use serde::ser::Error as _;
     use serde::{Deserialize, Deserializer, Serialize, Serializer};

@@ -8,7 +8,7 @@ mod arch;
 mod host_kernel;
 mod injection;
 mod inner;
-mod link;
+pub(crate) mod link;
 mod logging;
 mod outer;
 pub mod parts;

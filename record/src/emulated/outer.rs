@@ -118,7 +118,9 @@ impl<S: Store> Relay<S> {
                 self.outbox.send(FromOuter::Heartbeat);
                 last_heartbeat = Instant::now();
             }
-            if !interrupt_sent && self.streams.interrupt.load(Ordering::Relaxed) {
+            let must_end =
+                [&self.streams.interrupt, &self.streams.halt].iter().any(|flag| flag.load(Ordering::Relaxed));
+            if !interrupt_sent && must_end {
                 debug!(has_booted = self.has_booted, "interrupting the emulated host");
                 if !self.has_booted {
                     let mut outcome = Outcome::default();

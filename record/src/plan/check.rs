@@ -58,6 +58,7 @@ fn check_command(options: &Options, is_linux: bool) -> Result<(), Error> {
         (!options.modules.is_empty(), reword("`Options::modules` has modules for")),
         (!options.env.is_empty(), reword("`Options::env` sets a variable for")),
         (options.user.is_some(), reword("`Options::user` names the user of")),
+        (options.keep.only_command, reword("`Keep::only_command` keeps the calls of")),
         (options.terminal, reword("`Options::terminal` makes a terminal for")),
         (options.trace_command.is_some(), reword("`Options::trace_command` is for use by")),
     ];
@@ -70,6 +71,10 @@ fn check_command(options: &Options, is_linux: bool) -> Result<(), Error> {
             name.is_empty() || name_bytes.contains(&b'=') || name_bytes.contains(&0) || value_bytes.contains(&0);
         refuse_if(is_wrong, format!("{name:?} cannot be set to {value:?} in an environment"))?;
     }
+    refuse_if(
+        options.trace_command.is_some() && options.keep.only_command,
+        reword("`Keep::only_command` cannot tell which command `trace` runs; use `Keep::comms`"),
+    )?;
     refuse_if(
         options.trace_command.is_some() && (options.boot || options.engine == Engine::None),
         reword("recording waits for `trace` in the guest, so neither `Options::boot` nor `Engine::None` can be used"),
@@ -90,6 +95,18 @@ fn check_engine(options: &Options) -> Result<(), Error> {
         ),
     )?;
     refuse_if(!options.fetch.is_empty(), reword("`Options::fetch` needs probes, and `Engine::None` has none"))?;
+    refuse_if(
+        !(options.stop_on.is_empty() && options.snapshot_on.is_empty()),
+        reword("a trigger needs probes, and `Engine::None` has none"),
+    )?;
+    refuse_if(
+        options.wakers || options.keep.only_command,
+        reword("`Options::wakers` and `Keep::only_command` need probes, and `Engine::None` has none"),
+    )?;
+    refuse_if(
+        !may_see_calls && !options.keep.keeps_everything(),
+        reword("`Engine::None` records no calls, so there are none to keep"),
+    )?;
     refuse_if(!options.events.is_empty(), reword("events come from probes, and `Engine::None` has none"))?;
     refuse_if(
         !may_see_calls && (options.args || options.retval || options.boot),

@@ -3,6 +3,7 @@
 //! A plan holds every byte that the run needs, except those of the disks and of the host's [`Services`]. So it can be sent
 //! to the emulated host as it is.
 
+mod catching;
 mod check;
 pub mod drivers;
 mod environment;
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use guestgraph_graph::Header;
 use guestgraph_graph::builder::DEPTH_LIMIT;
+use guestgraph_graph::sieve::Trigger;
 use guestgraph_guest::{Architecture, Probing, linux};
 use guestgraph_rootfs::command;
 use guestgraph_tracer::filter_words;
@@ -45,6 +47,7 @@ const BUILTIN_CPUS: u16 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub struct Plan {
+    #[serde(with = "crate::emulated::link::as_json")]
     pub header: Header,
     pub architecture: Architecture,
     /// `None` if the guest runs in our own VMM.
@@ -77,10 +80,13 @@ pub struct Plan {
     pub has_control: bool,
     pub hold: bool,
     pub confine: bool,
-    /// Whether the trace is a flight recorder's window.
-    pub has_ring: bool,
-    /// Whether consumers are waiting for the records.
-    pub has_consumers: bool,
+    /// Whether files are created while the guest runs, as a flight recorder and snapshots do.
+    pub creates_files: bool,
+    /// Whether consumers or triggers are waiting for the records.
+    pub is_watched: bool,
+    /// These are tried where the plan was made.
+    #[serde(skip)]
+    pub triggers: Vec<Trigger>,
     /// What the user should know about the plan, such as why the inline engine was not chosen.
     pub notices: Vec<String>,
 }
@@ -93,7 +99,8 @@ impl Plan {
         let cpus = options.cpus.unwrap_or(if file.scenario.is_some() { BUILTIN_CPUS } else { 1 });
         check::check_options(options, cpus, file.image.release().is_some())?;
 
-        let mut tracing = TracingPlan::new(&file, options)?;
+        let triggers = catching::triggers(options)?;
+        let mut tracing = TracingPlan::new(&file, options, &triggers)?;
         let qemu = match &tracing {
             _ if file.probing == Probing::Patched => None,
             Some(tracing) => Some(QemuPlan::new(options, &tracing.kernel, true)?),
@@ -150,8 +157,9 @@ impl Plan {
             has_control: options.control.is_some(),
             hold: options.hold,
             confine: options.confine,
-            has_ring: options.ring.is_some(),
-            has_consumers: !options.consumers.is_empty(),
+            creates_files: options.ring.is_some() || !options.snapshot_on.is_empty(),
+            is_watched: !options.consumers.is_empty() || !triggers.is_empty(),
+            triggers,
             notices,
         })
     }
@@ -252,6 +260,8 @@ fn trace_header(options: &Options, file: &KernelFile, tracing: Option<&TracingPl
         filter.extend(guestgraph_tracer::event_words(pattern));
     }
     filter.extend(options.fetch.iter().flat_map(|request| guestgraph_tracer::fetch_words(request)));
+    filter.extend(catching::words(options));
+    let settings = tracing.map(|tracing| tracing.settings);
     Header {
         engine: engine.into(),
         returns: returns.map(String::from),
@@ -262,7 +272,10 @@ fn trace_header(options: &Options, file: &KernelFile, tracing: Option<&TracingPl
         command: options.command.iter().map(|word| word.to_string_lossy().into()).collect(),
         filter,
         args: options.args,
-        retval: options.retval,
+        retval: settings.is_some_and(|settings| settings.values.results),
+        wakeups: settings.is_some_and(|settings| settings.wakeups),
+        wakers: options.wakers,
+        held_back: options.keep.holds_back(),
         cpus,
         depth_limit: DEPTH_LIMIT,
     }

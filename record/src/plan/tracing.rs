@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use guestgraph_bts::Source;
+use guestgraph_graph::sieve::Trigger;
 use guestgraph_guest::{Capability, Kernel};
 use guestgraph_lines::Sources;
 use guestgraph_tracer::{ProbePlan, RunSettings, Setup, TraceSpec, ValueCapture};
@@ -10,6 +11,7 @@ use guestgraph_values::Request;
 use guestgraph_wording::reword;
 use serde::{Deserialize, Serialize};
 
+use super::catching;
 use super::lines::{LinePlan, function_patterns, names_any_file};
 use super::values::ValuePlan;
 use crate::kernel_file::KernelFile;
@@ -34,6 +36,8 @@ pub struct TracingPlan {
     pub inline: Option<InlineRequest>,
     /// The event patterns of the options, which stay whatever consumers subscribe to.
     pub fixed_events: Vec<String>,
+    /// The same for the functions of the triggers, which are recorded whatever the filter says.
+    pub fixed_calls: Vec<String>,
     /// Whether branch tracers may be attached, at the start or later.
     pub may_branch: bool,
     /// What the user should know about the plan.
@@ -50,7 +54,7 @@ pub fn has_guest_branches(options: &Options) -> bool {
 
 impl TracingPlan {
     /// Returns `None` if the run has no probes, and can have no branch tracers.
-    pub fn new(file: &KernelFile, options: &Options) -> Result<Option<Self>, Error> {
+    pub fn new(file: &KernelFile, options: &Options, triggers: &[Trigger]) -> Result<Option<Self>, Error> {
         let has_probes = options.engine != Engine::None;
         let is_live = options.control.is_some() || options.trace_command.is_some();
         let may_branch = options.branches.is_some() || options.control.is_some();
@@ -63,6 +67,9 @@ impl TracingPlan {
             check_start_of_recording(&kernel, options)?;
         }
 
+        catching::check_kernel(options, triggers, &kernel)?;
+        let results = catching::needs_results(options, triggers);
+
         let subscriptions = options.consumers.subscriptions();
         let patterns = function_patterns(options, &subscriptions.calls);
         let lines = LinePlan::new(options, file, &kernel)?;
@@ -72,7 +79,7 @@ impl TracingPlan {
         let sources =
             lines.map(|lines| lines.into_sources(&kernel, (has_probes && !is_live).then_some(&options.filter)));
         // An exit that says which it is leaves the fast path, which a run that merely records everything cannot afford.
-        let is_bulk = patterns.is_empty() && !(options.args || options.retval || may_branch || is_live);
+        let is_bulk = patterns.is_empty() && !(options.args || results || may_branch || is_live);
         let wants_exit_sites = sources.is_some() && (options.debug_info.is_some() || !is_bulk);
         let exit_sites = wants_exit_sites && guestgraph_lines::can_follow_code_of(kernel.arch());
 
@@ -81,10 +88,12 @@ impl TracingPlan {
             has_guest_branches: has_guest_branches(options),
             is_live,
             has_init_text: options.boot && is_linux,
-            values: ValueCapture { arguments: options.args, results: options.retval, exit_sites },
+            values: ValueCapture { arguments: options.args, results, exit_sites },
+            wakeups: has_probes && catching::has_wakeups(options, &kernel),
+            new_tasks: options.keep.only_command,
         };
-        let ValuePlan { requests, events, module_events, mut notices } =
-            ValuePlan::new(options, file, &kernel, &subscriptions.events)?;
+        let ValuePlan { requests, events, module_events, trigger_calls, mut notices } =
+            ValuePlan::new(options, file, &kernel, &subscriptions.events, triggers)?;
         if wants_exit_sites && !exit_sites {
             notices.push(
                 "the lines that functions return from are left out: guestgraph can follow only x86 code to them".into(),
@@ -95,9 +104,10 @@ impl TracingPlan {
         }
         let spec = TraceSpec {
             filter: options.filter.clone(),
-            standalone_calls: subscriptions.calls,
+            standalone_calls: [trigger_calls.as_slice(), &subscriptions.calls].concat(),
             events: [events.as_slice(), &subscriptions.events].concat(),
             module_events,
+            wakers: options.wakers,
         };
         Ok(Some(Self {
             probes: ProbePlan::new(&kernel, &spec, settings, &requests, &[])?,
@@ -109,6 +119,7 @@ impl TracingPlan {
             settings,
             inline: None,
             fixed_events: events,
+            fixed_calls: trigger_calls,
             may_branch,
         }))
     }

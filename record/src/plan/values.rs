@@ -4,14 +4,15 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use guestgraph_graph::pattern::{self, Pattern};
+use guestgraph_graph::sieve::Trigger;
 use guestgraph_graph::text::printable;
 use guestgraph_guest::btf::TypeIndex;
 use guestgraph_guest::events::{SYS_ENTER, syscall_events};
 use guestgraph_guest::{Capability, Kernel, ModuleFile};
 use guestgraph_tracer::{Candidates, RequestCheck, event_names, names_event};
-use guestgraph_values::{Request, Scope};
-use guestgraph_wording::reword;
+use guestgraph_values::{Request, Scope, own_field_names};
 
+use super::catching::bad_trigger;
 use super::environment::modules_at_hand;
 use crate::kernel_file::KernelFile;
 use crate::module_files::ModuleFiles;
@@ -24,6 +25,8 @@ pub struct ValuePlan {
     pub events: Vec<String>,
     /// The events of modules that any pattern names.
     pub module_events: Vec<String>,
+    /// The patterns of the triggers that name functions.
+    pub trigger_calls: Vec<String>,
     pub notices: Vec<String>,
 }
 
@@ -40,7 +43,13 @@ struct Checker<'a> {
 
 impl ValuePlan {
     /// `subscribed` are the event patterns of the consumers.
-    pub fn new(options: &Options, file: &KernelFile, kernel: &Kernel, subscribed: &[String]) -> Result<Self, Error> {
+    pub fn new(
+        options: &Options,
+        file: &KernelFile,
+        kernel: &Kernel,
+        subscribed: &[String],
+        triggers: &[Trigger],
+    ) -> Result<Self, Error> {
         let mut plan = Self { events: options.events.clone(), ..Self::default() };
         if options.args
             && kernel.banner().is_some()
@@ -52,7 +61,7 @@ impl ValuePlan {
                 missing.reason, missing.fix
             ));
         }
-        if options.events.is_empty() && subscribed.is_empty() && options.fetch.is_empty() {
+        if options.events.is_empty() && subscribed.is_empty() && options.fetch.is_empty() && triggers.is_empty() {
             return Ok(plan);
         }
 
@@ -84,6 +93,12 @@ impl ValuePlan {
                 .map_err(|reason| Error::Usage(format!("cannot fetch '{}': {reason}", printable(text))))?;
             checker.check_request(&request)?;
             checker.plan.requests.push(request);
+        }
+        for trigger in triggers {
+            checker.add_trigger(trigger).map_err(|error| match error {
+                Error::Usage(reason) => bad_trigger(&trigger.text, &reason),
+                other => other,
+            })?;
         }
         Ok(checker.plan)
     }
@@ -124,7 +139,32 @@ impl Checker<'_> {
         Ok(has_functions)
     }
 
-    fn check_request(&mut self, request: &Request) -> Result<(), Error> {
+    /// Has the trigger's calls or events recorded, with the values that its condition needs.
+    fn add_trigger(&mut self, trigger: &Trigger) -> Result<(), Error> {
+        let pattern = &trigger.pattern;
+        let has_functions = self.check_request(&Request::new(pattern, &[]).map_err(Error::Usage)?)?;
+        let mut expressions = trigger.expressions();
+        if has_functions {
+            self.plan.trigger_calls.push(pattern.clone());
+            // Every call's result is recorded then.
+            expressions.retain(|&text| text != "retval");
+        } else if trigger.needs_duration() {
+            return Err(Error::Usage("an event has no duration".into()));
+        } else {
+            let events = self.own_events.iter().filter(|event| names_event(pattern, event, None));
+            let fields = Vec::from_iter(events.flat_map(|event| own_field_names(event)));
+            expressions.retain(|text| !fields.contains(text));
+        }
+        if !expressions.is_empty() {
+            let request = Request::new(pattern, &expressions).map_err(Error::Usage)?;
+            self.check_request(&request)?;
+            self.plan.requests.push(request);
+        }
+        Ok(())
+    }
+
+    /// Returns whether the request names functions, or may once a module has loaded. Otherwise it names events.
+    fn check_request(&mut self, request: &Request) -> Result<bool, Error> {
         let (kernel, pattern) = (self.kernel, &request.pattern);
         let types = self.types().map(|types| &**types);
         let scope = Scope { kernel, types, module_variables: None };
@@ -141,16 +181,13 @@ impl Checker<'_> {
                 self.plan.notices.push(format!(
                     "'{pattern}' names a module whose file is not at hand, so it is checked only as that loads"
                 ));
-                return Ok(());
+                return Ok(true);
             }
             for name in names {
                 has_functions |= self.try_module(&mut check, name)?;
             }
             if check.is_empty() {
-                return Err(Error::Usage(format!(
-                    "{}: no function or event matches '{pattern}'",
-                    reword("`Options::fetch`")
-                )));
+                return Err(Error::Usage(format!("no function or event matches '{pattern}'")));
             }
         } else if check.is_empty() {
             let is_event = pattern.contains([':', '/'])
@@ -171,6 +208,6 @@ impl Checker<'_> {
         if !has_functions && !known.filter(is_recorded).any(|event| pattern::names_event(pattern, event)) {
             self.plan.events.push(pattern.clone());
         }
-        Ok(())
+        Ok(has_functions)
     }
 }

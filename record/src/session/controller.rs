@@ -55,8 +55,9 @@ impl<'run, B: Backend<'run>> Controller<'_, 'run, B> {
                 self.with_tracer(|tracer| tracer.set_paused(vcpu, pid, paused))?
             }
             Request::Filter { filter, append } => self.with_tracer(|tracer| tracer.set_filter(filter, append))?,
-            Request::Topics { calls, mut events } => {
+            Request::Topics { mut calls, mut events } => {
                 if let Some(tracing) = &self.session.plan.tracing {
+                    calls.extend_from_slice(&tracing.fixed_calls);
                     events.extend_from_slice(&tracing.fixed_events);
                 }
                 self.with_tracer(|tracer| tracer.set_topics(calls, events))?;

@@ -124,8 +124,11 @@ impl<'a, B: Backend<'a>> Lifecycle<'a, B> {
         }
     }
 
-    /// The guest's init is about to run the command.
-    pub fn command_starts(&mut self) -> Result<(), B::Error> {
+    /// The guest's init is about to run the command, which has this pid.
+    pub fn command_starts(&mut self, pid: u32) -> Result<(), B::Error> {
+        if self.plan.tracing.as_ref().is_some_and(|tracing| tracing.settings.new_tasks) {
+            self.output().note_command(pid);
+        }
         if self.plan.has_trace_command { Ok(()) } else { self.begin() }
     }
 
@@ -250,7 +253,7 @@ impl<'a, B: Backend<'a>> Lifecycle<'a, B> {
     pub fn tick(&mut self) -> Result<Option<Duration>, B::Error> {
         let next_tick = self.tracer().map_or(Ok(None), B::tick)?;
 
-        let interval = if self.plan.has_consumers { CONSUMER_FLUSH_INTERVAL } else { FLUSH_INTERVAL };
+        let interval = if self.plan.is_watched { CONSUMER_FLUSH_INTERVAL } else { FLUSH_INTERVAL };
         let is_flush_due = self.flushed_at.elapsed() >= interval;
         if is_flush_due {
             self.flushed_at = Instant::now();
@@ -314,6 +317,7 @@ impl<'a, B: Backend<'a>> Lifecycle<'a, B> {
             console_had_log: tail.was_on_console,
             advice: tail.advice.map(String::from),
             warnings,
+            snapshots: Vec::new(),
         })
     }
 }

@@ -65,7 +65,7 @@ impl<'a> Launch<'a> {
         run_machine: impl FnOnce(&Session<'a, B>) -> Result<End, B::Error>,
     ) -> Result<Outcome, Error> {
         let Self { plan, header, ref vm, disks, sources, launch_source } = self;
-        let Streams { stdout, stderr, stdin, interrupt, terminal, backlog, channels, .. } = streams;
+        let Streams { stdout, stderr, stdin, interrupt, halt, terminal, backlog, channels, .. } = streams;
         let mut writable_disks =
             disks.iter().filter(|(_, is_read_only)| !is_read_only).map(|(image, _)| image).peekable();
         let (on_begin, has_begun) = channel();
@@ -94,6 +94,7 @@ impl<'a> Launch<'a> {
             questions: channels.questions.map(connect),
             shares: channels.shares.into_iter().map(connect).collect(),
             interrupt,
+            halt,
             ending: OnceLock::new(),
             backlog,
             throttled_at: Mutex::default(),
@@ -104,7 +105,7 @@ impl<'a> Launch<'a> {
 
         if plan.confine {
             let control = plan.has_control;
-            confine(Needs { branches: plan.may_branch(), control, files: control || plan.has_ring })?;
+            confine(Needs { branches: plan.may_branch(), control, files: control || plan.creates_files })?;
         }
         let controller = Controller { session: &session, sources, launch_source, is_held: plan.hold };
         let stop = run_with_controller(run_machine, controller, has_begun, inbox);

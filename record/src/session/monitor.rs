@@ -53,6 +53,8 @@ pub struct Session<'a, B: Backend<'a>> {
     pub deadline: Option<Instant>,
     /// Set when the user interrupts the run.
     pub interrupt: Arc<AtomicBool>,
+    /// Set when a trigger has ended the trace.
+    pub halt: Arc<AtomicBool>,
     /// The first reason for which the session itself ends the run.
     pub ending: OnceLock<Ending>,
     pub backlog: Backlog,
@@ -117,9 +119,9 @@ impl<'a, B: Backend<'a>> Session<'a, B> {
     pub fn serve_request(&self, caller: &impl Caller, request: Option<Request>) -> Result<Option<u64>, B::Error> {
         let Some(command) = &self.command else { return Ok(None) };
         let answer = match request {
-            Some(Request::Start) => {
+            Some(Request::Start(pid)) => {
                 self.disks_are_clean.store(false, Ordering::Relaxed);
-                lock(&self.lifecycle).command_starts()?;
+                lock(&self.lifecycle).command_starts(pid)?;
                 None
             }
             Some(Request::Stop) => {
@@ -189,6 +191,8 @@ impl<'a, B: Backend<'a>> Session<'a, B> {
         if self.ending.get().is_none() {
             if self.interrupt.load(Ordering::Relaxed) {
                 self.end(End::Interrupted.into());
+            } else if self.halt.load(Ordering::Relaxed) {
+                self.end(End::Trigger.into());
             } else if is_out_of_time {
                 self.end(End::Timeout.into());
             }

@@ -27,6 +27,8 @@ const SETTINGS: RunSettings = RunSettings {
     is_live: false,
     has_init_text: false,
     values: ValueCapture { arguments: false, results: false, exit_sites: false },
+    wakeups: false,
+    new_tasks: false,
 };
 
 /// The counters start this long ago, so that no event is in the future.

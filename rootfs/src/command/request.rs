@@ -37,8 +37,8 @@ pub struct Buffer {
 /// One request. Init takes the answer as if it were a function's return value.
 #[derive(Clone, Copy, Debug)]
 pub enum Request {
-    /// The command is about to be executed.
-    Start,
+    /// The command is about to be executed, and has this pid.
+    Start(u32),
     /// The command has exited, or must end. A positive answer makes init sync and unmount before [`Self::Exit`].
     Stop,
     /// The command wrote this to its standard output. A negative answer means that the reader has gone.
@@ -105,7 +105,7 @@ impl Request {
     pub fn decode(operation: u64, address: u64, number: u64) -> Option<Self> {
         let buffer = (number <= MAX_BUFFER_BYTES as u64).then_some(Buffer { address, len: number as usize });
         match operation {
-            START => Some(Self::Start),
+            START => Some(Self::Start(number as u32)),
             STOP => Some(Self::Stop),
             STDOUT => Some(Self::Stdout(buffer?)),
             STDERR => Some(Self::Stderr(buffer?)),

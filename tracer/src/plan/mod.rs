@@ -30,6 +30,10 @@ pub struct RunSettings {
     pub has_init_text: bool,
     /// Which values of each call are recorded.
     pub values: ValueCapture,
+    /// Whether wake-ups are recorded, for as long as any call is.
+    pub wakeups: bool,
+    /// Whether the start of each new task is recorded.
+    pub new_tasks: bool,
 }
 
 /// What is to be recorded.
@@ -43,9 +47,19 @@ pub struct TraceSpec {
     pub events: Vec<String>,
     /// The names of events that modules are known to have, which those patterns may name.
     pub module_events: Vec<String>,
+    /// Whether each wake-up and each switch is recorded with its stack. Every call is then followed, whatever the filter says.
+    pub wakers: bool,
 }
 
 impl TraceSpec {
+    pub(crate) fn records_no_calls(&self) -> bool {
+        self.filter.hides_everything() && self.standalone_calls.is_empty()
+    }
+
+    pub(crate) fn follows_every_call(&self) -> bool {
+        self.wakers && !self.records_no_calls()
+    }
+
     /// Returns the function patterns that name a module, or a source file, which may be a module's.
     pub(crate) fn module_patterns(&self) -> impl Iterator<Item = &String> {
         let lists = [&self.filter.roots, &self.filter.only, &self.filter.hidden, &self.standalone_calls];
@@ -168,7 +182,11 @@ impl ProbePlan {
 
         let mut probes = Vec::new();
         if settings.has_probes {
-            let follows_all_tasks = settings.has_guest_branches || settings.is_live || !spec.events.is_empty();
+            let follows_all_tasks = settings.has_guest_branches
+                || settings.is_live
+                || settings.wakeups
+                || settings.new_tasks
+                || !spec.events.is_empty();
             for site in &sites {
                 let when = rules[site.function.index()].arm_entry_when(is_focused, follows_all_tasks);
                 probes.push(Probe { address: site.address, role: Role::Entry(site.function), when });

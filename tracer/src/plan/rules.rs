@@ -41,6 +41,8 @@ pub struct Rule {
     pub is_shown: bool,
     /// Whether the call appears wherever it is made. That does not make the calls inside it appear.
     pub is_standalone: bool,
+    /// Whether the call gets a frame even where it does not appear, for the stacks of waits and wake-ups.
+    pub is_followed: bool,
     /// Whether a probe sees the call. Otherwise only a branch record can.
     pub is_probed: bool,
     /// Whether a call can end without passing an exit site. A trap then swaps its return address. An inline probe cannot, so
@@ -57,10 +59,10 @@ pub struct Rule {
 }
 
 impl Rule {
-    /// Says whether the call is recorded even outside any other recorded call.
+    /// Says whether the call opens a frame even outside any other.
     #[inline(always)]
     pub fn begins_recording(self) -> bool {
-        self.is_root || self.is_standalone
+        self.is_root || self.is_standalone || self.is_followed
     }
 
     /// Says whether the call can open a frame, whose return must then be seen.
@@ -96,7 +98,13 @@ impl Matches {
     fn rule(self, spec: &TraceSpec) -> Rule {
         let is_shown = (self.only || spec.filter.only.is_empty()) && !self.hidden;
         let is_root = if spec.filter.roots.is_empty() { is_shown } else { self.roots };
-        Rule { is_root, is_shown, is_standalone: self.standalone, ..Rule::default() }
+        Rule {
+            is_root,
+            is_shown,
+            is_standalone: self.standalone,
+            is_followed: spec.follows_every_call(),
+            ..Rule::default()
+        }
     }
 }
 
@@ -154,6 +162,7 @@ impl KernelRules {
                 };
                 *rule = Rule {
                     is_probed: rule.is_probed,
+                    is_followed: rule.is_probed && spec.follows_every_call(),
                     is_interrupt_only: kernel.is_irq_text(function.extent().start),
                     mark: TaskMark::of(function),
                     ..matches.rule(spec)

@@ -34,9 +34,32 @@ pub struct SyscallExits {
     pub by_number: FxHashMap<u64, Reading>,
 }
 
+/// A tracepoint of the scheduler's whose first argument is a task, and of which the trace gets only that task's pid.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TaskEvent {
+    /// The running task, or an interrupt in it, wakes that task.
+    Wakeup,
+    /// The running task starts that task.
+    NewTask,
+}
+
+impl TaskEvent {
+    pub(crate) const ALL: [Self; 2] = [Self::Wakeup, Self::NewTask];
+
+    /// Returns the tracepoint's name. `sched_wakeup` would not do, since that can fire on the CPU of the task that is woken.
+    pub fn tracepoint(self) -> &'static str {
+        match self {
+            Self::Wakeup => "sched:sched_waking",
+            Self::NewTask => "sched:sched_wakeup_new",
+        }
+    }
+}
+
 /// The events that a probe inside a function gives.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct InnerReadings {
+    /// This has the read for the other task's pid.
+    pub of_task: Option<(TaskEvent, ReadId)>,
     pub always: Option<Reading>,
     pub by_syscall: Option<SyscallExits>,
 }
@@ -46,6 +69,7 @@ impl InnerReadings {
         let mut reads = Vec::from_iter(self.by_syscall.iter().flat_map(|exits| [exits.number, exits.is_compat]));
         let of_syscalls = self.by_syscall.iter().flat_map(|exits| exits.by_number.values());
         self.always.iter().chain(of_syscalls).for_each(|reading| reading.add_reads(&mut reads));
+        reads.extend(self.of_task.map(|(_, pid)| pid).filter(|pid| !reads.contains(pid)));
         reads
     }
 }
@@ -113,7 +137,14 @@ impl Events {
 
     /// Does the same for a probe inside a function.
     pub fn probe_hit(&self, graph: &mut Graph<'_>, at: &Position, probe: ProbeId) {
-        let Some(InnerReadings { always, by_syscall }) = self.at_probes.get(&probe) else { return };
+        let Some(InnerReadings { of_task, always, by_syscall }) = self.at_probes.get(&probe) else { return };
+        // A pause does not apply, since what is paused may wake or start a task that is not.
+        match of_task.map(|(event, pid)| (event, graph.sink.data.number(pid))) {
+            Some((TaskEvent::Wakeup, Some(pid))) => graph.note_wakeup(at, pid as u32),
+            Some((TaskEvent::NewTask, Some(pid))) => graph.note(at, Kind::NewTask(pid as u32)),
+            Some((_, None)) => graph.sink.output.note_lost_hit(at.cpu),
+            None => {}
+        }
         let data = &graph.sink.data;
         let native = by_syscall.as_ref().filter(|exits| data.number(exits.is_compat) == Some(0));
         let of_syscall = native.and_then(|exits| exits.by_number.get(&data.number(exits.number)?));

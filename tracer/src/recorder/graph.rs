@@ -83,6 +83,8 @@ pub struct Graph<'k> {
     pub layout: Layout,
     pub(super) memory: KernelMemory,
     pub has_depth_limit: bool,
+    /// Whether each wake-up and each switch is recorded with its stack.
+    pub records_stacks: bool,
     pub selected: Selected,
     /// Indexed by vCPU.
     pub cpus: Vec<CpuState>,
@@ -107,6 +109,7 @@ impl<'k> Graph<'k> {
             memory,
             selected: Selected::default(),
             has_depth_limit: max_depth.is_some(),
+            records_stacks: false,
             cpus: vec![CpuState::default(); cpu_count.into()],
             pool: None,
             refused_hits: 0,
@@ -118,6 +121,7 @@ impl<'k> Graph<'k> {
         let mut lane = Self::new(sink, self.layout.clone(), self.memory.clone(), self.cpus.len() as u16, None);
         lane.builder = self.builder.fork(self.cpu(cpu).task());
         lane.tasks = self.tasks.fork(cpu);
+        lane.records_stacks = self.records_stacks;
         *lane.cpu_mut(cpu) = self.cpu(cpu).clone();
         lane
     }
@@ -286,7 +290,7 @@ impl<'k> Graph<'k> {
         let previous = std::mem::replace(&mut self.cpu_mut(point.cpu).latest, at);
         if previous.map(|previous| previous.task) != task {
             if let Some(previous) = previous {
-                self.builder.switch_out(&Position { time: point.time, ..previous }, &mut self.sink);
+                self.switch_out(&Position { time: point.time, ..previous });
             }
             if let Some(at) = at {
                 self.builder.switch_in(&at, &mut self.sink);
@@ -302,6 +306,23 @@ impl<'k> Graph<'k> {
             }
         }
         at
+    }
+
+    /// The vCPU must still have the pid and the name of the task that is leaving it.
+    fn switch_out(&mut self, at: &Position) {
+        if self.records_stacks {
+            self.builder.switch_out_with_stack(at, self.cpu(at.cpu).identity, &mut self.sink);
+        } else {
+            self.builder.switch_out(at, &mut self.sink);
+        }
+    }
+
+    /// Records that the task which is running at `at` wakes the one with this pid.
+    pub fn note_wakeup(&mut self, at: &Position, pid: u32) {
+        if self.records_stacks {
+            self.builder.record_stack(at, self.identity_at(at), &mut self.sink);
+        }
+        self.note(at, Kind::Wakeup(pid));
     }
 
     /// Finds the task of a hit that has only a slot. `other_stack` is as in [`crate::HitTask::ByStack`].

@@ -129,7 +129,8 @@ impl<'k> Recorder<'k> {
         }
         let arguments = (!hit.words.is_empty()).then_some(hit.words);
         let has_opened = self.open_frame(at, function, entry, arguments, has_values);
-        if has_opened || function.rule.is_root {
+        let is_only_followed = rule.is_followed && !rule.is_standalone && !self.graph.builder.is_inside_root(at.task);
+        if (has_opened && !is_only_followed) || rule.is_root {
             self.graph.selected.note_call(function.id, self.graph.sink.code());
         }
         if has_opened && let Some(key) = entry.plain_key {
@@ -168,6 +169,7 @@ impl<'k> Recorder<'k> {
             root: rule.is_root,
             shown: rule.is_shown && !is_muted,
             alone: rule.is_standalone && !is_muted,
+            followed: rule.is_followed,
             origin: function.origin,
             arguments,
             has_values,

@@ -48,7 +48,8 @@ fn run_pass(
     out: &mut dyn Write,
 ) -> Result<Contents, Error> {
     let contents = Contents { cpus: vec![CpuBuffer::default()], ..Contents::default() };
-    let mut pass = Pass { contents, function_count: trace.symbols().len(), only_cpu, out };
+    let may_rewind = trace.header().held_back;
+    let mut pass = Pass { contents, function_count: trace.symbols().len(), only_cpu, may_rewind, out };
     walk(trace, selection, &mut pass)?;
     Ok(pass.contents)
 }
@@ -97,6 +98,8 @@ struct Pass<'a> {
     contents: Contents,
     function_count: usize,
     only_cpu: Option<usize>,
+    /// Whether a call can come long after later records of its vCPU.
+    may_rewind: bool,
     out: &'a mut dyn Write,
 }
 
@@ -114,6 +117,10 @@ impl Pass<'_> {
         }
         let cpus = &mut self.contents.cpus;
         cpus.resize_with(cpus.len().max(cpu + 1), CpuBuffer::default);
+
+        if self.may_rewind {
+            cpus[cpu].rewind(common.time, self.out)?;
+        }
 
         let flags = if common.irq { FLAG_HARDIRQ } else { 0 };
         let preempt_count = 0;

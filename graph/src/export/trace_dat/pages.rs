@@ -69,6 +69,15 @@ impl CpuBuffer {
         Ok(())
     }
 
+    /// Lets the next record have this time even if it is earlier than the last. Only the start of a page can say so.
+    pub fn rewind(&mut self, time: Nanos, out: &mut dyn Write) -> io::Result<()> {
+        if time.0 < self.time {
+            self.finish_page(out)?;
+            self.time = time.0;
+        }
+        Ok(())
+    }
+
     fn push_header(&mut self, type_or_len: u32, delta: u64) {
         self.page.extend((((delta as u32) << TYPE_LEN_BITS) | type_or_len).to_le_bytes());
     }

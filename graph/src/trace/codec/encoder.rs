@@ -7,6 +7,11 @@ use crate::{Kind, Nanos};
 /// The fractional bits of [`Encoder::per_unit`].
 const RECIPROCAL_BITS: u32 = 32;
 
+/// A segment ends once one of its streams has this many records, or this many bytes of operations. Longer ones would compress
+/// better, and a reader would have further to go from a checkpoint.
+pub const MAX_RECORDS: usize = 128 << 10;
+const MAX_OPERATIONS_LEN: usize = 512 << 10;
+
 /// The most records that a [`Burst`] takes. This is a power of two.
 const BURST_LEN: usize = 2048;
 
@@ -47,6 +52,12 @@ impl Encoder {
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.stream.times.len()
+    }
+
+    /// Returns whether the stream is long enough to end its segment.
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.len() >= MAX_RECORDS || self.stream.operations.len() >= MAX_OPERATIONS_LEN
     }
 
     /// Starts a stream that can be decoded without the one so far.
@@ -93,8 +104,15 @@ impl Encoder {
         write_operation(&mut self.stream.operations, kind);
     }
 
+    /// Returns what [`Self::push_encoded`] takes for a record of this kind.
+    pub fn encode_operation(kind: &Kind) -> Vec<u8> {
+        let mut operation = Vec::new();
+        write_operation(&mut operation, kind);
+        operation
+    }
+
     /// Appends a record whose operation is already encoded.
-    pub(super) fn push_encoded(&mut self, operation: &[u8], time: Nanos, cost: u64) {
+    pub fn push_encoded(&mut self, operation: &[u8], time: Nanos, cost: u64) {
         self.push_step(step::OPERATION, time, cost);
         self.stream.operations.extend_from_slice(operation);
     }

@@ -14,7 +14,7 @@ mod write;
 use serde::{Deserialize, Serialize};
 
 pub use self::decoder::{CallStep, Decoder, Item};
-pub use self::encoder::{Burst, Encoder};
+pub use self::encoder::{Burst, Encoder, MAX_RECORDS};
 pub use self::legacy::upgrade;
 pub use self::merge::{Merge, Order};
 pub use self::read::{MAX_CPUS, read_number, read_operations};
@@ -126,6 +126,10 @@ mod op {
     pub const EXIT_SITE: u8 = 27;
     pub const WARNING: u8 = 28;
     pub const HANDOVER: u8 = 29;
+    pub const WAKEUP: u8 = 30;
+    pub const NEW_TASK: u8 = 31;
+    pub const STACK: u8 = 32;
+    pub const RUNNABLE: u8 = 33;
 }
 
 /// The tags that say what kind of value follows.

@@ -3,7 +3,7 @@
 use super::{CallSite, Context, NUMBER_FIELD, op, tag, unzigzag};
 use crate::branch::{Cause, Gap, Seen, Source, Transfer};
 use crate::value::{SchemaId, Value};
-use crate::{Comm, Ending, Event, Field, Identity, Kind, Location, Origin, Patch, SymbolId, TaskId};
+use crate::{Comm, Ending, Event, Field, Identity, Kind, Location, Origin, Patch, StackFrame, SymbolId, TaskId};
 
 /// A valid record's vCPU number is below this.
 pub const MAX_CPUS: u16 = 1024;
@@ -109,6 +109,17 @@ fn read_values(operations: &mut &[u8], depth: usize) -> Option<Vec<Value>> {
     (0..count).map(|_: usize| read_value()).collect()
 }
 
+fn read_stack(operands: &mut &[u8], symbol_count: usize) -> Option<Box<[StackFrame]>> {
+    let count: u16 = read_number(operands)?;
+    let mut read_frame = || {
+        Some(StackFrame {
+            function: read_symbol(operands, symbol_count)?,
+            irq: read_variant(operands, &[false, true])?,
+        })
+    };
+    (0..count).map(|_| read_frame()).collect()
+}
+
 /// Reads one operation, which must not be a change of context. Every symbol id that comes out is below `symbol_count`.
 pub fn read_operation(operands: &mut &[u8], symbol_count: usize) -> Option<Kind> {
     Some(match *operands.split_off_first()? {
@@ -128,6 +139,10 @@ pub fn read_operation(operands: &mut &[u8], symbol_count: usize) -> Option<Kind>
         op::LOST => Kind::Lost,
         op::OFF => Kind::Off,
         op::ON => Kind::On,
+        op::RUNNABLE => Kind::Runnable,
+        op::WAKEUP => Kind::Wakeup(read_number(operands)?),
+        op::NEW_TASK => Kind::NewTask(read_number(operands)?),
+        op::STACK => Kind::Stack(read_stack(operands, symbol_count)?),
         op::LOG => Kind::Log(read_text(operands)?.into()),
         op::CHANGE => Kind::Change(read_text(operands)?.into()),
         op::WARNING => Kind::Warning(read_text(operands)?.into()),

@@ -128,6 +128,19 @@ pub fn write_operation(operations: &mut Vec<u8>, kind: &Kind) {
         Kind::Lost => operations.push(op::LOST),
         Kind::Off => operations.push(op::OFF),
         Kind::On => operations.push(op::ON),
+        Kind::Runnable => operations.push(op::RUNNABLE),
+        &Kind::Wakeup(pid) | &Kind::NewTask(pid) => {
+            operations.push(if matches!(kind, Kind::Wakeup(_)) { op::WAKEUP } else { op::NEW_TASK });
+            write_number(operations, pid.into());
+        }
+        Kind::Stack(frames) => {
+            operations.push(op::STACK);
+            write_number(operations, frames.len() as u64);
+            for frame in frames {
+                write_number(operations, frame.function.0.into());
+                operations.push(frame.irq.into());
+            }
+        }
         Kind::Branch(source, Seen::Branch { transfer, from, to }) => {
             operations.extend([op::BRANCH, *source as u8, *transfer as u8]);
             write_location(operations, *from);

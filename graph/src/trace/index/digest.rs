@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::state::{Callee, Name, OpenCall, Spent, Times, Totals};
 use crate::branch::Seen;
 use crate::trace::codec::{CallSite, CallStep, Decoder, Item, Stream};
+use crate::trace::runnable::{Mark, Transition};
 use crate::{Ending, Kind, Origin, TaskId};
 
 /// The end of a call that began before its [`Stretch`].
@@ -57,6 +58,7 @@ pub struct Stretch {
 pub struct Digest {
     /// The stretches of one task are in order.
     pub stretches: Vec<Stretch>,
+    pub marks: Vec<Mark>,
     pub totals: Totals,
     pub records: usize,
     /// The earliest and the latest time of any record.
@@ -360,6 +362,8 @@ impl Reducer<'_> {
         if kind.is_timed() {
             self.digest.is_inexact |= !self.current.advance(time, cost);
         }
+        let (order, task) = (self.decoder.order(), self.decoder.context.task);
+        self.digest.marks.extend(Transition::of(kind).map(|transition| Mark { order, time, task, transition }));
         let (task, totals) = (&mut *self.current, &mut self.digest.totals);
         match *kind {
             Kind::Enter { function, caller, irq, origin } => {
@@ -391,7 +395,8 @@ impl Reducer<'_> {
                 totals.warnings += u64::from(matches!(kind, Kind::Warning(_)));
                 self.digest.has_log = true;
             }
-            Kind::Change(_) | Kind::Patch(_) => {}
+            Kind::Change(_) | Kind::Patch(_) | Kind::Wakeup(_) | Kind::NewTask(_) | Kind::Stack(_) | Kind::Runnable => {
+            }
         }
     }
 }

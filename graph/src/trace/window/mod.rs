@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::index::Ledger;
+use super::runnable::RunQueue;
 use super::store::PackedChunk;
 use super::{Chunk, Content, FileStore, Store, Summary, chunk};
 
@@ -21,6 +22,7 @@ struct State {
     records_len: usize,
     /// What the records that have been dropped have left open.
     dropped: Ledger,
+    run_queue: RunQueue,
 }
 
 impl State {
@@ -36,6 +38,7 @@ impl State {
         if let Some(oldest) = self.records.pop_front() {
             self.records_len -= oldest.bytes.len();
             self.dropped.absorb(&oldest.digests, 0);
+            self.run_queue.absorb(&oldest.digests);
         }
     }
 }
@@ -103,7 +106,7 @@ impl Window {
         // The contents are copied out, so that the recorder does not wait for the file.
         let state = self.lock();
         let metadata = state.metadata.clone();
-        let prologue = prologue::chunks(&state.dropped);
+        let prologue = prologue::chunks(&state.dropped, &state.run_queue);
         let records = state.records.clone();
         let window_began_ns = state.dropped.latest_time;
         drop(state);
@@ -194,7 +197,7 @@ mod tests {
 
     #[test]
     fn small_chunk_does_not_push_out_a_large_one() {
-        let large = PackedChunk { kind: chunk::SEGMENT, bytes: vec![0; 990].into(), digests: Vec::new() };
+        let large = PackedChunk { kind: chunk::SEGMENT, bytes: vec![0; 990].into(), ..PackedChunk::default() };
         let state = State { capacity: 1000, records: [large].into(), records_len: 990, ..State::default() };
         assert_eq!([10, 11, 499, 500].map(|len| state.is_overfull_with(len)), [false, false, false, true]);
     }

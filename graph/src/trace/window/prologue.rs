@@ -3,6 +3,7 @@
 use crate::trace::Chunk;
 use crate::trace::codec::{Context, Encoder, read_operations};
 use crate::trace::index::{Callee, Ledger, OpenCall, TaskState};
+use crate::trace::runnable::RunQueue;
 use crate::trace::segment::StoredStream;
 use crate::{Kind, Nanos, Origin, TaskId};
 
@@ -11,7 +12,7 @@ const MAX_LEN: usize = 1 << 20;
 
 /// Returns the chunks that a reader needs before the first record that a window still holds. There are none if the `dropped`
 /// records are none.
-pub fn chunks(dropped: &Ledger) -> Vec<Chunk> {
+pub fn chunks(dropped: &Ledger, run_queue: &RunQueue) -> Vec<Chunk> {
     let Some(window_start) = dropped.latest_time.map(Nanos) else { return Vec::new() };
     let mut encoder = Encoder::new(1);
     let mut chunks = Vec::new();
@@ -22,6 +23,9 @@ pub fn chunks(dropped: &Ledger) -> Vec<Chunk> {
 
     for (&id, task) in &dropped.tasks {
         write_task(&mut encoder, id, &task.state);
+        if let Some(woken) = run_queue.woken(id) {
+            encoder.push_operation(&Kind::Runnable, woken, 0);
+        }
         if encoder.stream().columns().map(<[u8]>::len).iter().sum::<usize>() > MAX_LEN {
             end_chunk(&mut encoder);
         }

@@ -11,16 +11,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::catalog::Catalog;
 use self::store_thread::StoreThread;
-use super::codec::{Burst, CallSite, Context, Encoder};
+use super::codec::{Burst, CallSite, Context, Encoder, MAX_RECORDS};
 use super::segment::StoredStream;
 use super::{Chunk, FileStore, Header, Store, Summary};
 use crate::value::{Schema, SchemaId};
 use crate::{Architecture, Ending, Kind, Nanos, Origin, Record, Symbol, SymbolId, TaskId};
-
-/// A segment ends once one of its streams has this many records, or this many bytes of operations. Longer ones would compress
-/// better, and a reader would have further to go from a checkpoint.
-const MAX_RECORDS: usize = 128 << 10;
-const MAX_OPERATIONS_LEN: usize = 512 << 10;
 
 /// A place in the order of a segment's records. See [`Writer::hand_over`].
 #[derive(Clone, Copy, Debug)]
@@ -125,6 +120,8 @@ impl Writer {
             Kind::Arguments(_) | Kind::Values(_) | Kind::Result(_) | Kind::ReturnValues(_) | Kind::ExitSite(_) => {
                 return self.encoder.push_operation(&kind, time, 0);
             }
+            // So does this, to the switch or the wake-up that follows.
+            Kind::Stack(_) => return self.encoder.push_operation(&kind, time, 0),
             _ => self.push_rare_record(task, &kind, time, cost),
         }
         if self.store.is_some() && self.is_full() {
@@ -162,7 +159,7 @@ impl Writer {
     /// Returns whether this stream is long enough to end its segment.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.encoder.len() >= MAX_RECORDS || self.encoder.stream().operations.len() >= MAX_OPERATIONS_LEN
+        self.encoder.is_full()
     }
 
     /// Returns the place just after this stream's last record. Another lane must [take that over](Self::take_over) before it goes on

@@ -50,7 +50,7 @@ impl Lookahead {
             let (mut lookahead, has_enough) = Self::along(trace, &route, selection)?;
             let skipped = route.skipped_calls();
             let is_certain =
-                if has_enough { lookahead.first_shown >= skipped + margin } else { selection.range.is_some() };
+                if has_enough { lookahead.first_shown > skipped + margin } else { selection.range.is_some() };
             if selection.last.is_none() || route.starts_at_beginning() || is_certain {
                 if has_enough {
                     lookahead.find_shown(trace, &route, selection)?;
@@ -71,7 +71,7 @@ impl Lookahead {
         if selection.errors_only {
             // An error can start in a call that is too deep, too short or in some other way not shown.
             let inside_roots = Selection { roots: selection.roots.clone(), ..Selection::everything() };
-            let mut finder = FailureFinder::new(trace.symbols());
+            let mut finder = FailureFinder::new(trace.symbols(), selection);
             walk_along(trace, route, &inside_roots, lookahead.clone(), &mut finder)?;
             lookahead.failures = Some(finder.found.into());
         }

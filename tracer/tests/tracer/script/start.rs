@@ -69,6 +69,8 @@ impl Start {
             is_live: false,
             has_init_text: false,
             values: ValueCapture::default(),
+            wakeups: false,
+            new_tasks: false,
         };
         Self { kernel, spec: TraceSpec::default(), settings, engine, requests: Vec::new(), is_on_standby: false }
     }
