@@ -49,7 +49,7 @@ fn time_seeks(workdir: &Workdir, trace: &str) {
     });
     print_row(&format!("`replay -r` of 1 ms, in 19 places, {trace}"), "ms", &ranges.collect(), "`report`", &report);
 
-    let why = Vec::from_iter((0..RUNS).map(|_| workdir.time(&format!("$G why {trace} __do_sys_wait4"))));
+    let why = Vec::from_iter((0..RUNS).map(|_| workdir.time(&format!("$G why {trace} __x64_sys_wait4"))));
     print_row(
         &format!("`why`, {trace}"),
         "ms",

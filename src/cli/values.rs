@@ -59,7 +59,7 @@ pub fn threshold(text: &str) -> Result<Duration, &'static str> {
 fn duration(text: &str, default_unit: f64) -> Option<Duration> {
     match split_number(text)? {
         (number, "") => Duration::try_from_secs_f64(number * default_unit).ok(),
-        _ => humantime::parse_duration(text).ok(),
+        _ => humantime::parse_duration(&text.to_ascii_lowercase()).ok(),
     }
 }
 
@@ -256,7 +256,7 @@ mod tests {
 
     #[test]
     fn times_take_the_usual_spellings() {
-        for text in ["90", "90s", "1.5m", "1m 30s", "90000ms"] {
+        for text in ["90", "90s", "1.5m", "1m 30s", "90000ms", "1.5M", "90000MS"] {
             assert_eq!(timeout(text), Ok(Duration::from_secs(90)), "{text}");
         }
         for text in ["", "0", "soon", "-3s", "3x"] {

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::harness::{Desk, THUNKS, run, source};
 use crate::kernels::{ENGINES, built, cached, debian};
+use crate::viewer::Viewer;
 
 const RETURNS: &str = "tests/e2e/programs/returns.c";
 const WORKLOAD: &str =
@@ -114,6 +115,8 @@ fn each_return_is_the_one_that_the_source_takes() {
     ] {
         assert!(text.contains(part), "{part}\n{text}");
     }
+    let mut viewer = Viewer::start(&desk, "");
+    viewer.press("/lookup\r", "lookup = -ENOENT", &["returns at", "16  return -2;"]);
     let stacks = desk.run("stacks").exits(0).stdout;
     assert!(
         stacks.lines().any(|line| line.contains("panic <-scenario_returns+") && line.ends_with("returns.c:65")),

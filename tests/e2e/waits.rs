@@ -54,7 +54,9 @@ fn waker<'a>(waiter: &'a Value, function: &str, least_ns: u64) -> &'a Value {
 fn assert_slept(task: &Value, comm: &str) {
     assert!(task["comm"] == comm && task["irq"] == false, "{task:#}");
     let timer = waker(task, "nanosleep", PLANTED_NS);
-    assert!(has_frame(timer, "hrtimer_wakeup") && timer["irq"] == true, "{timer:#}");
+    // With PREEMPT_RT a thread runs the timers, and the interrupt wakes that.
+    let interrupt = if timer["comm"] == "ktimers/0" { waker(timer, "schedule", 1) } else { timer };
+    assert!(has_frame(timer, "hrtimer_wakeup") && interrupt["irq"] == true, "{timer:#}");
 }
 
 fn assert_names_the_causes(desk: &Desk, stdout: &str) {

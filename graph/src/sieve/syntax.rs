@@ -117,6 +117,12 @@ impl<'a> Parser<'a> {
         match (operand.trim(), self.rest.trim()) {
             ("", "") => Err("a value is missing at the end".into()),
             ("", rest) => Err(format!("a value is missing before '{rest}'")),
+            (operand, _) if operand.contains(['“', '”', '‘', '’']) => {
+                Err("a string needs straight quotes".into())
+            }
+            (operand, _) if operand.split(' ').any(|word| ["and", "or"].contains(&&*word.to_ascii_lowercase())) => {
+                Err("join two comparisons with && or ||".into())
+            }
             (operand, _) => Ok(operand),
         }
     }
@@ -157,7 +163,7 @@ fn number_or_time(text: &str, is_negative: bool) -> Result<Operand, String> {
         Some(digits) => u64::from_str_radix(digits, 16),
         None => u64::from_str_radix(digits, if digits.starts_with('0') { 8 } else { 10 }),
     };
-    match (number, humantime::parse_duration(text)) {
+    match (number, humantime::parse_duration(&lower)) {
         (Ok(number), _) => Ok(Operand::Number(i128::from(number) * if is_negative { -1 } else { 1 })),
         (_, Ok(time)) if !is_negative => Ok(Operand::Time(time.into())),
         _ => Err(format!("'{text}' is neither a number nor a time such as 100ms")),

@@ -174,6 +174,8 @@ mod tests {
             ("f: duration == \"a\"", "compared with a time"),
             ("f: comm > \"a\"", "only with ==, != or ~"),
             ("f: comm == \"a", "closing quote"),
+            ("f: comm == “a”", "straight quotes"),
+            ("f: duration > 1MS AND pid == 2", "join two"),
             ("f: pid == \"a\"", "pid is a number"),
             ("f: 1 == 1", "both sides"),
             ("@fs/open.c", "source files"),
