@@ -55,7 +55,7 @@ fn assert_slept(task: &Value, comm: &str) {
     assert!(task["comm"] == comm && task["irq"] == false, "{task:#}");
     let timer = waker(task, "nanosleep", PLANTED_NS);
     // With PREEMPT_RT a thread runs the timers, and the interrupt wakes that.
-    let interrupt = if timer["comm"] == "ktimers/0" { waker(timer, "schedule", 1) } else { timer };
+    let interrupt = if timer["comm"] == "ktimers/0" { &timer["waits"][0]["waker"] } else { timer };
     assert!(has_frame(timer, "hrtimer_wakeup") && interrupt["irq"] == true, "{timer:#}");
 }
 
@@ -84,7 +84,7 @@ fn default_recording_has_the_causes(kernel: &str, engine: &str) {
     let desk = Desk::new();
     desk.compile("causes", "causes", "-static");
     // Under breakpoints a recording of everything takes minutes.
-    let filter = if engine == "inline" { "" } else { "-n *rcu*,*_spin_*,*pte*,*folio*,*page*,*mem*,*psi*,update_*" };
+    let filter = if engine == "inline" { "" } else { "-n *rcu_*,*_spin_*,*pte*,*folio*,*page*,*mem*,*psi*,update_*" };
     let finished = desk.record(kernel, &format!("--engine {engine} {filter} -- ./causes")).exits(0);
     assert_names_the_causes(&desk, &finished.stdout);
 }
